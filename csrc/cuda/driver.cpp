@@ -1,0 +1,43 @@
+#include "cuda/driver.h"
+
+#include <map>
+#include <mutex>
+
+namespace torchconv {
+namespace {
+
+CUcontext primary_context(int device) {
+  static std::mutex mutex;
+  static std::map<int, CUcontext> contexts;
+  std::lock_guard<std::mutex> lock(mutex);
+  CUcontext& context = contexts[device];
+  if (!context) DRIVER_CALL(cuDevicePrimaryCtxRetain, &context, device);
+  return context;
+}
+
+}  // namespace
+
+void check_driver(const char* function, CUresult status) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  DRIVER_FUNCTION(cuGetErrorString)(status, &text);
+  throw LibraryError(std::string(function) + ": " + (text ? text : "unknown CUDA error"));
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  CUcontext current = nullptr;
+  DRIVER_CALL(cuCtxGetCurrent, &current);
+  if (current) {
+    CUdevice current_device;
+    DRIVER_CALL(cuCtxGetDevice, &current_device);
+    if (current_device == device) return;
+  }
+  DRIVER_CALL(cuCtxSetCurrent, primary_context(device));
+  restore_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (restore_) DRIVER_FUNCTION(cuCtxSetCurrent)(restore_);
+}
+
+}  // namespace torchconv

@@ -1,0 +1,150 @@
+#include "cudnn/operations.h"
+
+#include <cstdlib>
+#include <optional>
+
+namespace torchconv {
+namespace {
+
+// Python copies any tensor that is less aligned than this.
+const int64_t kAlignment = getenv("PROBE_ALIGN") ? atoi(getenv("PROBE_ALIGN")) : 16;
+
+Descriptor describe_tensor(const Tensor& tensor, cudnnDataType_t dtype, int64_t uid) {
+  return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, dtype)
+      .set(CUDNN_ATTR_TENSOR_DIMENSIONS, tensor.shape)
+      .set(CUDNN_ATTR_TENSOR_STRIDES, tensor.strides)
+      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, uid)
+      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, kAlignment)
+      .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, uid >= kFirstVirtual)
+      .finalize();
+}
+
+Tensor bias_of(const Tensor& result, bool channels_last) {
+  size_t rank = result.shape.size();
+  int64_t channels = result.shape[1];
+  Tensor bias{Sizes(rank, 1), Sizes(rank, channels_last ? channels : 1)};
+  bias.shape[1] = bias.strides[0] = channels;
+  bias.strides[1] = 1;
+  return bias;
+}
+
+// Each direction is an operation of its own, with its own names for the same attributes.
+struct Attributes {
+  cudnnBackendDescriptorType_t operation;
+  cudnnBackendAttributeName_t geometry, first, second, result, alpha, beta;
+};
+
+#define ATTRIBUTES(OPERATION, PREFIX, FIRST, SECOND, RESULT)     \
+  {CUDNN_BACKEND_OPERATION_CONVOLUTION_##OPERATION##_DESCRIPTOR, \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_CONV_DESC,        \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_##FIRST,          \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_##SECOND,         \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_##RESULT,         \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_ALPHA,            \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##PREFIX##_BETA}
+
+// In the order of `Direction`.
+constexpr Attributes kAttributes[] = {
+    ATTRIBUTES(FORWARD, FORWARD, X, W, Y),
+    ATTRIBUTES(BACKWARD_DATA, BWD_DATA, DY, W, DX),
+    ATTRIBUTES(BACKWARD_FILTER, BWD_FILTER, DY, X, DW),
+};
+
+Descriptor describe_convolution(const Convolution& c, const Descriptor& result) {
+  Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+                            .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, c.accumulate)
+                            .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
+                            .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, int64_t(c.stride.size()))
+                            .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, c.stride)
+                            .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, c.padding)
+                            .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, c.padding)
+                            .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, c.dilation)
+                            .finalize();
+  const Tensor& first = c.direction == Direction::kForward ? c.input : c.output;
+  const Tensor& second = c.direction == Direction::kGradWeight ? c.input : c.weight;
+  const Attributes& names = kAttributes[int(c.direction)];
+  Descriptor operation(names.operation);
+  operation.set(names.geometry, geometry)
+      .set(names.first, describe_tensor(first, c.dtype, kFirst))
+      .set(names.second, describe_tensor(second, c.dtype, kSecond))
+      .set(names.result, result);
+  if (c.dtype == CUDNN_DATA_DOUBLE) {
+    operation.set(names.alpha, 1.0).set(names.beta, 0.0);
+  } else {
+    operation.set(names.alpha, 1.0f).set(names.beta, 0.0f);
+  }
+  return operation.finalize();
+}
+
+Descriptor pointwise(cudnnPointwiseMode_t mode, cudnnDataType_t math) {
+  return Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+      .set(CUDNN_ATTR_POINTWISE_MODE, mode)
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, math);
+}
+
+Descriptor describe_activation(const Epilogue& epilogue, cudnnDataType_t math) {
+  auto relu = [&] {
+    return pointwise(CUDNN_POINTWISE_RELU_FWD, math)
+        .set(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_PROPAGATE_NAN);
+  };
+  switch (epilogue.activation) {
+    case Activation::kRelu:
+      return relu();
+    case Activation::kRelu6:
+      return relu().set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, 6.0);
+    case Activation::kLeakyRelu:
+      return relu().set(CUDNN_ATTR_POINTWISE_RELU_LOWER_CLIP_SLOPE, epilogue.slope);
+    case Activation::kGelu:
+      return pointwise(CUDNN_POINTWISE_GELU_FWD, math);
+    case Activation::kGeluTanh:
+      return pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, math);
+    case Activation::kSilu:
+      return pointwise(CUDNN_POINTWISE_SWISH_FWD, math);
+    default:
+      throw std::invalid_argument("no such activation");
+  }
+}
+
+}  // namespace
+
+std::vector<Descriptor> describe_operations(const Convolution& c, const Epilogue& epilogue) {
+  const Tensor& result = c.direction == Direction::kForward     ? c.output
+                         : c.direction == Direction::kGradInput ? c.input
+                                                                : c.weight;
+  auto math = c.dtype == CUDNN_DATA_DOUBLE ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
+
+  // cuDNN's precompiled fused engines match this order alone: residual, bias, activation.
+  std::vector<std::pair<Descriptor, std::optional<Descriptor>>> steps;
+  if (epilogue.residual) {
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math),
+                       describe_tensor(result, c.dtype, kResidual));
+  }
+  if (epilogue.bias) {
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math),
+                       describe_tensor(bias_of(result, c.channels_last), c.dtype, kBias));
+  }
+  if (epilogue.activation != Activation::kNone) {
+    steps.emplace_back(describe_activation(epilogue, math), std::nullopt);
+  }
+
+  auto value_after = [&](size_t steps_done) {
+    return steps_done == steps.size() ? describe_tensor(result, c.dtype, kResult)
+                                      : describe_tensor(result, math, kFirstVirtual + steps_done);
+  };
+  Descriptor value = value_after(0);
+  std::vector<Descriptor> operations{describe_convolution(c, value)};
+  for (auto& [function, operand] : steps) {
+    Descriptor next = value_after(operations.size());
+    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, value)
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, next);
+    if (operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *operand);
+    operations.push_back(operation.finalize());
+    value = next;
+  }
+  return operations;
+}
+
+}  // namespace torchconv

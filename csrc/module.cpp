@@ -1,0 +1,101 @@
+// torchconv._C. Tensors arrive as addresses: Python allocates and checks them.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cuda/kernel.h"
+#include "cudnn/classic.h"
+#include "cudnn/graph.h"
+
+namespace py = pybind11;
+using namespace torchconv;
+
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <typename Plan>
+py::class_<Plan> bind_plan(py::module_& module, const char* name) {
+  auto run = [](Plan& plan, uintptr_t stream, uintptr_t first, uintptr_t second, uintptr_t bias,
+                uintptr_t residual, uintptr_t result, uintptr_t workspace) {
+    auto at = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
+    plan.run(stream, {at(first), at(second), at(bias), at(residual), at(result), at(workspace)});
+  };
+  return py::class_<Plan>(module, name)
+      .def_property_readonly("workspace_bytes", &Plan::workspace_bytes)
+      .def("run", run, WithoutGil());
+}
+
+void run_kernel(const Launch& launch, uintptr_t stream, const py::list& pointers) {
+  if (pointers.size() != launch.pointers()) throw py::value_error("wrong number of pointers");
+  Launch::Slots slots;
+  for (size_t i = 0; i < pointers.size(); ++i) slots[i] = pointers[i].cast<uint64_t>();
+  py::gil_scoped_release release;
+  launch.run(stream, slots);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception<LibraryError>(module, "LibraryError", PyExc_RuntimeError);
+  module.def("cudnn_version", [] { return CUDNN_FUNCTION(cudnnGetVersion)(); });
+
+  py::enum_<Direction>(module, "Direction")
+      .value("forward", Direction::kForward)
+      .value("grad_input", Direction::kGradInput)
+      .value("grad_weight", Direction::kGradWeight);
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("relu6", Activation::kRelu6)
+      .value("leaky_relu", Activation::kLeakyRelu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("silu", Activation::kSilu);
+  // Local, as other extensions bind cuDNN's enums too.
+  py::enum_<cudnnDataType_t>(module, "DataType", py::module_local())
+      .value("float64", CUDNN_DATA_DOUBLE)
+      .value("float32", CUDNN_DATA_FLOAT)
+      .value("float16", CUDNN_DATA_HALF)
+      .value("bfloat16", CUDNN_DATA_BFLOAT16);
+  py::enum_<cudnnBackendHeurMode_t>(module, "Heuristic", py::module_local())
+      .value("a", CUDNN_HEUR_MODE_A)
+      .value("b", CUDNN_HEUR_MODE_B)
+      .value("fallback", CUDNN_HEUR_MODE_FALLBACK);
+
+  py::class_<Tensor>(module, "Tensor").def(py::init<Sizes, Sizes>());
+  py::class_<Convolution>(module, "Convolution")
+      .def(py::init<int, Direction, Tensor, Tensor, Tensor, Sizes, Sizes, Sizes, int64_t, bool,
+                    cudnnDataType_t, cudnnDataType_t>());
+  py::class_<Epilogue>(module, "Epilogue").def(py::init<bool, bool, Activation, double>());
+
+  bind_plan<ClassicPlan>(module, "ClassicPlan")
+      .def(py::init([](const Convolution& convolution, int algorithm, bool tensor_cores) {
+        py::gil_scoped_release release;
+        return std::make_unique<ClassicPlan>(convolution, algorithm, tensor_cores);
+      }));
+
+  py::class_<Notes>(module, "Notes")
+      .def_readonly("tensor_cores", &Notes::tensor_cores)
+      .def_readonly("down_converts", &Notes::down_converts)
+      .def_readonly("reduced_precision_reduction", &Notes::reduced_precision_reduction)
+      .def_readonly("fft", &Notes::fft)
+      .def_readonly("winograd", &Notes::winograd)
+      .def_readonly("nondeterministic", &Notes::nondeterministic)
+      .def_readonly("propagates_nan", &Notes::propagates_nan)
+      .def_readonly("compiles", &Notes::compiles);
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<Convolution, Epilogue>())
+      .def("engine_count", &Graph::engine_count, WithoutGil())
+      .def("notes", &Graph::notes, WithoutGil())
+      .def("suggest", &Graph::suggest, WithoutGil());
+  bind_plan<GraphPlan>(module, "GraphPlan")
+      .def(py::init([](const Graph& graph, const EngineConfig& config) {
+        py::gil_scoped_release release;
+        return std::make_unique<GraphPlan>(graph, config);
+      }));
+
+  py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<Kernel, std::array<unsigned, 3>, size_t, std::vector<uint64_t>>())
+      .def("run", &run_kernel);
+}

@@ -1,0 +1,51 @@
+"""Builds torchconv._C. That takes a C++17 compiler and headers from pip, but no GPU or toolkit."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension
+
+HEADERS = ("cudnn.h", "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
+
+
+def header_folders() -> list[Path]:
+    """Where headers may lie: NVIDIA's pip packages first, then a toolkit or the system."""
+    folders = [path for root in sys.path for path in sorted(Path(root).glob("nvidia/*/include"))]
+    roots = (os.environ.get("CUDNN_HOME"), CUDA_HOME, sys.prefix, "/usr")
+    return [*folders, *(Path(root, "include") for root in roots if root)]
+
+
+def extensions() -> list[Extension]:
+    folders = header_folders()
+    found = {name: next((f for f in folders if (f / name).exists()), None) for name in HEADERS}
+    if missing := [name for name, folder in found.items() if folder is None]:
+        warnings.warn(
+            f"{', '.join(missing)} not found, so torchconv is built for the CPU only. For a GPU, "
+            "install nvidia-cudnn-cu13, nvidia-cuda-runtime and nvidia-cuda-crt and build again.",
+            stacklevel=1,
+        )
+        return []
+
+    flags = ["/O2"] if os.name == "nt" else ["-O2", "-g0", "-Wno-deprecated-declarations"]
+    extension = CppExtension(
+        "torchconv._C",
+        sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+        depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
+        extra_compile_args=flags if os.name == "nt" else [*flags, "-fvisibility=hidden"],
+    )
+    # Nothing of the build's torch may reach the binary, which has to load under any other.
+    extension.include_dirs = [
+        str(Path("csrc").resolve()),
+        pybind11.get_include(),
+        *dict.fromkeys(str(folder) for folder in found.values()),
+    ]
+    extension.library_dirs = []
+    extension.libraries = [] if os.name == "nt" else ["dl"]
+    return [extension]
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})

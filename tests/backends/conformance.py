@@ -1,0 +1,140 @@
+"""Pins every candidate of a backend in turn, through the public functions, and judges its result.
+
+A result's error is its distance from float64, relative to the result's norm. It may be twice
+PyTorch's own at that precision. A few wrong elements hide in a norm, so the largest error is held
+against PyTorch's largest too.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import torchconv
+from tests.reference import in_layout, round_to_tf32
+from torchconv import memo, tuning
+from torchconv.backends.protocol import Effort
+from torchconv.errors import Refusal
+from torchconv.problem import LAYOUTS, user_direction
+from torchconv.tuning import advice
+
+NORM_FACTOR, LARGEST_FACTOR = 2, 5
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    dtype: torch.dtype
+    precision: str = "auto"
+    accumulate: str = "auto"
+
+
+ARITHMETICS = {
+    "float64": Arithmetic(torch.float64),
+    "float32": Arithmetic(torch.float32, "float32"),
+    "tf32": Arithmetic(torch.float32, "tf32"),
+    "float16": Arithmetic(torch.float16),
+    "true_half": Arithmetic(torch.float16, accumulate="float16"),
+    "bfloat16": Arithmetic(torch.bfloat16),
+}
+
+# The bounds that docs/options.md states for what may round more than PyTorch does.
+TRUE_HALF_BOUND = 2e-2
+TRANSFORM_BOUNDS = {
+    "float64": 1e-13,
+    "float32": 1e-4,
+    "tf32": 1e-2,
+    "float16": 1e-2,
+    "true_half": TRUE_HALF_BOUND,
+    "bfloat16": 8e-2,
+}
+
+
+def errors(result, exact):
+    difference = result.double() - exact
+    return torch.stack([difference.norm() / exact.norm(), difference.abs().max()])
+
+
+def pytorch_errors(case, direction, tensors, epilogue, exact, tf32):
+    """PyTorch's error depends on the kernel that it picks, so it runs in both layouts."""
+    if tf32:
+        # It may skip tensor cores on small shapes, which would leave TF32's rounding out.
+        tensors = [round_to_tf32(t) for t in tensors]
+    found = []
+    for layout in LAYOUTS:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+            result = case.run(F, direction, [in_layout(t, layout) for t in tensors], epilogue)
+        found.append(errors(result, exact))
+    return torch.stack(found).amax(0)
+
+
+def offered(backend, direction, call):
+    """The backend's candidates for the problem that `call` poses in `direction`."""
+    with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+        memo.clear_all()
+        with contextlib.suppress(torchconv.UnsupportedError):
+            call("auto")
+    for problem, policy, _ in (made.args for made in choose.call_args_list):
+        if user_direction(problem.direction, problem.transposed) == direction:
+            with contextlib.suppress(Refusal):
+                unpinned = replace(policy, algorithm=None)
+                return list(backend.candidates(problem, unpinned, Effort.EXHAUSTIVE))
+    return []
+
+
+def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), **options):
+    """Asserts that every supported candidate is right, and returns their names."""
+    arithmetic = ARITHMETICS[arithmetic_name]
+    tf32 = arithmetic_name == "tf32" and tensors[0].is_cuda
+    exact = case.exact(direction, tensors, epilogue)
+    own = pytorch_errors(case, direction, tensors, epilogue, exact, tf32).tolist()
+    originals = [t.clone() for t in tensors]
+
+    def call(name):
+        return case.run(
+            torchconv,
+            direction,
+            tensors,
+            epilogue,
+            algorithm={direction: name},
+            precision=arithmetic.precision,
+            accumulate={direction: arithmetic.accumulate},
+            search="heuristic",
+            **options,
+        )
+
+    found, transforms = {}, set()
+    # Most candidates are refused, and advice on each would take longer than the test.
+    terse = mock.patch.object(advice, "unsupported", lambda _: torchconv.UnsupportedError())
+    with terse, torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        candidates = offered(backend, direction, call)
+        transforms = {candidate.name for candidate in candidates if candidate.loses_precision}
+        for name in dict.fromkeys(candidate.name for candidate in candidates):
+            try:
+                with torchconv.record() as calls:
+                    result = call(name)
+            except torchconv.UnsupportedError:
+                continue
+            ran = calls[-1]
+            if ran.algorithm != name and not result.is_cuda:
+                continue  # A CPU passes over a pin that it cannot honour.
+            assert (ran.direction, ran.backend, ran.algorithm) == (direction, backend.NAME, name)
+            assert (result.shape, result.dtype) == (exact.shape, arithmetic.dtype)
+            found[name] = errors(result, exact)
+
+    assert all(map(torch.equal, tensors, originals)), "an operand was written to"
+    wrong = {}
+    for name, (norm, largest) in ((name, error.tolist()) for name, error in found.items()):
+        if name in transforms:
+            right = norm <= TRANSFORM_BOUNDS[arithmetic_name]
+        elif arithmetic_name == "true_half":
+            right = norm <= TRUE_HALF_BOUND
+        elif arithmetic_name == "float64":
+            right = norm <= 1e-14  # The reference is no more exact than what it judges.
+        else:
+            right = norm <= NORM_FACTOR * own[0] and largest <= LARGEST_FACTOR * own[1]
+        if not right:
+            wrong[name] = f"{norm:.1e}, {largest:.1e}"
+    assert not wrong, f"PyTorch's errors are {own[0]:.1e}, {own[1]:.1e}; these have {wrong}"
+    return list(found)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from tests.backends import conformance
+from tests.backends.conformance import ARITHMETICS
+from tests.reference import ACTIVATIONS, Case
+from torchconv.backends import cudnn
+from torchconv.problem import DIRECTIONS, LAYOUTS
+from torchconv.spelling import CLASSIC_ALGORITHMS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
+
+CASES = {
+    "1d_dilated": Case((3, 16, 41), (24, 16, 5), padding=4, dilation=2),
+    "3x3": Case((4, 32, 12, 10), (16, 32, 3, 3), padding=1),
+    "1x1": Case((2, 64, 8, 8), (32, 64, 1, 1)),
+    "odd_strided": Case((3, 3, 15, 14), (7, 3, 5, 3), stride=(2, 3), padding=(2, 0)),
+    "grouped": Case((2, 32, 9, 9), (32, 8, 3, 3), stride=2, padding=1, groups=4),
+    "depthwise": Case((2, 16, 11, 11), (16, 1, 3, 3), padding=1, groups=16),
+    "3d": Case((2, 8, 5, 6, 7), (16, 8, 3, 3, 3), stride=(1, 1, 2), padding=1),
+}
+
+
+def check(case, direction, arithmetic, layout, epilogue=()):
+    tensors = case.tensors("cuda", ARITHMETICS[arithmetic].dtype, layout)
+    return conformance.check(cudnn, case, direction, arithmetic, tensors, epilogue, layout=layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", CASES)
+def test_every_supported_candidate_is_right(case, direction, arithmetic, layout):
+    ran = check(CASES[case], direction, arithmetic, layout)
+    # cuDNN has true half for only some shapes.
+    assert ran or (arithmetic == "true_half" and case != "3x3")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_classic_algorithms_run_by_name(direction):
+    ran = check(CASES["3x3"], direction, "float32", "nchw")
+    # cuDNN names these and has no kernels for them on this shape.
+    absent = {"direct", "winograd", "fft_tiling"} if direction == "grad_weight" else {"direct"}
+    assert set(ran) >= set(CLASSIC_ALGORITHMS[direction]) - absent
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("addends", [("bias",), ("bias", "residual")], ids="+".join)
+def test_every_fused_engine_applies_the_epilogue(addends, activation):
+    ran = check(CASES["3x3"], "forward", "float16", "nhwc", (*addends, activation))
+    assert any("fused" in name for name in ran) == (activation != "hardswish")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arithmetic", ["float64", "float32", "tf32", "true_half", "bfloat16"])
+@pytest.mark.parametrize("case", ["3x3", "depthwise", "3d"])
+def test_epilogue_in_every_precision(case, arithmetic, layout):
+    ran = check(CASES[case], "forward", arithmetic, layout, ("bias", "residual", "relu"))
+    assert ran or (arithmetic == "true_half" and case != "3x3")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_transposed(direction):
+    case = Case((2, 16, 6, 5), (16, 8, 3, 4), stride=2, padding=1, output_padding=(1, 0))
+    assert check(case, direction, "float16", "nhwc", ("bias", "relu"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_operands_in_the_other_layout_are_copied(layout):
+    case = CASES["odd_strided"]
+    tensors = case.tensors("cuda", torch.float16, "nchw" if layout == "nhwc" else "nhwc")
+    assert conformance.check(cudnn, case, "forward", "float16", tensors, layout=layout)

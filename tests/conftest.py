@@ -1,0 +1,73 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+import torchconv
+from torchconv import memo
+from torchconv.config import Options
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if HAS_TRITON and not HAS_GPU:
+    # Triton decides at import whether its own library is interpreted. The variable is then unset,
+    # so that only tests with the `kernel_device` fixture are offered interpreted kernels.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language  # noqa: F401
+
+    del os.environ["TRITON_INTERPRET"]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def clean_state():
+    torch.manual_seed(0)
+    yield
+    torchconv.set_options(**dict.fromkeys(Options.__annotations__))
+    memo.clear_all()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """Where Triton kernels run: the GPU, or else the CPU under Triton's interpreter."""
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def no_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh memory holds NaN, so that an element that is read or left unwritten shows."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(float("nan") if tensor.is_floating_point() else 0xFF)
+
+        return allocate_poisoned
+
+    monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
+    monkeypatch.setattr(torch, "empty_strided", poisoning(torch.empty_strided))

@@ -1,0 +1,192 @@
+"""A call's arguments in one form, and the checks that name what is wrong with them.
+
+Arguments that PyTorch would reject raise the type of error that it raises, so that `except` clauses
+written for it keep working.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchconv.problem import Activation, Geometry, Shape
+
+Sizes = int | Sequence[int]
+
+
+class Arguments(NamedTuple):
+    """Its fields are the arguments of torch.ops.torchconv.convolution that follow the tensors."""
+
+    stride: Shape
+    padding: Shape | None  # None: "same"
+    dilation: Shape
+    groups: int
+    output_padding: Shape | None  # None: not transposed
+    activation_name: str
+    slope: float
+    options: str
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+
+def parse(
+    rank: int,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    output_padding: Sizes | None,
+    activation: Activation,
+    options: str,
+) -> Arguments:
+    if isinstance(padding, str):
+        if output_padding is not None:
+            raise TypeError(f"padding={padding!r}: a transposed convolution takes only numbers")
+        if padding not in ("same", "valid"):
+            raise RuntimeError(f"padding={padding!r} is not valid. Use numbers, 'same' or 'valid'.")
+        pads = None if padding == "same" else (0,) * rank
+    else:
+        pads = _per_axis("padding", padding, rank)
+    return Arguments(
+        _per_axis("stride", stride, rank),
+        pads,
+        _per_axis("dilation", dilation, rank),
+        _integer("groups", groups, groups),
+        None if output_padding is None else _per_axis("output_padding", output_padding, rank),
+        activation.name,
+        activation.slope,
+        options,
+    )
+
+
+def _integer(name: str, whole: object, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={whole!r} must be made of integers")
+    return operator.index(value)
+
+
+def _per_axis(name: str, sizes: Sizes, rank: int) -> Shape:
+    given = sizes if isinstance(sizes, (tuple, list)) else (sizes,)
+    values = tuple(_integer(name, sizes, size) for size in given)
+    if len(values) not in (1, rank):
+        raise RuntimeError(f"{name}={sizes!r} must have 1 value, or {rank} for {rank}D")
+    return values if len(values) == rank else values * rank
+
+
+def check_types(input: object, weight: object, bias: object, residual: object) -> None:
+    tensors = {"input": input, "weight": weight, "bias": bias, "residual": residual}
+    for name, tensor in tensors.items():
+        if tensor is None and name in ("bias", "residual"):
+            continue
+        if not torch.overrides.is_tensor_like(tensor):
+            raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
+
+
+def check(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Shape:
+    """Checks a call and returns the shape of its result."""
+    _check_kinds(input, weight=weight, bias=bias, residual=residual)
+    _check_numbers(call)
+    rank = call.rank
+    if input.dim() not in (rank + 1, rank + 2):
+        raise RuntimeError(
+            f"input has shape {tuple(input.shape)}, but a {rank}D convolution takes {rank + 2} "
+            f"dimensions, or {rank + 1} without a batch"
+        )
+    if weight.dim() != rank + 2:
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, but a {rank}D convolution takes "
+            f"{rank + 2} dimensions"
+        )
+    channels = _output_channels(input, weight, call)
+    shape = (*input.shape[: -rank - 1], channels, *_output_size(input, weight, call))
+    if bias is not None and tuple(bias.shape) != (channels,):
+        raise RuntimeError(
+            f"bias has shape {tuple(bias.shape)}, but there are {channels} output channels"
+        )
+    if residual is not None and tuple(residual.shape) != shape:
+        raise RuntimeError(
+            f"residual has shape {tuple(residual.shape)}, but the result has shape {shape}"
+        )
+    return shape
+
+
+def _check_kinds(input: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in {"input": input, **others}.items():
+        if tensor is None:
+            continue
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise RuntimeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
+        if tensor.device != input.device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+        if tensor.dtype != input.dtype:
+            raise RuntimeError(f"{name} has dtype {tensor.dtype}, but input has {input.dtype}")
+    real = input.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    if input.is_cuda and not (real or input.is_complex()):
+        raise RuntimeError(f"input has dtype {input.dtype}, which has no convolution on a GPU")
+
+
+def _check_numbers(call: Arguments) -> None:
+    least = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
+    for name, bound in least.items():
+        values = getattr(call, name) or ()
+        if any(not bound <= value < 2**31 for value in values):
+            raise RuntimeError(f"{name}={values} must be at least {bound} and less than 2**31")
+    if call.groups < 1:
+        raise RuntimeError(f"groups={call.groups} must be at least 1")
+    if call.padding is None and any(step != 1 for step in call.stride):
+        raise RuntimeError(f"padding='same' needs stride 1, but stride={call.stride}")
+    extras = zip(call.output_padding or (), call.stride, call.dilation, strict=False)
+    if any(extra >= max(step, spacing) for extra, step, spacing in extras):
+        raise RuntimeError(
+            f"output_padding={call.output_padding} must be smaller than stride={call.stride} "
+            f"or dilation={call.dilation}"
+        )
+
+
+def _output_channels(input: Tensor, weight: Tensor, call: Arguments) -> int:
+    if weight.shape[0] % call.groups or weight.shape[0] == 0:
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, whose first size must be a positive "
+            f"multiple of groups={call.groups}"
+        )
+    inputs, outputs = weight.shape[1] * call.groups, weight.shape[0]
+    if call.output_padding is not None:
+        inputs, outputs = outputs, inputs
+    if input.shape[-call.rank - 1] != inputs:
+        raise RuntimeError(
+            f"input has shape {tuple(input.shape)}, but weight of shape {tuple(weight.shape)} "
+            f"with groups={call.groups} takes {inputs} channels"
+        )
+    return outputs
+
+
+def _output_size(input: Tensor, weight: Tensor, call: Arguments) -> Shape:
+    size, filter = tuple(input.shape[-call.rank :]), tuple(weight.shape[2:])
+    if any(taps == 0 for taps in filter):
+        raise RuntimeError(f"weight has shape {tuple(weight.shape)}, with an empty filter")
+    if any(n == 0 for n in size) and all(n != 0 for n in input.shape[: -call.rank]):
+        raise RuntimeError(f"input has shape {tuple(input.shape)}; only its batch may be empty")
+    if call.padding is None:
+        return size
+    if call.output_padding is None:
+        steps = (call.stride, call.padding, call.dilation)
+        result = Geometry((1, 1, *size), (1, 1, *filter), *steps, 1).output[2:]
+    else:
+        axes = zip(
+            size, filter, call.stride, call.padding, call.dilation, call.output_padding, strict=True
+        )
+        result = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
+    if any(n < 1 for n in result):
+        raise RuntimeError(
+            f"input of shape {tuple(input.shape)} is too small for weight of shape "
+            f"{tuple(weight.shape)} with padding={call.padding} and dilation={call.dilation}"
+        )
+    return result

@@ -1,0 +1,114 @@
+"""PyTorch's own convolution. It runs on every device, and on a GPU it is the one to beat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchconv.backends import staging
+from torchconv.backends.protocol import Candidate, Effort, Plan, Run
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, default_accumulate, default_precision
+from torchconv.problem import Activation, Geometry, Layout, Operand, Problem
+
+NAME = "aten"
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    layouts = policy.layouts(problem)
+    if problem.on_gpu:
+        _check(problem, policy)
+    else:
+        layouts = (policy.layout or problem.result.layouts[0],)
+    for layout in layouts:
+        # PyTorch has NCHW depthwise kernels of its own, which beat cuDNN's first suggestion.
+        depthwise = problem.geometry.groups > 1 and problem.geometry.weight[1] == 1
+        favoured = depthwise and layouts[0] == layout == "nchw" and not policy.deterministic
+        needed = Effort.HEURISTIC if favoured or not problem.on_gpu else Effort.QUICK
+        yield Candidate(NAME, layout, needed, partial(_build, problem, policy, layout))
+
+
+def _check(problem: Problem, policy: Policy) -> None:
+    """PyTorch obeys its global flags and nothing else, so it can promise little."""
+    if policy.workspace_limit not in (None, float("inf")):
+        raise Refusal("PyTorch's use of workspace is unknown, so it cannot keep to a limit")
+    if policy.tensor_cores is not None:
+        raise Refusal("PyTorch cannot be told whether to use tensor cores")
+    if policy.accumulate != default_accumulate(policy.precision):
+        raise Refusal(f"PyTorch never accumulates {policy.precision} in {policy.accumulate}")
+    if policy.deterministic and not policy.torch_flags.deterministic:
+        raise Refusal("PyTorch is deterministic only under torch.backends.cudnn.deterministic")
+    if policy.dtype == torch.float32 and policy.torch_flags.tf32 != (policy.precision == "tf32"):
+        setting = "tf32" if policy.torch_flags.tf32 else "float32"
+        raise Refusal(f"PyTorch's global TF32 setting makes it multiply in {setting}")
+
+
+def _build(problem: Problem, policy: Policy, layout: Layout) -> Plan:
+    inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
+    inner = replace(inner, residual=None, activation=Activation())
+    if not problem.on_gpu:
+        # PyTorch then makes the choices that it would make for the user, bit for bit.
+        inner = replace(inner, first=problem.first, second=problem.second, bias=problem.bias)
+    elif policy.precision != default_precision(problem, policy.torch_flags.tf32):
+        inner = replace(inner, bias=None)
+    delivered = problem.result if inner.result.serves_as(problem.result) else inner.result
+    run = _conforming(_convolution(inner, layout), delivered)
+    return Plan(staging.around(problem, inner, run).run, None)
+
+
+def _convolution(problem: Problem, layout: Layout) -> Run:
+    # PyTorch's 1D convolutions know no channels-last, so those are called as 2D.
+    lifts = problem.geometry.rank == 1 and layout == "nhwc"
+    geometry = problem.geometry.lifted(2) if lifts else problem.geometry
+    run = _pass(problem, geometry, layout)
+    if not lifts:
+        return run
+    return lambda first, second, bias, residual: run(
+        first.unsqueeze(2), second.unsqueeze(2), bias, residual
+    ).squeeze_(2)
+
+
+def _pass(problem: Problem, geometry: Geometry, layout: Layout) -> Run:
+    steps = (geometry.stride, geometry.padding, geometry.dilation)
+    plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
+    if problem.direction == "forward":
+        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *plain)
+
+    if problem.direction == "grad_input" and problem.transposed:
+        axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
+        unread = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
+        transposed = (*steps, True, unread, geometry.groups)
+        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *transposed)
+
+    # The operand whose gradient is wanted lends only its shape and layout.
+    backward = torch.ops.aten.convolution_backward.default
+    stand_in = Operand.packed(geometry.shapes(problem.direction)[2], layout, problem.first.dtype)
+    device = problem.device
+    if problem.direction == "grad_input":
+        return lambda grad, weight, *_: backward(
+            grad, stand_in.empty(device), weight, None, *plain, (True, False, False)
+        )[0]
+    return lambda grad, input, *_: backward(
+        grad, input, stand_in.empty(device), None, *plain, (False, True, False)
+    )[1]
+
+
+def _conforming(run: Run, wanted: Operand) -> Run:
+    """Gives the result exactly the strides that were promised, whichever PyTorch picks."""
+
+    def conforming(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        with torch._C._DisableAutocast():
+            result = run(first, second, bias, residual)
+        if result.stride() == wanted.strides:
+            return result
+        if replace(wanted, strides=result.stride()).serves_as(wanted):
+            return result.as_strided_(wanted.shape, wanted.strides)
+        return wanted.empty(result.device).copy_(result)
+
+    return conforming

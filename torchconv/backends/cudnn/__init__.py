@@ -1,0 +1,46 @@
+"""cuDNN, called directly: its classic algorithms and the engines of its graph API."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from torchconv.backends.cudnn import classic, graph
+from torchconv.backends.protocol import Candidate, Effort
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, default_accumulate
+from torchconv.problem import Problem
+
+NAME = "cudnn"
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    _check(problem, policy)
+    pinned = policy.algorithm
+    if pinned is None or ":" in pinned:
+        yield from graph.candidates(problem, policy, effort)
+    if pinned is None or ":" not in pinned:
+        yield from classic.candidates(problem, policy)
+
+
+def _check(problem: Problem, policy: Policy) -> None:
+    if not problem.on_gpu:
+        raise Refusal("it needs an NVIDIA GPU")
+    if problem.first.dtype not in _DTYPES:
+        raise Refusal(f"cuDNN has no convolution for {problem.first.dtype}")
+    true_half = policy.accumulate == policy.precision == "float16"
+    if not true_half and policy.accumulate != default_accumulate(policy.precision):
+        raise Refusal(f"cuDNN cannot accumulate {policy.precision} products in {policy.accumulate}")
+    if policy.tensor_cores and policy.precision == "float32":
+        raise Refusal("tensor cores cannot multiply in full float32")
+    if policy.tensor_cores is False and policy.precision == "tf32":
+        raise Refusal("TF32 exists only on tensor cores")
+    ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
+    if policy.precision == "bfloat16" and not ampere:
+        raise Refusal("this GPU has no bfloat16")
+    largest = max(tensor.numel for tensor in (problem.first, problem.second, problem.result))
+    if largest * policy.dtype.itemsize >= 2**31:
+        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")

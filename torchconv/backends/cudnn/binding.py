@@ -1,0 +1,70 @@
+"""Hands problems and tensors to the extension, and turns cuDNN's errors into refusals."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchconv import extension
+from torchconv.backends import staging
+from torchconv.backends.protocol import Plan
+from torchconv.errors import Refusal
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Problem, packed_strides
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except extension.load().LibraryError as error:
+        raise Refusal(f"cuDNN answers {' '.join(str(error).split())}") from error
+
+
+def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
+    """The extension's form of the convolution, with every tensor packed in `layout`."""
+    module = extension.load()
+    geometry = problem.geometry.lifted(2)
+    shapes = (geometry.input, geometry.weight, geometry.output)
+    return module.Convolution(
+        problem.device.index,
+        getattr(module.Direction, problem.direction),
+        *(module.Tensor(shape, packed_strides(shape, layout)) for shape in shapes),
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+        geometry.groups,
+        layout == "nhwc",
+        getattr(module.DataType, str(policy.dtype).removeprefix("torch.")),
+        getattr(module.DataType, policy.accumulate),
+    )
+
+
+def plan(problem: Problem, inner: Problem, native: Any) -> Plan:
+    """A plan for `problem` around one of the extension's plans for `inner`."""
+    run, workspace_bytes = native.run, native.workspace_bytes
+    device, index, stream = problem.device, problem.device.index, extension.current_stream
+
+    def routine(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
+    ) -> None:
+        address = 0
+        if workspace_bytes:
+            # Freed on return. The allocator hands it out again only in this stream's order.
+            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+            address = workspace.data_ptr()
+        run(
+            stream(index),
+            first.data_ptr(),
+            second.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if residual is None else residual.data_ptr(),
+            result.data_ptr(),
+            address,
+        )
+
+    return staging.plan(problem, inner, routine, workspace_bytes)

@@ -1,0 +1,53 @@
+"""cuDNN's classic algorithms. The graph API reaches the same kernels, so these serve pins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from torchconv import extension
+from torchconv.backends import staging
+from torchconv.backends.cudnn import binding
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.errors import Refusal
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Problem
+from torchconv.spelling import CLASSIC_ALGORITHMS
+
+# The classic API reports neither of these; they are from cuDNN's reference.
+_USE_ATOMICS = ("algo_0", "algo_3")
+_USE_TENSOR_CORES = ("implicit_precomp_gemm", "algo_1")
+
+
+def candidates(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+    names = CLASSIC_ALGORITHMS[problem.direction]
+    if policy.algorithm not in (None, *names):
+        raise Refusal(f"the classic algorithms for this pass are {', '.join(names)}")
+    for layout in policy.layouts(problem):
+        for name in names:
+            build = partial(_build, problem, policy, layout, name)
+            transforms = name.startswith(("fft", "winograd"))
+            yield Candidate(name, layout, Effort.EXHAUSTIVE, build, loses_precision=transforms)
+
+
+def _build(problem: Problem, policy: Policy, layout: Layout, name: str) -> Plan:
+    if policy.deterministic and name in _USE_ATOMICS:
+        raise Refusal("it is not deterministic")
+    if policy.tensor_cores:
+        _require_tensor_cores(problem, policy, name)
+    with binding.refusing():
+        native = extension.load().ClassicPlan(
+            binding.describe(problem, policy, layout),
+            CLASSIC_ALGORITHMS[problem.direction].index(name),
+            policy.may_use_tensor_cores,
+        )
+    inner = staging.inner_problem(problem, layout, policy.dtype, fused=False)
+    return binding.plan(problem, inner, native)
+
+
+def _require_tensor_cores(problem: Problem, policy: Policy, name: str) -> None:
+    if name not in _USE_TENSOR_CORES or policy.precision == "float64":
+        raise Refusal("cuDNN does not promise that it uses tensor cores")
+    outputs, inputs = problem.geometry.weight[:2]
+    if problem.geometry.groups > 1 or inputs % 8 or outputs % 8:
+        raise Refusal("it is sure to use tensor cores only on ungrouped multiples of 8 channels")

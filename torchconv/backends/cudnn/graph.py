@@ -1,0 +1,145 @@
+"""The engines of cuDNN's graph API, with the epilogue fused into them or run after them.
+
+A plan is named by its engine and knobs, as in `cudnn:eng28_k2=1_k3=0`, and never by its place in a
+list of suggestions, which changes with the problem. Engines of a graph that holds the epilogue are
+numbered apart, and their names start with `cudnn:fused_`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torchconv import extension
+from torchconv.backends import staging
+from torchconv.backends.cudnn import binding
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.errors import Refusal
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Problem
+
+# An engine's index, and values for its knobs by their cudnnBackendKnobType_t.
+Config = tuple[int, dict[int, int]]
+
+_NAME = re.compile(r"cudnn:(fused_)?eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,9})*)")
+# How many of cuDNN's suggestions for one graph a quick search times.
+_QUICK_SUGGESTIONS = 8
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    if policy.algorithm:
+        yield from _pinned(problem, policy, policy.algorithm)
+        return
+    layouts = policy.layouts(problem)
+    for layout in layouts:
+        for fused in (True, False) if _can_fuse(problem) else (False,):
+            graph = _Graph(problem, policy, layout, fused)
+            yield from graph.candidates(effort, favoured=layout == layouts[0])
+
+
+def _can_fuse(problem: Problem) -> bool:
+    return problem.has_epilogue and problem.activation.name != "hardswish"
+
+
+def _pinned(problem: Problem, policy: Policy, name: str) -> Iterator[Candidate]:
+    match = _NAME.fullmatch(name)
+    if match is None:
+        raise Refusal("cuDNN's plans have names such as 'cudnn:eng28_k2=1_k3=0'")
+    fused, engine, knobs = match.groups()
+    if fused and not _can_fuse(problem):
+        raise Refusal("it is a fused engine, and there is no epilogue that cuDNN can fuse")
+    config = int(engine), {int(k): int(v) for k, v in re.findall(r"k(\d+)=(-?\d+)", knobs)}
+    for layout in policy.layouts(problem):
+        build = partial(_Graph(problem, policy, layout, bool(fused)).build, config)
+        yield Candidate(name, layout, Effort.HEURISTIC, build)
+
+
+class _Graph:
+    """One problem in one layout, with or without its epilogue."""
+
+    def __init__(self, problem: Problem, policy: Policy, layout: Layout, fused: bool) -> None:
+        self.problem, self.policy, self.layout, self.fused = problem, policy, layout, fused
+        self.inner = staging.inner_problem(problem, layout, policy.dtype, fused)
+        self.module = extension.load()
+        epilogue = self.module.Epilogue(
+            self.inner.bias is not None,
+            self.inner.residual is not None,
+            getattr(self.module.Activation, self.inner.activation.name),
+            self.inner.activation.slope,
+        )
+        self.native = self.module.Graph(binding.describe(problem, policy, layout), epilogue)
+        self._notes: dict[int, Any] = {}
+
+    def candidates(self, effort: Effort, favoured: bool) -> Iterator[Candidate]:
+        seen: set[str] = set()
+        likely = 0
+        for config, suggested in self._configs(effort):
+            name = self._name(config)
+            if name in seen:
+                continue
+            seen.add(name)
+            needed, loses_precision = Effort.EXHAUSTIVE, False
+            with contextlib.suppress(Refusal):
+                notes = self._permitted_notes(config[0])
+                # cuDNN's very first suggestion is what PyTorch would run.
+                loses_precision = (notes.fft or notes.winograd) and len(seen) > 1
+                if suggested and not loses_precision and likely < _QUICK_SUGGESTIONS:
+                    likely += 1
+                    untimed = favoured and self._safe_untimed(notes)
+                    needed = Effort.HEURISTIC if untimed else Effort.QUICK
+            yield Candidate(name, self.layout, needed, partial(self.build, config), loses_precision)
+
+    def build(self, config: Config) -> Plan:
+        self._permitted_notes(config[0])
+        with binding.refusing():
+            native = self.module.GraphPlan(self.native, config)
+        return binding.plan(self.problem, self.inner, native)
+
+    def _configs(self, effort: Effort) -> Iterator[tuple[Config, bool]]:
+        """Each config, and whether cuDNN expects it to be fast."""
+        modes = self.module.Heuristic
+        yield from ((config, True) for config in self._suggest(modes.a))
+        if effort < Effort.EXHAUSTIVE:
+            return
+        for mode in (modes.b, modes.fallback):
+            yield from ((config, False) for config in self._suggest(mode))
+        with contextlib.suppress(self.module.LibraryError):
+            yield from (((engine, {}), False) for engine in range(self.native.engine_count()))
+
+    def _suggest(self, mode: Any) -> list[Config]:
+        try:
+            return self.native.suggest(mode)
+        except self.module.LibraryError:
+            return []
+
+    def _name(self, config: Config) -> str:
+        engine, knobs = config
+        settings = "".join(f"_k{knob}={value}" for knob, value in sorted(knobs.items()))
+        return f"cudnn:{'fused_' if self.fused else ''}eng{engine}{settings}"
+
+    def _safe_untimed(self, notes: Any) -> bool:
+        """Fusing is free on dense shapes, and 10 times slower or more on some others."""
+        outputs, inputs = self.problem.geometry.weight[:2]
+        dense = self.problem.geometry.groups == 1 and inputs % 8 == outputs % 8 == 0
+        return not self.fused or (dense and self.layout == "nhwc" and not notes.compiles)
+
+    def _permitted_notes(self, engine: int) -> Any:
+        """What cuDNN says about an engine. Raises Refusal if the policy rules the engine out."""
+        if engine not in self._notes:
+            with binding.refusing():
+                self._notes[engine] = self.native.notes(engine)
+        notes, policy = self._notes[engine], self.policy
+        if notes.down_converts:
+            raise Refusal("it converts its operands to a lower precision")
+        if notes.reduced_precision_reduction and policy.accumulate != "float16":
+            raise Refusal(f"it adds partial sums in less than {policy.accumulate}")
+        if notes.nondeterministic and policy.deterministic:
+            raise Refusal("it is not deterministic")
+        if notes.tensor_cores and not policy.may_use_tensor_cores:
+            raise Refusal("it uses tensor cores")
+        if policy.tensor_cores and not notes.tensor_cores:
+            raise Refusal("it does not use tensor cores")
+        return notes

@@ -1,0 +1,59 @@
+"""What a backend is: a source of candidates, each of which builds a plan or refuses."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Problem
+
+# (first, second, bias, residual) -> result. The tensors match the problem's operands.
+Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+
+
+class Effort(enum.IntEnum):
+    """The kinds of search. Each takes in the candidates of those before it."""
+
+    HEURISTIC = 0
+    QUICK = 1
+    EXHAUSTIVE = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    # All scratch memory at its peak, casts and layout copies included. None when unknown.
+    workspace_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a problem. Its name and layout identify it."""
+
+    name: str  # what `algorithm=` pins
+    layout: Layout  # what it computes in
+    effort: Effort  # the least search that tries it
+    # Raises Refusal unless it can honour the whole policy; tuning checks the workspace limit.
+    # Several builds run at once on other threads, so none may allocate or launch on the device.
+    build: Callable[[], Plan]
+    # It rounds more than a direct sum does, as FFT and Winograd do, so it runs only when pinned.
+    loses_precision: bool = False
+
+
+class Backend(Protocol):
+    """A module with these two names."""
+
+    NAME: str
+
+    def candidates(self, problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+        """Yields at least the candidates within `effort`, likeliest first.
+
+        Raises Refusal if the backend has none for this problem. Only layouts from
+        `policy.layouts` are offered.
+        """
+        ...

@@ -1,0 +1,52 @@
+"""Copies a tensor into another layout or dtype, applying an epilogue on the way.
+
+On a GPU that is one pass of our own kernel. Anything that it doesn't cover goes through PyTorch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchconv import activations, kernels
+from torchconv.errors import Refusal
+from torchconv.problem import Activation, Operand
+
+# (source, bias, residual, target). The source may be the target.
+Transfer = Callable[[Tensor, Tensor | None, Tensor | None, Tensor], None]
+
+
+class Epilogue(NamedTuple):
+    bias: Operand | None = None
+    residual: Operand | None = None
+    activation: Activation | None = None
+
+
+def prepare(
+    device: torch.device, source: Operand, target: Operand, epilogue: Epilogue | None = None
+) -> Transfer:
+    bias, residual, activation = epilogue or Epilogue()
+    activation = activation or Activation()
+    if device.type == "cuda":
+        with contextlib.suppress(Refusal):
+            kernels.require(device)
+            from torchconv.kernels import transfer
+
+            return transfer.prepare(device, source, target, bias, residual, activation)
+
+    def with_torch(
+        source: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
+    ) -> None:
+        if target is not source:
+            target.copy_(source)
+        if bias is not None:
+            target.add_(bias.view(-1, *[1] * (target.dim() - 2)))
+        if residual is not None:
+            target.add_(residual)
+        activations.apply(activation, target, inplace=True)
+
+    return with_torch

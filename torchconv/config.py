@@ -1,0 +1,128 @@
+"""Options: where they are set, and which setting wins.
+
+A set of options is held as a JSON string, "" when empty. A string is cheap to hash, can be an
+operator's argument, and is something that torch.compile guards on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+
+import torch
+
+from torchconv.spelling import canonical
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    """The keywords that calls, modules, `convert`, `options` and `set_options` share."""
+
+    algorithm: str | Mapping[str, str | None] | None
+    search: str | None
+    layout: str | torch.memory_format | None
+    precision: str | torch.dtype | None
+    accumulate: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None
+    tensor_cores: str | bool | None
+    workspace_limit: str | int | float | None
+    deterministic: str | bool | None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.options = ""
+
+
+thread = _Thread()
+process_options = ""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _constant(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def decode(text: str) -> dict[str, Any]:
+    return json.loads(text) if text else {}
+
+
+def _dump(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, sort_keys=True) if values else ""
+
+
+# Typed, so that a refused True is not answered from the entry of an accepted 1.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _encode_hashable(**given: object) -> str:
+    return _dump(canonical(given))
+
+
+@_constant
+def _encode(given: Mapping[str, Any]) -> str:
+    try:
+        return _encode_hashable(**given)
+    except TypeError:
+        return _dump(canonical(given))
+
+
+def encode(given: Mapping[str, Any]) -> str:
+    """Checks the options and writes them as a string."""
+    if not given:
+        return ""
+    if torch.compiler.is_compiling():
+        given = {name: _specialise(value) for name, value in given.items()}
+    return _encode(given)
+
+
+def _specialise(value: object) -> object:
+    """Dynamo may have made a number symbolic, and `_encode` needs its value."""
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)
+    return value
+
+
+@_constant
+def merge(weaker: str, stronger: str) -> str:
+    if not (weaker and stronger):
+        return weaker or stronger
+    merged = decode(weaker)
+    for name, value in decode(stronger).items():
+        merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
+    return _dump(merged)
+
+
+def inherit(text: str) -> str:
+    """Fills what `text` leaves open from this thread's options, then from the process's."""
+    return merge(merge(process_options, thread.options), text)
+
+
+@contextlib.contextmanager
+def options(**options: Unpack[Options]) -> Iterator[None]:
+    """Sets options for the convolutions that this thread calls inside the `with` block.
+
+    A backward pass uses its forward's options, wherever it runs.
+    """
+    outer = thread.options
+    thread.options = merge(outer, encode(options))
+    try:
+        yield
+    finally:
+        thread.options = outer
+
+
+def set_options(**options: Unpack[Options]) -> None:
+    """Sets options for the whole process. None returns an option to its default."""
+    global process_options
+    given = encode(options)
+    kept = {name: value for name, value in decode(process_options).items() if name not in options}
+    process_options = merge(_dump(kept), given)

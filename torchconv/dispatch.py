@@ -1,0 +1,75 @@
+"""Routes a call. A warm eager one reaches its plan through a single dictionary look-up."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from torchconv import activations, arguments, config, lowering, ops
+from torchconv.arguments import Arguments, Sizes
+from torchconv.passes import Site, fingerprint, sites
+from torchconv.policy import raw_torch_flags
+from torchconv.problem import Activation
+
+# rank, stride, padding, dilation, groups, and output_padding or None, as the caller wrote them.
+Spelled = tuple[int, Sizes, Sizes | str, Sizes, int, Sizes | None]
+
+
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    spelled: Spelled,
+    activation: str | nn.Module | Activation | None,
+    options: str,
+) -> Tensor:
+    if isinstance(activation, nn.Module):
+        activation = activations.parse(activation)
+    if torch.compiler.is_dynamo_compiling() or not ops.is_plain(input, weight, bias, residual):
+        return _watched(input, weight, bias, residual, _parse(spelled, activation, options))
+
+    kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
+    if kind and torch.is_autocast_enabled(kind):
+        input, weight = lowering.autocast(input, kind), lowering.autocast(weight, kind)
+        bias, residual = lowering.autocast(bias, kind), lowering.autocast(residual, kind)
+    try:
+        key = (
+            spelled,
+            activation,
+            options,
+            config.thread.options,
+            config.process_options,
+            raw_torch_flags(),
+            kind,
+            fingerprint(input),
+            fingerprint(weight),
+            fingerprint(bias),
+            fingerprint(residual),
+        )
+        site = sites.get(key)
+    except (TypeError, RuntimeError, AttributeError):
+        # A list among the arguments, or a tensor without plain memory: take the long way.
+        kind = site = None
+    if site is None:
+        arguments.check_types(input, weight, bias, residual)
+        call = _parse(spelled, activation, options)
+        spec = lowering.single_pass(input, weight, bias, residual, call) if kind else None
+        if spec is None:
+            return lowering.convolve(input, weight, bias, residual, call)
+        site = sites.put(key, Site(spec))
+    return ops.apply_at(site, input, weight, bias, residual)
+
+
+def _parse(spelled: Spelled, activation: str | Activation | None, options: str) -> Arguments:
+    return arguments.parse(*spelled, activations.parse(activation), config.inherit(options))
+
+
+def _watched(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling():
+        arguments.check_types(input, weight, bias, residual)
+        if ops.is_transformed():
+            return lowering.convolve(input, weight, bias, residual, call)
+    return torch.ops.torchconv.convolution(input, weight, bias, residual, *call)

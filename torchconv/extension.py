@@ -1,0 +1,46 @@
+"""Loads the compiled extension, and says how to get it when that fails."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+_REBUILD = (
+    "Install a C++ compiler and a CUDA build of torch, then install torchconv again from its "
+    "checkout: pip install --no-deps --force-reinstall --no-cache-dir ."
+)
+
+
+@functools.cache
+def load() -> Any:
+    """The module `torchconv._C`, bound to the cuDNN that torch uses."""
+    if not torch.backends.cudnn.is_available():
+        raise RuntimeError(f"torch {torch.__version__} comes without cuDNN. {_REBUILD}")
+    try:
+        module = importlib.import_module("torchconv._C")
+    except ImportError as error:
+        raise RuntimeError(
+            f"CUDA tensors need torchconv's compiled extension, which did not load ({error}). "
+            + _REBUILD
+        ) from error
+    wanted = torch.backends.cudnn.version()
+    try:
+        found = module.cudnn_version()
+    except module.LibraryError as error:
+        raise RuntimeError(
+            f"torchconv needs a torch that loads cuDNN 9 dynamically, as pip's does: {error}"
+        ) from error
+    if found != wanted:
+        raise RuntimeError(
+            f"torch uses cuDNN {wanted}, but this process has also loaded cuDNN {found}. "
+            "Take the other cuDNN out of LD_LIBRARY_PATH and LD_PRELOAD."
+        )
+    return module
+
+
+def current_stream(device_index: int) -> int:
+    """PyTorch's current stream, at a fraction of the cost of torch.cuda.current_stream."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

@@ -1,0 +1,133 @@
+"""The functions that users call.
+
+Each takes the arguments of its namesake in torch.nn.functional and gives the same result. Besides:
+
+- `residual` is added to the result, and must have its shape.
+- `activation` is applied last: "relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish", or the
+  matching module, such as `nn.LeakyReLU(0.1)`.
+- Any other keyword is one of `torchconv.config.Options`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from torchconv.arguments import Sizes
+from torchconv.config import Options, encode
+from torchconv.dispatch import convolve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv1d(...) + residual)`, computed as `options` say."""
+    spelled = (1, stride, padding, dilation, groups, None)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv2d(...) + residual)`, computed as `options` say."""
+    spelled = (2, stride, padding, dilation, groups, None)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv3d(...) + residual)`, computed as `options` say."""
+    spelled = (3, stride, padding, dilation, groups, None)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv_transpose1d(...) + residual)`, computed as `options` say."""
+    spelled = (1, stride, padding, dilation, groups, output_padding or 0)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv_transpose2d(...) + residual)`, computed as `options` say."""
+    spelled = (2, stride, padding, dilation, groups, output_padding or 0)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`activation(F.conv_transpose3d(...) + residual)`, computed as `options` say."""
+    spelled = (3, stride, padding, dilation, groups, output_padding or 0)
+    return convolve(input, weight, bias, residual, spelled, activation, encode(options))

@@ -1,0 +1,38 @@
+"""Our own GPU kernels, in Triton. Call `require` before importing a module from here."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+
+import torch
+
+from torchconv.errors import Refusal
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def interpreted() -> bool:
+    """Whether Triton runs kernels on the CPU, which is how they are tested without a GPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def require(device: torch.device) -> None:
+    """Raises Refusal unless Triton kernels can run on `device`."""
+    if importlib.util.find_spec("triton") is None:
+        raise Refusal("it needs Triton, which is not installed")
+    if interpreted() and device.type == "cpu":
+        return
+    if device.type != "cuda" or torch.version.hip or interpreted():
+        raise Refusal("it needs an NVIDIA GPU, and TRITON_INTERPRET unset")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise Refusal("it needs a GPU of compute capability 8.0 or later")
+
+
+def multiprocessors(device: torch.device) -> int:
+    """How many blocks it takes to give every multiprocessor one. The interpreter gets a few."""
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 2
+    )

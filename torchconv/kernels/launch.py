@@ -1,0 +1,163 @@
+"""Compiles a Triton kernel ahead of its first call and binds everything but its tensors.
+
+Triton's JIT specialises on the values of integer arguments, so a new batch size or length can
+recompile, and it spends 10 us or more on each launch. Here a kernel is specialised on exactly what
+its author names.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from torchconv import extension, kernels
+from torchconv.errors import Refusal
+from torchconv.problem import ALIGNMENT
+
+_POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+# Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
+HIDDEN_PARAMETERS = 2
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """A kernel and all that its machine code depends on."""
+
+    kernel: Any = field(compare=False)
+    name: str
+    signature: tuple[tuple[str, str], ...]
+    constants: tuple[tuple[str, Any], ...]
+    divisors: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+
+    def compile(self, capability: int) -> Any:
+        """Needs no GPU. Triton keeps the result on disk."""
+        position = self.kernel.arg_names.index
+        source = ASTSource(
+            self.kernel,
+            dict(self.signature),
+            dict(self.constants),
+            {(position(name),): [["tt.divisibility", n]] for name, n in self.divisors},
+        )
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+
+def prepare(
+    kernel: Any,
+    device: torch.device,
+    grid: Sequence[int],
+    tensors: Mapping[str, torch.dtype | None],
+    scalars: Mapping[str, int | float],
+    constants: Mapping[str, Any],
+    *,
+    divisors: Mapping[str, int] | None = None,
+    warps: int = 4,
+    stages: int = 2,
+) -> Callable[..., None]:
+    """A function that takes the kernel's tensors, in order, and launches it on the current stream.
+
+    The kernel's parameters are its `tensors`, then its `scalars`, then its `constants`. A tensor is
+    aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
+    promise a power of two that divides it, which is what lets Triton vectorise.
+    """
+    divisors = divisors or {}
+    if list(kernel.arg_names[: len(tensors) + len(scalars)]) != [*tensors, *scalars]:
+        raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}, in that order")
+    if any(scalars[name] % divisor for name, divisor in divisors.items()):
+        raise ValueError(f"{divisors} do not divide {scalars}")
+    if any(size > most for size, most in zip(grid, _MAX_GRID, strict=False)):
+        raise Refusal(f"a grid of {tuple(grid)} blocks is more than a GPU launches")
+
+    present = {name: dtype for name, dtype in tensors.items() if dtype is not None}
+    types = {name: _POINTERS[dtype] for name, dtype in present.items()}
+    types |= {name: _scalar_type(value) for name, value in scalars.items()}
+    specialisation = Specialisation(
+        kernel,
+        f"{kernel.fn.__module__}.{kernel.__name__}",
+        tuple((name, types.get(name, "constexpr")) for name in kernel.arg_names),
+        (*((name, None) for name in tensors if name not in present), *constants.items()),
+        (*((name, ALIGNMENT) for name in present), *divisors.items()),
+        warps,
+        stages,
+    )
+    return bind(specialisation, device, grid, scalars)
+
+
+def bind(
+    specialisation: Specialisation,
+    device: torch.device,
+    grid: Sequence[int],
+    scalars: Mapping[str, int | float],
+) -> Callable[..., None]:
+    if kernels.interpreted():
+        constants = {name: value for name, value in specialisation.constants if value is not None}
+        interpret = specialisation.kernel[tuple(grid)]
+        return lambda *tensors: interpret(*tensors, **scalars, **constants)
+
+    index, stream = device.index, extension.current_stream
+    pointers = sum(kind.startswith("*") for _, kind in specialisation.signature)
+    slots = [*map(_slot, scalars.values()), *[0] * HIDDEN_PARAMETERS]
+    loaded = _load(specialisation, index)
+    run = extension.load().Launch(loaded, (*grid, 1, 1)[:3], pointers, slots).run
+
+    def launch(*tensors: Tensor | None) -> None:
+        run(stream(index), [tensor.data_ptr() for tensor in tensors if tensor is not None])
+
+    return launch
+
+
+def divisor(*sizes: int, most: int = 16) -> int:
+    """The largest power of two, up to `most`, that divides all of `sizes`."""
+    while any(size % most for size in sizes):
+        most //= 2
+    return most
+
+
+def parameter_count(compiled: Any) -> int:
+    declaration = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+    return declaration.count(".param")
+
+
+@functools.cache
+def _load(specialisation: Specialisation, device_index: int) -> Any:
+    properties = torch.cuda.get_device_properties(device_index)
+    try:
+        compiled = specialisation.compile(10 * properties.major + properties.minor)
+    except Exception as error:
+        raise Refusal(f"Triton {triton.__version__} did not compile it: {error}") from error
+    metadata = compiled.metadata
+    passed = sum(kind != "constexpr" for _, kind in specialisation.signature) + HIDDEN_PARAMETERS
+    if parameter_count(compiled) > passed or metadata.global_scratch_size:
+        raise Refusal(f"Triton {triton.__version__} gave it parameters that torchconv doesn't pass")
+    if metadata.shared > properties.shared_memory_per_block_optin:
+        raise Refusal(f"it needs {metadata.shared:,} bytes of shared memory, more than the GPU has")
+    module = extension.load()
+    try:
+        threads = 32 * metadata.num_warps
+        return module.Kernel(device_index, compiled.kernel, metadata.name, threads, metadata.shared)
+    except module.LibraryError as error:
+        raise Refusal(str(error)) from error
+
+
+def _scalar_type(value: int | float) -> str:
+    if isinstance(value, float):
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 else "i64"
+
+
+def _slot(value: int | float) -> int:
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return value % 2**64

@@ -1,0 +1,165 @@
+"""Reduces any call that PyTorch accepts to passes on batched, real, evenly padded tensors.
+
+It is also the body of torch.ops.torchconv.convolution, which tracers record whole and then expand.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchconv import activations, arguments, config, ops
+from torchconv.arguments import Arguments
+from torchconv.passes import Pass
+from torchconv.problem import Activation, Layout, Shape
+
+ops.library.define(
+    "convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, "
+    "int[]? padding, int[] dilation, int groups, int[]? output_padding, str activation, "
+    "float slope, str options) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+def autocast(tensor: Any, device_type: str) -> Any:
+    """A tensor, or None, as autocast would hand it to a convolution."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device_type))
+
+
+def convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Tensor:
+    kind = input.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        input, weight, bias, residual = (autocast(t, kind) for t in (input, weight, bias, residual))
+    spec = single_pass(input, weight, bias, residual, call)
+    if spec is None:
+        return _rewrite(input, weight, bias, residual, call)
+    return ops.apply(spec, input, weight, bias, residual)
+
+
+def single_pass(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Pass | None:
+    """Checks a call. Returns the pass that computes it from these very tensors, if there is one."""
+    shape = arguments.check(input, weight, bias, residual, call)
+    padding, uneven = _padding(weight, call)
+    if (
+        input.dim() == call.rank + 1
+        or input.is_complex()
+        or _is_empty(input, weight)
+        or any(uneven)
+        or any(_overhang(call))
+    ):
+        return None
+    transposed = call.output_padding is not None
+    chosen = config.decode(call.options).get("layout", "auto")
+    layout = _pytorch_layout(input, weight, padding, call) if chosen == "auto" else chosen
+    return Pass(
+        "grad_input" if transposed else "forward",
+        transposed,
+        shape,
+        layout,
+        call.stride,
+        padding,
+        call.dilation,
+        call.groups,
+        call.activation_name,
+        call.slope,
+        call.options,
+    )
+
+
+def _rewrite(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Tensor:
+    """Removes one of the things that keep a call from being a single pass."""
+    if input.dim() == call.rank + 1:
+        residual = None if residual is None else residual.unsqueeze(0)
+        return convolve(input.unsqueeze(0), weight, bias, residual, call).squeeze(0)
+
+    padding, uneven = _padding(weight, call)
+    if _is_empty(input, weight) or input.is_complex():
+        if any(uneven):
+            input = _pad_ends(input, uneven)
+        call = call._replace(padding=padding)
+        result = (_empty if _is_empty(input, weight) else _complex)(input, weight, bias, call)
+        result = result if residual is None else result + residual
+        return activations.apply(Activation(call.activation_name, call.slope), result)
+
+    if any(uneven):
+        call = call._replace(padding=padding)
+        return convolve(_pad_ends(input, uneven), weight, bias, residual, call)
+
+    extras = zip(call.output_padding or (), call.stride, strict=True)
+    within = call._replace(output_padding=tuple(extra % step for extra, step in extras))
+    return convolve(_pad_ends(input, _overhang(call)), weight, bias, residual, within)
+
+
+def _padding(weight: Tensor, call: Arguments) -> tuple[Shape, Shape]:
+    """The padding of both ends, and what "same" adds to the far end alone."""
+    if call.padding is not None:
+        return call.padding, ()
+    totals = [d * (int(k) - 1) for k, d in zip(weight.shape[2:], call.dilation, strict=True)]
+    return tuple(total // 2 for total in totals), tuple(total % 2 for total in totals)
+
+
+def _overhang(call: Arguments) -> Shape:
+    """Whole strides of output padding. An input gradient has room for less than one."""
+    extras = zip(call.output_padding or (), call.stride, strict=False)
+    return tuple(extra // step for extra, step in extras)
+
+
+def _pad_ends(input: Tensor, amounts: Shape) -> Tensor:
+    return F.pad(input, [side for amount in reversed(amounts) for side in (0, amount)])
+
+
+def _is_empty(input: Tensor, weight: Tensor) -> bool:
+    return bool(input.numel() == 0 or weight.numel() == 0)
+
+
+def _aten_arguments(padding: Shape | None, call: Arguments) -> tuple[Any, ...]:
+    transposed, extra = call.output_padding is not None, call.output_padding or (0,) * call.rank
+    return call.stride, padding, call.dilation, transposed, extra, call.groups
+
+
+def _empty(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
+    """There is nothing to multiply, so no option applies."""
+    return torch.convolution(input, weight, bias, *_aten_arguments(call.padding, call))
+
+
+def _complex(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
+    if call.activation_name != "none":
+        raise RuntimeError(f"activation={call.activation_name!r} is not defined on {input.dtype}")
+    x, w = input.resolve_conj(), weight.resolve_conj()
+    b = (None, None) if bias is None else (bias.real, bias.imag)
+    real = convolve(x.real, w.real, b[0], -convolve(x.imag, w.imag, None, None, call), call)
+    imag = convolve(x.real, w.imag, b[1], convolve(x.imag, w.real, None, None, call), call)
+    return torch.complex(real, imag)
+
+
+def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Arguments) -> Layout:
+    """The layout of PyTorch's result, which depends on the kernel that it would pick."""
+    if call.rank == 1 or input.is_meta:
+        return "nchw"
+    state: Any = torch._C
+    backend = state._select_conv_backend(input, weight, None, *_aten_arguments(padding, call))
+    memory_format = state._conv_determine_backend_memory_format(input, weight, backend)
+    return "nchw" if memory_format == torch.contiguous_format else "nhwc"
+
+
+def _convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+) -> Tensor:
+    call = Arguments._make(tuple(value) if isinstance(value, list) else value for value in rest)
+    return convolve(input, weight, bias, residual, call)
+
+
+# Under the autocast keys too, since autocast is off by the time a mode expands the operator.
+for _key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"):
+    ops.library.impl("convolution", _convolution, _key)

@@ -1,0 +1,40 @@
+"""A bounded dictionary whose look-up is as fast as a plain one's."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+_Value = TypeVar("_Value")
+
+_instances: weakref.WeakSet[Memo[Any]] = weakref.WeakSet()
+
+
+class Memo(Generic[_Value]):
+    """When full it drops its oldest entry, so that inputs of ever new sizes don't fill memory."""
+
+    def __init__(self, capacity: int = 4096) -> None:
+        self._entries: dict[Hashable, _Value] = {}
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self.get: Callable[[Hashable], _Value | None] = self._entries.get
+        _instances.add(self)
+
+    def put(self, key: Hashable, value: _Value) -> _Value:
+        with self._lock:
+            if key not in self._entries and len(self._entries) >= self._capacity:
+                del self._entries[next(iter(self._entries))]
+            self._entries[key] = value
+        return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+
+def clear_all() -> None:
+    """Forgets every choice, and every shortcut to one."""
+    for memo in list(_instances):
+        memo.clear()

@@ -1,0 +1,161 @@
+"""A pass of a convolution, apart from its tensors, and the site that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchconv import config, recording, tuning
+from torchconv.backends.protocol import Run
+from torchconv.memo import Memo
+from torchconv.policy import Policy, TorchFlags, raw_torch_flags
+from torchconv.problem import (
+    ALIGNMENT,
+    Activation,
+    Direction,
+    Geometry,
+    Layout,
+    Operand,
+    Problem,
+    Shape,
+    user_direction,
+)
+
+
+class Pass(NamedTuple):
+    """Its fields are the arguments of torch.ops.torchconv.run_pass that follow the tensors."""
+
+    direction: Direction
+    transposed: bool
+    result_shape: Shape
+    result_layout: Layout
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    activation_name: str
+    slope: float
+    options: str
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.activation_name, self.slope)
+
+    def without_activation(self) -> Pass:
+        return self._replace(activation_name="none", slope=0.0)
+
+    def problem(
+        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Problem:
+        shapes = {
+            "forward": (first.shape, second.shape),
+            "grad_input": (self.result_shape, second.shape),
+            "grad_weight": (second.shape, self.result_shape),
+        }
+        input, weight = map(tuple, shapes[self.direction])
+        geometry = Geometry(input, weight, self.stride, self.padding, self.dilation, self.groups)
+        problem = Problem(
+            self.direction,
+            geometry,
+            first.device,
+            Operand.of(first),
+            Operand.of(second),
+            Operand.packed(self.result_shape, self.result_layout, first.dtype),
+            None if bias is None else Operand.of(bias),
+            None if residual is None else Operand.of(residual),
+            self.activation,
+            self.transposed,
+        )
+        # The extension sees only addresses, so this is the last place to catch a direct call of
+        # the operator with tensors that don't fit together.
+        expected = (*geometry.shapes(self.direction), self.result_shape[1:2], self.result_shape)
+        given = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
+        if (
+            any(t and t.shape != shape for t, shape in zip(given, expected, strict=True))
+            or any(t is not None and t.device != first.device for t in (second, bias, residual))
+            or input[1] != weight[1] * self.groups
+        ):
+            raise RuntimeError(f"the tensors of {problem} do not fit {self}")
+        return problem
+
+
+class Site:
+    """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
+
+    __slots__ = ("_call", "_run", "gradients", "spec")
+
+    def __init__(self, spec: Pass) -> None:
+        self.spec = spec
+        self.gradients: tuple[Pass, Pass] | None = None
+        self._run: Run | None = None
+
+    def run(
+        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        run = self._run or self._choose(first, second, bias, residual)
+        result = run(first, second, bias, residual)
+        for calls in recording.of_this_thread():
+            calls.append(self._call)
+        return result
+
+    def _choose(
+        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Run:
+        problem = self.spec.problem(first, second, bias, residual)
+        policy = Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
+        choice, final = tuning.choose(problem, policy, (first, second, bias, residual))
+        self._call = _describe(problem, policy, choice)
+        if final:
+            self._run = choice.plan.run
+        return choice.plan.run
+
+
+sites: Memo[Site] = Memo()
+
+
+def fingerprint(tensor: Tensor | None) -> Hashable:
+    """All that `Operand.of` and the checks of a call read from a tensor, gathered cheaply."""
+    if tensor is None:
+        return None
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.get_device(),
+        tensor.data_ptr() % ALIGNMENT,
+        tensor.is_neg(),
+    )
+
+
+def site_of(
+    spec: Pass, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Site:
+    if not (first.is_cuda or first.is_cpu):
+        return Site(spec)
+    tensors = fingerprint(first), fingerprint(second), fingerprint(bias), fingerprint(residual)
+    key = (spec, tensors, raw_torch_flags())
+    return sites.get(key) or sites.put(key, Site(spec))
+
+
+def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> recording.Call:
+    geometry = problem.geometry
+    input, output = geometry.input, geometry.output
+    return recording.Call(
+        direction=user_direction(problem.direction, problem.transposed),
+        algorithm=choice.name,
+        backend=choice.backend,
+        workspace_bytes=choice.plan.workspace_bytes,
+        layout=choice.layout,
+        precision=policy.precision,
+        accumulate=policy.accumulate,
+        input_shape=output if problem.transposed else input,
+        weight_shape=geometry.weight,
+        output_shape=input if problem.transposed else output,
+        stride=geometry.stride,
+        padding=geometry.padding,
+        dilation=geometry.dilation,
+        groups=geometry.groups,
+        transposed=problem.transposed,
+    )

@@ -1,0 +1,103 @@
+"""What the options demand of one pass, once "auto" has been looked up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from torchconv.problem import LAYOUTS, Layout, Problem, user_direction
+
+
+class TorchFlags(NamedTuple):
+    """PyTorch's global switches that bear on a convolution."""
+
+    tf32: bool
+    deterministic: bool
+
+    @staticmethod
+    def read() -> TorchFlags:
+        precision, cudnn_deterministic, deterministic, _ = raw_torch_flags()
+        return TorchFlags(precision == "tf32", cudnn_deterministic or deterministic)
+
+
+def raw_torch_flags() -> tuple[str, bool, bool, bool]:
+    """The switches as a cache key. Their public properties are too slow for a warm call."""
+    state = torch._C
+    return (
+        state._get_fp32_precision_getter("cuda", "conv"),
+        state._get_cudnn_deterministic(),
+        state._get_deterministic_algorithms(),
+        state._get_cudnn_enabled(),
+    )
+
+
+@dataclass(frozen=True)
+class Policy:
+    algorithm: str | None  # None: any
+    search: str
+    layout: Layout | None  # None: any
+    precision: str  # "tf32" or the name of a dtype
+    accumulate: str
+    tensor_cores: bool | None  # None: allowed
+    workspace_limit: float | None  # None: a share of what is free; math.inf: unlimited
+    deterministic: bool
+    torch_flags: TorchFlags  # what `aten` will obey
+
+    @staticmethod
+    def resolve(options: Mapping[str, Any], problem: Problem, flags: TorchFlags) -> Policy:
+        def chosen(name: str) -> Any:
+            value = options.get(name, "auto")
+            if isinstance(value, dict):
+                value = value.get(user_direction(problem.direction, problem.transposed), "auto")
+            only_on_gpu = name in ("precision", "accumulate", "tensor_cores", "workspace_limit")
+            return None if value == "auto" or (only_on_gpu and not problem.on_gpu) else value
+
+        tensor_cores, limit = chosen("tensor_cores"), chosen("workspace_limit")
+        deterministic = chosen("deterministic")
+        precision = chosen("precision") or default_precision(
+            problem, flags.tf32 and tensor_cores is not False
+        )
+        return Policy(
+            algorithm=chosen("algorithm"),
+            search=options.get("search", "quick"),
+            layout=chosen("layout"),
+            precision=precision,
+            accumulate=chosen("accumulate") or default_accumulate(precision),
+            tensor_cores=tensor_cores,
+            workspace_limit=math.inf if limit == "unlimited" else limit,
+            deterministic=flags.deterministic if deterministic is None else deterministic,
+            torch_flags=flags,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that a kernel's operands have."""
+        return torch.float32 if self.precision == "tf32" else getattr(torch, self.precision)
+
+    @property
+    def may_use_tensor_cores(self) -> bool:
+        """Tensor cores round float32 operands to TF32, so precision="float32" rules them out."""
+        return self.tensor_cores is not False and self.precision != "float32"
+
+    def layouts(self, problem: Problem) -> tuple[Layout, ...]:
+        """The layouts that may be computed in, the one that needs the fewest copies first."""
+        if self.layout:
+            return (self.layout,)
+        tensors = (problem.first, problem.second, problem.result)
+        copied = {way: sum(t.nbytes for t in tensors if way not in t.layouts) for way in LAYOUTS}
+        return tuple(sorted(LAYOUTS, key=copied.__getitem__))
+
+
+def default_precision(problem: Problem, tf32: bool) -> str:
+    """What PyTorch would multiply in."""
+    if tf32 and problem.on_gpu and problem.first.dtype == torch.float32:
+        return "tf32"
+    return str(problem.first.dtype).removeprefix("torch.")
+
+
+def default_accumulate(precision: str) -> str:
+    return "float64" if precision == "float64" else "float32"

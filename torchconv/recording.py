@@ -1,0 +1,85 @@
+"""`record`: a list of the passes that really ran."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torchconv.problem import Direction, Layout, Shape
+
+
+@dataclass(frozen=True)
+class Call:
+    """One executed pass. The shapes are those of the forward pass, whatever the direction."""
+
+    direction: Direction
+    algorithm: str
+    backend: str
+    workspace_bytes: int | None  # None for `aten`, whose use is unknown
+    layout: Layout
+    precision: str
+    accumulate: str
+    input_shape: Shape
+    weight_shape: Shape
+    output_shape: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    transposed: bool
+
+
+Record = list[Call]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.records: tuple[Record, ...] = ()
+
+
+_thread = _Thread()
+# Every open record, by id.
+_open: dict[int, Record] = {}
+
+
+@contextlib.contextmanager
+def record() -> Iterator[list[Call]]:
+    """Yields a list that gains a `Call` for each pass that this thread runs in the block.
+
+    The backward passes of a recorded forward are added too, even when they run after the block.
+    """
+    calls: Record = []
+    _open[id(calls)] = calls
+    try:
+        with following([calls]):
+            yield calls
+    finally:
+        del _open[id(calls)]
+
+
+@contextlib.contextmanager
+def following(records: Sequence[Record]) -> Iterator[None]:
+    """Adds this thread's passes to `records` as well."""
+    outer = _thread.records
+    _thread.records = tuple({id(calls): calls for calls in (*outer, *records)}.values())
+    try:
+        yield
+    finally:
+        _thread.records = outer
+
+
+def of_this_thread() -> tuple[Record, ...]:
+    return _thread.records
+
+
+def of_compiled_backward() -> tuple[Record, ...]:
+    """Autograd runs a GPU's backward on its own threads, and compiled code carries no record there.
+
+    Such a pass goes to every open record.
+    """
+    in_backward = _open and torch._C._current_graph_task_id() != -1
+    return tuple(_open.values()) if in_backward and not _thread.records else ()

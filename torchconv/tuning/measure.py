@@ -1,0 +1,117 @@
+"""Times plans against each other."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchconv import extension
+from torchconv.backends.protocol import Plan
+from torchconv.errors import Refusal
+from torchconv.tuning.survey import Choice, Survey
+
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+_logger = logging.getLogger("torchconv")
+# Two searches at once would time each other's kernels.
+_timing = threading.RLock()
+
+# A quick search tries no further plans after this many seconds of running them.
+_QUICK_SECONDS = 2.0
+_FINALISTS, _FINAL_ROUNDS = 5, 3
+# Host time is hidden while the GPU is busy and is all that counts while it is not.
+_HOST_WEIGHT = 0.05
+# How long the GPU spins, per second of host time to be hidden. Enough for a 2 GHz clock.
+_SPIN_CYCLES_PER_SECOND = 3e9
+
+
+class Timing(NamedTuple):
+    """Seconds per call."""
+
+    device: float
+    host: float
+
+    @property
+    def cost(self) -> float:
+        return self.device + _HOST_WEIGHT * self.host
+
+
+def fastest(survey: Survey, choices: Sequence[Choice], operands: Operands) -> Choice | None:
+    """Runs each plan twice, then the close ones several times more. None if none could run.
+
+    Raises torch.OutOfMemoryError if that is why none could.
+    """
+    with _timing, torch.no_grad():
+        timings = _first_round(survey, choices, operands)
+        if not timings:
+            return None
+        best = min(timing.cost for timing in timings.values())
+        ranked = sorted(timings, key=lambda choice: timings[choice].cost)[:_FINALISTS]
+        finalists = {c: math.inf for c in ranked if timings[c].cost < 1.2 * best + 3e-6}
+        if len(finalists) == 1 or best > 0.05:
+            return ranked[0]
+        calls = min(math.ceil(300e-6 / best), 10)
+        for _ in range(_FINAL_ROUNDS):
+            for choice in finalists:
+                timing = time_plan(choice.plan, operands, calls, timings[choice].host)
+                finalists[choice] = min(finalists[choice], timing.cost)
+        return min(finalists, key=finalists.__getitem__)
+
+
+def _first_round(
+    survey: Survey, choices: Sequence[Choice], operands: Operands
+) -> dict[Choice, Timing]:
+    timings: dict[Choice, Timing] = {}
+    best, out_of_memory = math.inf, None
+    failures = (extension.load().LibraryError,) if survey.problem.on_gpu else ()
+    seconds = _QUICK_SECONDS if survey.policy.search == "quick" else math.inf
+    deadline = time.perf_counter() + seconds
+    for choice in choices:
+        try:
+            # The first run also loads the kernel, which the host's share of it gives away.
+            cold = time_plan(choice.plan, operands)
+            if cold.device - cold.host > 2 * best + 1e-3 and operands[0].is_cuda:
+                continue
+            timings[choice] = time_plan(choice.plan, operands, host=min(cold.host, 300e-6))
+        except torch.OutOfMemoryError as error:
+            out_of_memory = str(error)
+        except failures as error:
+            # cuDNN checks some things only when it runs a plan, before it launches anything.
+            survey.refusals.append((f"{choice.name} in {choice.layout}", Refusal(str(error))))
+        else:
+            _logger.debug("%s in %s: %s", choice.name, choice.layout, timings[choice])
+            best = min(best, timings[choice].device)
+        if timings and time.perf_counter() > deadline:
+            break
+    if out_of_memory and not timings:
+        raise torch.OutOfMemoryError(out_of_memory)
+    return timings
+
+
+def time_plan(plan: Plan, operands: Operands, calls: int = 1, host: float = 0.0) -> Timing:
+    """`host` is the expected host time of a call, which is kept out of a GPU's time."""
+
+    def run() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            plan.run(*operands)
+        return (time.perf_counter() - start) / calls
+
+    if not operands[0].is_cuda:
+        return Timing(run(), 0.0)
+    with torch.cuda.device(operands[0].device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The GPU spins until every call is queued, and then runs them back to back.
+        torch.cuda._sleep(int((calls * host + 30e-6) * _SPIN_CYCLES_PER_SECOND))
+        start.record()
+        host = run()
+        end.record()
+        end.synchronize()
+    return Timing(start.elapsed_time(end) * 1e-3 / calls, host)

@@ -1,0 +1,128 @@
+"""Gathers the backends' candidates for a problem and builds them into plans."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from torchconv import extension
+from torchconv.backends import BACKENDS
+from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
+from torchconv.errors import OverLimit, Refusal
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Problem
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    name: str
+    layout: Layout
+    plan: Plan
+
+
+class Offer(NamedTuple):
+    backend: str
+    candidate: Candidate
+
+
+class Survey:
+    """The candidates for one problem under one policy, and the reasons why some can't run."""
+
+    def __init__(self, problem: Problem, policy: Policy) -> None:
+        if problem.on_gpu:
+            extension.load()
+        self.problem, self.policy = problem, policy
+        self.refusals: list[tuple[str, Refusal]] = []
+
+    def offers(self, effort: Effort) -> list[Offer]:
+        """The candidates within `effort`, likeliest first. A pin is looked for everywhere."""
+        pinned = self.policy.algorithm
+        offers: list[Offer] = []
+        for backend in [backend_of(pinned)] if pinned else BACKENDS:
+            try:
+                found = backend.candidates(
+                    self.problem, self.policy, Effort.EXHAUSTIVE if pinned else effort
+                )
+                offers += [Offer(backend.NAME, candidate) for candidate in found]
+            except Refusal as refusal:
+                self.refusals.append((pinned or backend.NAME, refusal))
+        if not pinned:
+            within = [offer for offer in offers if offer.candidate.effort <= effort]
+            return sorted(within, key=lambda offer: offer.candidate.effort)
+        named = [offer for offer in offers if offer.candidate.name == pinned]
+        if offers and not named:
+            names = ", ".join(dict.fromkeys(offer.candidate.name for offer in offers))
+            self.refusals.append((pinned, Refusal(f"for this problem its backend has {names}")))
+        return named
+
+    def rounds(self, effort: Effort) -> Iterator[list[Offer]]:
+        """What a search of `effort` may use, then what each wider one adds, should that fail."""
+        if self.policy.algorithm:
+            yield self.offers(effort)
+            return
+        for wider in list(Effort)[effort:]:
+            yield [
+                offer
+                for offer in self.offers(wider)
+                if not offer.candidate.loses_precision
+                and (wider == effort or offer.candidate.effort == wider)
+            ]
+
+    def build(self, offer: Offer, limit: float = math.inf) -> Choice | None:
+        candidate = offer.candidate
+        try:
+            plan = candidate.build()
+            if plan.workspace_bytes is not None and plan.workspace_bytes > limit:
+                raise OverLimit(plan.workspace_bytes, int(limit))
+        except Refusal as refusal:
+            self.refusals.append((f"{candidate.name} in {candidate.layout}", refusal))
+            return None
+        return Choice(offer.backend, candidate.name, candidate.layout, plan)
+
+    def build_all(self, offers: Sequence[Offer], limit: float = math.inf) -> list[Choice]:
+        """Builds side by side, since cuDNN and Triton compile kernels with the GIL released."""
+        if not self.problem.on_gpu or len(offers) < 2:
+            built = [self.build(offer, limit) for offer in offers]
+        else:
+            pool = ThreadPoolExecutor(min(len(offers), os.cpu_count() or 1, 12), "torchconv")
+            try:
+                built = list(pool.map(lambda offer: self.build(offer, limit), offers))
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return [choice for choice in built if choice]
+
+    def first(self, limit: float = math.inf) -> Choice | None:
+        """The likeliest plan that can run. Nothing is timed, so the answer is always the same."""
+        offers = (offer for round in self.rounds(Effort.HEURISTIC) for offer in round)
+        return next(filter(None, (self.build(offer, limit) for offer in offers)), None)
+
+    def workspace_limit(self) -> float:
+        problem, policy = self.problem, self.policy
+        if policy.workspace_limit is not None:
+            return policy.workspace_limit
+        if policy.algorithm or not problem.on_gpu:
+            return math.inf
+        if policy.deterministic:
+            return torch.cuda.get_device_properties(problem.device).total_memory // 8
+        free, _ = torch.cuda.mem_get_info(problem.device)
+        stats = torch.cuda.memory_stats_as_nested_dict(problem.device)
+        cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
+        return max(free + cached - problem.result.nbytes, 0) // 2
+
+
+def backend_of(algorithm: str) -> Backend:
+    """The backend that a pinned name belongs to. A bare name is cuDNN's, unless it is "aten"."""
+    by_name = {backend.NAME: backend for backend in BACKENDS}
+    prefix = algorithm.partition(":")[0] if ":" in algorithm or algorithm == "aten" else "cudnn"
+    if prefix not in by_name:
+        raise ValueError(
+            f"algorithm={algorithm!r} names no backend. The backends are {', '.join(by_name)}."
+        )
+    return by_name[prefix]
