@@ -66,7 +66,7 @@ def parse(
 
 
 def _integer(name: str, whole: object, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name}={whole!r} must be made of integers")
     return operator.index(value)
 

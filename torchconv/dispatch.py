@@ -49,7 +49,10 @@ def convolve(
         )
         site = sites.get(key)
     except (TypeError, RuntimeError, AttributeError):
-        # A list among the arguments, or a tensor without plain memory: take the long way.
+        if list in map(type, spelled):
+            hashable: Any = tuple(tuple(part) if type(part) is list else part for part in spelled)
+            return convolve(input, weight, bias, residual, hashable, activation, options)
+        # A bad argument, or a tensor without plain memory. The long way deals with both.
         kind = site = None
     if site is None:
         arguments.check_types(input, weight, bias, residual)

@@ -145,10 +145,16 @@ def _complex(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments
 
 def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Arguments) -> Layout:
     """The layout of PyTorch's result, which depends on the kernel that it would pick."""
-    if call.rank == 1 or input.is_meta:
+    if input.is_meta:
         return "nchw"
     state: Any = torch._C
     backend = state._select_conv_backend(input, weight, None, *_aten_arguments(padding, call))
+    if call.rank == 1:
+        # PyTorch makes a 1D input contiguous and goes on in 2D, where the weight still has a say.
+        input, weight = (
+            (input if input.is_contiguous() else weight).unsqueeze(2),
+            weight.unsqueeze(2),
+        )
     memory_format = state._conv_determine_backend_memory_format(input, weight, backend)
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 

@@ -7,6 +7,7 @@ two passes. Both routes share those formulas, and they can be differentiated aga
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ library.define(
 )
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_state = torch._C
+_state: Any = torch._C
 
 
 def is_plain(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
@@ -107,7 +108,8 @@ def _gradient_passes(spec: Pass, first: Tensor, second: Tensor) -> tuple[Pass, P
 
 
 def _layout_of(tensor: Tensor) -> Layout:
-    return "nchw" if suggest_memory_format(tensor) == torch.contiguous_format else "nhwc"
+    memory_format = suggest_memory_format(tensor.unsqueeze(2) if tensor.dim() == 3 else tensor)
+    return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 
 
 def _save(
@@ -128,8 +130,11 @@ def _save(
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradients(ctx, grad, ctx.needs_input_grad)
+
+
+def _gradients(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
     first, second, result = ctx.saved_tensors
-    needed = ctx.needs_input_grad
     if result is not None:
         grad = activations.chain(ctx.spec.activation, grad, result)
     tensors = {"first": first, "second": second, "grad": grad}
@@ -163,7 +168,22 @@ class _EagerPass(torch.autograd.Function):
         _save(ctx, site.spec, site.gradients, first, second, result)
         return result
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
+        if needed[0] and needed[1] and not torch.compiler.is_compiling():
+            # `autograd.grad(y, x)` wants no weight gradient, though the weight requires one.
+            (of_first, _), (of_second, _), *_ = ctx.next_functions
+            needed = (_is_awaited(of_first), _is_awaited(of_second), *needed[2:])
+        return _gradients(ctx, grad, needed)
+
+
+def _is_awaited(node: Any) -> bool:
+    try:
+        return _state._will_engine_execute_node(node)
+    except RuntimeError:
+        # Raised for a leaf that `autograd.grad` was asked for, and outside a backward pass.
+        return True
 
 
 def _pass_of(arguments: tuple[Any, ...]) -> Pass:

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchconv
+
+pytestmark = pytest.mark.usefixtures("no_tf32")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def block(library, x, w, b):
+    if library is F:
+        x = F.leaky_relu(F.conv2d(x, w, b, padding=1) + x, 0.2)
+        return F.gelu(F.conv2d(x * 2, w, stride=2))
+    options = {"layout": torch.channels_last, "workspace_limit": "1 GiB"}
+    x = library.conv2d(x, w, b, padding=1, residual=x, activation=LEAKY, **options)
+    return library.conv2d(x * 2, w, stride=2, activation="gelu")
+
+
+LEAKY = nn.LeakyReLU(0.2)
+
+
+def leaves(device, *shapes):
+    return [(torch.randn(shape, device=device) / 3).requires_grad_() for shape in shapes]
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_forward_and_backward_in_one_graph(device, dynamic):
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic)
+    shapes = [(2, 8, 11, 13), (3, 8, 14, 9), (5, 8, 17, 12)] if dynamic else [(2, 8, 11, 13)] * 2
+    for repeat, shape in enumerate(shapes):
+        tensors = leaves(device, shape, (8, 8, 3, 3), (8,))
+        stance = torch.compiler.set_stance("fail_on_recompile" if repeat else "default")
+        with stance, torchconv.record() as calls:
+            ours = compiled(torchconv, *tensors)
+            our_grads = torch.autograd.grad(ours.sum(), tensors)
+        theirs = block(F, *tensors)
+        their_grads = torch.autograd.grad(theirs.sum(), tensors)
+        torch.testing.assert_close((ours, our_grads), (theirs, their_grads), atol=1e-3, rtol=1e-4)
+        assert sorted(call.direction for call in calls) == sorted(
+            ["forward", "grad_input", "grad_weight"] * 2
+        )
+
+
+def test_guards_on_options_set_around_it(device):
+    x, w = leaves(device, (2, 4, 6, 6), (4, 4, 3, 3))
+    compiled = torch.compile(torchconv.conv2d, backend="aot_eager", fullgraph=True)
+    assert compiled(x, w).is_contiguous()
+    with torchconv.options(layout="nhwc"):
+        assert not compiled(x, w).is_contiguous()
+    assert compiled(x, w).is_contiguous()
+    torchconv.set_options(layout="nhwc")
+    assert not compiled(x, w).is_contiguous()
+
+
+def test_options_set_inside_it(device):
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def compiled(x, w, limit, stride):
+        with torchconv.options(layout="nhwc", workspace_limit=limit):
+            return torchconv.conv2d(x, w, stride=stride)
+
+    x, w = leaves(device, (2, 4, 9, 9), (4, 4, 3, 3))
+    for stride in (2, 3):
+        result = compiled(x, w, stride << 28, stride)
+        assert result.is_contiguous(memory_format=torch.channels_last)
+        torch.testing.assert_close(result, F.conv2d(x, w, stride=stride))
+    assert torchconv.conv2d(x, w).is_contiguous()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_modules_under_autocast(device, mode):
+    model = nn.Sequential(
+        torchconv.Conv1d(4, 8, 4, padding="same", activation="relu", search="heuristic"),
+        torchconv.ConvTranspose1d(8, 4, 3, stride=2, activation=nn.LeakyReLU(0.1)),
+    ).to(device)
+    x = torch.randn(2, 4, 10, device=device)
+    with torch.autocast(device.type, torch.bfloat16), mode():
+        result = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)(x)
+        torch.testing.assert_close(result, model(x))
+    assert result.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.fx.symbolic_trace(model),
+    ],
+    ids=["export", "fx"],
+)
+def test_tracers_keep_the_options(trace):
+    model = nn.Sequential(torchconv.Conv2d(3, 4, 3, layout="nhwc", activation="silu"))
+    x = torch.randn(2, 3, 8, 8)
+    traced = trace(model, x)
+    with torchconv.record() as calls:
+        result = traced(x)
+    assert [call.layout for call in calls] == ["nhwc"]
+    torch.testing.assert_close(result, model(x))
