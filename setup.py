@@ -9,7 +9,7 @@ import pybind11
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension
 
-HEADERS = ("cudnn.h", "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
+HEADERS = ("cudnn.h", "cublasLt.h", "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
 
 
 def header_folders() -> list[Path]:
@@ -25,7 +25,8 @@ def extensions() -> list[Extension]:
     if missing := [name for name, folder in found.items() if folder is None]:
         warnings.warn(
             f"{', '.join(missing)} not found, so torchconv is built for the CPU only. For a GPU, "
-            "install nvidia-cudnn-cu13, nvidia-cuda-runtime and nvidia-cuda-crt and build again.",
+            "install nvidia-cudnn-cu13, nvidia-cublas, nvidia-cuda-runtime and nvidia-cuda-crt "
+            "and build again.",
             stacklevel=1,
         )
         return []

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cublas/gemm.h"
 #include "cuda/kernel.h"
 #include "cudnn/classic.h"
 #include "cudnn/graph.h"
@@ -93,6 +94,24 @@ PYBIND11_MODULE(_C, module) {
         py::gil_scoped_release release;
         return std::make_unique<GraphPlan>(graph, config);
       }));
+
+  py::enum_<cudaDataType_t>(module, "MatrixType", py::module_local())
+      .value("float64", CUDA_R_64F)
+      .value("float32", CUDA_R_32F)
+      .value("float16", CUDA_R_16F)
+      .value("bfloat16", CUDA_R_16BF);
+  py::class_<Matrix>(module, "Matrix")
+      .def(py::init<int64_t, int64_t, bool, int64_t, cudaDataType_t>());
+  py::class_<Gemm>(module, "Gemm")
+      .def(py::init<int, int, Matrix, Matrix, Matrix, bool, std::optional<bool>, bool, bool,
+                    bool>());
+  py::class_<GemmPlan>(module, "GemmPlan")
+      .def(py::init([](const Gemm& gemm, int rank, uint64_t workspace_limit) {
+        py::gil_scoped_release release;
+        return std::make_unique<GemmPlan>(gemm, rank, workspace_limit);
+      }))
+      .def_property_readonly("workspace_bytes", &GemmPlan::workspace_bytes)
+      .def("run", &GemmPlan::run, WithoutGil());
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());
   py::class_<Launch>(module, "Launch")

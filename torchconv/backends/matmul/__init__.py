@@ -1,0 +1,193 @@
+"""Convolutions that are one matrix product: output = patches @ weight.T, and its two gradients.
+
+The patches are the input itself under a 1x1 filter or one as large as the input. Otherwise a pass
+gathers them first, which pays where they don't overlap, or are small beside the weight.
+
+`matmul:flat` is one product for the whole batch, with a channels-last output. `matmul:batched` is
+one for each sample, with a channels-first output. A suffix, as in `matmul:flat_2`, takes a later
+one of cuBLAS's suggestions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchconv import kernels
+from torchconv.backends import rules, staging
+from torchconv.backends.matmul import patches, product
+from torchconv.backends.matmul.product import Matrix, Product
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.backends.staging import Routine
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, default_accumulate
+from torchconv.problem import Activation, Geometry, Layout, Operand, Problem
+
+NAME = "matmul"
+
+_QUICK_SUGGESTIONS, _SUGGESTIONS = 3, 6
+_CUBLAS_WORKSPACE = 32 << 20  # what NVIDIA recommends for Hopper
+_LARGEST_BATCH = 65535
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    _check(problem, policy)
+    geometry, layouts = problem.geometry, policy.layouts(problem)
+    for layout in layouts:
+        # A channels-first 1x1 is batched or nothing, so its flat form is the other layout's.
+        likely = layout == layouts[0] or (layout == "nhwc" and _is_pointwise(geometry))
+        for form in _forms(geometry, layout):
+            for rank in range(_SUGGESTIONS if problem.on_gpu else 1):
+                yield Candidate(
+                    f"{NAME}:{form}_{rank + 1}" if rank else f"{NAME}:{form}",
+                    layout,
+                    Effort.QUICK if likely and rank < _QUICK_SUGGESTIONS else Effort.EXHAUSTIVE,
+                    partial(_build, problem, policy, layout, form == "batched", rank),
+                )
+
+
+def _check(problem: Problem, policy: Policy) -> None:
+    geometry = problem.geometry
+    if geometry.groups > 1:
+        raise Refusal("it takes no groups")
+    gathered = math.prod(patches.shape(geometry))
+    if patches.overlap(geometry):
+        if problem.direction == "grad_input":
+            raise Refusal("the filter's positions overlap")
+        if gathered > 2 * math.prod(geometry.weight):
+            raise Refusal("the filter's positions overlap, and a copy of them would be large")
+    if not (problem.on_gpu or problem.device.type == "cpu"):
+        raise Refusal("it needs an NVIDIA GPU or a CPU")
+    if not {problem.first.dtype, policy.dtype} <= {*kernels.DTYPES, torch.float64}:
+        raise Refusal(f"it has no form for {problem.first.dtype}")
+    if policy.accumulate != default_accumulate(policy.precision):
+        raise Refusal(f"it accumulates in {default_accumulate(policy.precision)}")
+    if policy.tensor_cores and policy.precision == "float32":
+        raise Refusal("tensor cores cannot multiply in full float32")
+    if policy.tensor_cores is False and policy.precision == "tf32":
+        raise Refusal("TF32 exists only on tensor cores")
+    rules.require_32_bit_indexes(problem)
+    if gathered >= 2**31 - 2**27:
+        raise Refusal("its indexes have 32 bits")
+
+
+def _is_pointwise(geometry: Geometry) -> bool:
+    return {*geometry.filter, *geometry.stride} == {1} and not any(geometry.padding)
+
+
+def _is_one_patch(geometry: Geometry) -> bool:
+    return geometry.filter == geometry.input[2:] and not any(geometry.padding)
+
+
+def _forms(geometry: Geometry, layout: Layout) -> list[str]:
+    if layout == "nhwc" or math.prod(geometry.output[2:]) == 1:
+        return ["flat"]
+    batched = ["batched"] if geometry.input[0] <= _LARGEST_BATCH else []
+    return batched if _is_pointwise(geometry) else [*batched, "flat"]
+
+
+def _build(problem: Problem, policy: Policy, layout: Layout, batched: bool, rank: int) -> Plan:
+    geometry, direction = problem.geometry, problem.direction
+    gathers = not (_is_pointwise(geometry) or _is_one_patch(geometry))
+    # Each sample gives its own weight gradient, and these are summed.
+    sums = batched and direction == "grad_weight" and geometry.input[0] > 1
+    inner = _inner_problem(problem, policy, layout, batched, sums)
+    gathered = Operand.packed(patches.shape(geometry), "nchw", inner.first.dtype)
+    partials = Operand.packed((geometry.input[0], inner.result.numel), "nchw", inner.result.dtype)
+    scratch = gathers * gathered.nbytes + sums * partials.nbytes
+
+    matrices = _product(problem, batched, gathers)
+    if problem.on_gpu:
+        spare = _CUBLAS_WORKSPACE
+        if policy.workspace_limit is not None:
+            staged = staging.plan(problem, inner, print, scratch).workspace_bytes or 0
+            spare = int(min(spare, max(policy.workspace_limit - staged, 0)))
+        routine, workspace_bytes = product.with_cublas(matrices, inner, policy, rank, spare)
+    else:
+        routine, workspace_bytes = product.with_torch(matrices), 0
+    if sums:
+        routine = _summing(routine, partials, problem.device)
+    if gathers:
+        routine = _gathering(routine, gathered, problem, layout)
+    return staging.plan(problem, inner, routine, scratch + workspace_bytes)
+
+
+def _inner_problem(
+    problem: Problem, policy: Policy, layout: Layout, batched: bool, sums: bool
+) -> Problem:
+    wide = torch.promote_types(policy.dtype, torch.float32)
+    dtype = policy.dtype if problem.on_gpu else wide
+    inner = staging.inner_problem(problem, layout, dtype, fused=False)
+    output = Operand.packed(problem.geometry.output, "nchw" if batched else "nhwc", dtype)
+    if problem.direction == "forward":
+        inner = replace(inner, result=output)
+    else:
+        inner = replace(inner, first=output)
+    if sums:
+        inner = replace(inner, result=replace(inner.result, dtype=wide))
+
+    # cuBLAS adds a bias only along rows of channels. A pass that follows it does so for free.
+    rows_of_channels = not batched and (
+        problem.direction == "forward" or _is_pointwise(problem.geometry)
+    )
+    delivers = inner.result.serves_as(problem.result)
+    if not (problem.on_gpu and rows_of_channels and delivers) or dtype == torch.float64:
+        return inner
+    return replace(
+        inner,
+        bias=problem.bias and Operand.packed(problem.bias.shape, layout, dtype),
+        residual=problem.residual and inner.result,
+        activation=problem.activation if problem.activation.name == "relu" else Activation(),
+    )
+
+
+def _product(problem: Problem, batched: bool, gathers: bool) -> Product:
+    geometry = problem.geometry
+    batch = geometry.input[0] if batched else 1
+    rows, window = patches.shape(geometry)
+    input = Matrix(rows // batch, window, row_major=gathers or not batched)
+    weight = Matrix(geometry.weight[0], window, shared=problem.direction != "grad_weight")
+    output = Matrix(rows // batch, geometry.weight[0], row_major=not batched)
+    if problem.direction == "forward":
+        return Product(batch, input, weight.transposed, output)
+    if problem.direction == "grad_input":
+        return Product(batch, output, weight, input)
+    return Product(batch, output.transposed, input, weight)
+
+
+def _summing(multiply: Routine, partials: Operand, device: torch.device) -> Routine:
+    def routine(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
+    ) -> None:
+        each = partials.empty(device)
+        multiply(first, second, None, None, each)
+        torch.sum(each, 0, out=result.as_strided(partials.shape[1:], (1,)))
+
+    return routine
+
+
+def _gathering(multiply: Routine, gathered: Operand, problem: Problem, layout: Layout) -> Routine:
+    device, direction = problem.device, problem.direction
+    scatters = direction == "grad_input"
+    copy = patches.prepare(device, problem.geometry, layout, gathered.dtype, scatters)
+
+    def routine(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
+    ) -> None:
+        matrix = gathered.empty(device)
+        if direction == "forward":
+            copy(first, matrix)
+            multiply(matrix, second, bias, residual, result)
+        elif direction == "grad_weight":
+            copy(second, matrix)
+            multiply(first, matrix, None, None, result)
+        else:
+            multiply(first, second, None, None, matrix)
+            copy(result, matrix)
+
+    return routine
