@@ -25,7 +25,7 @@ _timing = threading.RLock()
 
 # A quick search tries no further plans after this many seconds of running them.
 _QUICK_SECONDS = 2.0
-_FINALISTS, _FINAL_ROUNDS = 5, 3
+_FINALISTS, _FINAL_ROUNDS = 6, 3
 # Host time is hidden while the GPU is busy and is all that counts while it is not.
 _HOST_WEIGHT = 0.05
 # How long the GPU spins, per second of host time to be hidden. Enough for a 2 GHz clock.
@@ -77,7 +77,7 @@ def _first_round(
         try:
             # The first run also loads the kernel, which the host's share of it gives away.
             cold = time_plan(choice.plan, operands)
-            if cold.device - cold.host > 2 * best + 1e-3 and operands[0].is_cuda:
+            if cold.device - cold.host > 2 * best + 200e-6 and operands[0].is_cuda:
                 continue
             timings[choice] = time_plan(choice.plan, operands, host=min(cold.host, 300e-6))
         except torch.OutOfMemoryError as error:

@@ -30,6 +30,7 @@ class Choice:
 class Offer(NamedTuple):
     backend: str
     candidate: Candidate
+    place: int  # in its backend's list
 
 
 class Survey:
@@ -50,12 +51,12 @@ class Survey:
                 found = backend.candidates(
                     self.problem, self.policy, Effort.EXHAUSTIVE if pinned else effort
                 )
-                offers += [Offer(backend.NAME, candidate) for candidate in found]
+                offers += [Offer(backend.NAME, one, place) for place, one in enumerate(found)]
             except Refusal as refusal:
                 self.refusals.append((pinned or backend.NAME, refusal))
         if not pinned:
             within = [offer for offer in offers if offer.candidate.effort <= effort]
-            return sorted(within, key=lambda offer: offer.candidate.effort)
+            return sorted(within, key=lambda offer: (offer.candidate.effort, offer.place))
         named = [offer for offer in offers if offer.candidate.name == pinned]
         if offers and not named:
             names = ", ".join(dict.fromkeys(offer.candidate.name for offer in offers))

@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain, zip_longest
 from typing import Any
 
 from torchconv import extension
@@ -25,8 +26,10 @@ from torchconv.problem import Layout, Problem
 Config = tuple[int, dict[int, int]]
 
 _NAME = re.compile(r"cudnn:(fused_)?eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,9})*)")
-# How many of cuDNN's suggestions for one graph a quick search times.
-_QUICK_SUGGESTIONS = 8
+# How many of a graph's first suggestions may be taken without timing.
+_UNTIMED = 3
+# Mode B mostly reorders mode A's list. Its head matters where that list is empty.
+_QUICK_FROM_MODE_B = 4
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -34,10 +37,13 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         yield from _pinned(problem, policy, policy.algorithm)
         return
     layouts = policy.layouts(problem)
-    for layout in layouts:
-        for fused in (True, False) if _can_fuse(problem) else (False,):
-            graph = _Graph(problem, policy, layout, fused)
-            yield from graph.candidates(effort, favoured=layout == layouts[0])
+    lists = [
+        _Graph(problem, policy, layout, fused).candidates(effort, favoured=layout == layouts[0])
+        for layout in layouts
+        for fused in ((True, False) if _can_fuse(problem) else (False,))
+    ]
+    # Interleaved, so that a search that runs out of time has seen the best of each.
+    yield from filter(None, chain.from_iterable(zip_longest(*lists)))
 
 
 def _can_fuse(problem: Problem) -> bool:
@@ -75,39 +81,53 @@ class _Graph:
 
     def candidates(self, effort: Effort, favoured: bool) -> Iterator[Candidate]:
         seen: set[str] = set()
-        likely = 0
-        for config, suggested in self._configs(effort):
+        untimed = _UNTIMED if favoured else 0
+        for config, needed in self._configs(effort):
             name = self._name(config)
             if name in seen:
                 continue
             seen.add(name)
-            needed, loses_precision = Effort.EXHAUSTIVE, False
-            with contextlib.suppress(Refusal):
-                notes = self._permitted_notes(config[0])
-                # cuDNN's very first suggestion is what PyTorch would run.
-                loses_precision = (notes.fft or notes.winograd) and len(seen) > 1
-                if suggested and not loses_precision and likely < _QUICK_SUGGESTIONS:
-                    likely += 1
-                    untimed = favoured and self._safe_untimed(notes)
-                    needed = Effort.HEURISTIC if untimed else Effort.QUICK
+            loses_precision = False
+            try:
+                notes = self._permitted_notes(config)
+            except Refusal:
+                needed = Effort.EXHAUSTIVE
+            else:
+                loses_precision = (notes.fft or notes.winograd) and not self._is_pytorchs(config)
+                if self.fused and notes.compiles:
+                    # These take 1 to 3 s to compile, and gain little over a second pass.
+                    needed = Effort.EXHAUSTIVE
+                elif needed == Effort.QUICK and untimed and not loses_precision and self._safe():
+                    needed, untimed = Effort.HEURISTIC, untimed - 1
             yield Candidate(name, self.layout, needed, partial(self.build, config), loses_precision)
 
     def build(self, config: Config) -> Plan:
-        self._permitted_notes(config[0])
+        self._permitted_notes(config)
         with binding.refusing():
             native = self.module.GraphPlan(self.native, config)
         return binding.plan(self.problem, self.inner, native)
 
-    def _configs(self, effort: Effort) -> Iterator[tuple[Config, bool]]:
-        """Each config, and whether cuDNN expects it to be fast."""
+    def _configs(self, effort: Effort) -> Iterator[tuple[Config, Effort]]:
+        """The fastest plan can be twentieth in mode A's list, or only among the fallbacks."""
         modes = self.module.Heuristic
-        yield from ((config, True) for config in self._suggest(modes.a))
-        if effort < Effort.EXHAUSTIVE:
+        yield from ((config, Effort.QUICK) for config in self._mode_a)
+        if effort == Effort.HEURISTIC and self._mode_a:
             return
-        for mode in (modes.b, modes.fallback):
-            yield from ((config, False) for config in self._suggest(mode))
-        with contextlib.suppress(self.module.LibraryError):
-            yield from (((engine, {}), False) for engine in range(self.native.engine_count()))
+        for place, config in enumerate(self._suggest(modes.b)):
+            yield config, Effort.QUICK if place < _QUICK_FROM_MODE_B else Effort.EXHAUSTIVE
+        yield from ((config, Effort.QUICK) for config in self._suggest(modes.fallback))
+        if effort == Effort.EXHAUSTIVE:
+            with contextlib.suppress(self.module.LibraryError):
+                engines = range(self.native.engine_count())
+                yield from (((engine, {}), Effort.EXHAUSTIVE) for engine in engines)
+
+    @cached_property
+    def _mode_a(self) -> list[Config]:
+        return self._suggest(self.module.Heuristic.a)
+
+    def _is_pytorchs(self, config: Config) -> bool:
+        """PyTorch runs mode A's first suggestion, so that one is no less precise than PyTorch."""
+        return [config] == self._mode_a[:1]
 
     def _suggest(self, mode: Any) -> list[Config]:
         try:
@@ -120,22 +140,24 @@ class _Graph:
         settings = "".join(f"_k{knob}={value}" for knob, value in sorted(knobs.items()))
         return f"cudnn:{'fused_' if self.fused else ''}eng{engine}{settings}"
 
-    def _safe_untimed(self, notes: Any) -> bool:
-        """Fusing is free on dense shapes, and 10 times slower or more on some others."""
+    def _safe(self) -> bool:
+        """Whether it can be taken untimed. Fusing is free only on dense shapes in NHWC."""
         outputs, inputs = self.problem.geometry.weight[:2]
         dense = self.problem.geometry.groups == 1 and inputs % 8 == outputs % 8 == 0
-        return not self.fused or (dense and self.layout == "nhwc" and not notes.compiles)
+        return not self.fused or (dense and self.layout == "nhwc")
 
-    def _permitted_notes(self, engine: int) -> Any:
+    def _permitted_notes(self, config: Config) -> Any:
         """What cuDNN says about an engine. Raises Refusal if the policy rules the engine out."""
+        engine = config[0]
         if engine not in self._notes:
             with binding.refusing():
                 self._notes[engine] = self.native.notes(engine)
         notes, policy = self._notes[engine], self.policy
         if notes.down_converts:
             raise Refusal("it converts its operands to a lower precision")
-        if notes.reduced_precision_reduction and policy.accumulate != "float16":
-            raise Refusal(f"it adds partial sums in less than {policy.accumulate}")
+        reduced = notes.reduced_precision_reduction and policy.accumulate != "float16"
+        if reduced and not self._is_pytorchs(config):
+            raise Refusal(f"it may add partial sums in less than {policy.accumulate}")
         if notes.nondeterministic and policy.deterministic:
             raise Refusal("it is not deterministic")
         if notes.tensor_cores and not policy.may_use_tensor_cores:

@@ -1,0 +1,1 @@
+"""Times torchconv beside stock PyTorch. Run `python -m benchmarks --help`."""
