@@ -1,0 +1,140 @@
+import pytest
+import torch
+
+from tests.backends import conformance
+from tests.backends.conformance import ARITHMETICS
+from tests.kernels import offline
+from tests.reference import Case
+from torchconv import backends
+from torchconv.backends import grouped
+from torchconv.problem import DIRECTIONS, Geometry
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+CASES = {
+    "small_groups": Case((2, 64, 5, 12), (64, 4, 3, 3), padding=1, groups=16),
+    "long_1d": Case((2, 96, 45), (96, 48, 11), padding=6, groups=2),
+    "strided": Case((3, 128, 7, 10), (48, 64, 3, 3), stride=2, padding=1, groups=2),
+    "odd_3d": Case(
+        (2, 18, 5, 6, 11),
+        (30, 3, 2, 1, 4),
+        stride=(1, 2, 3),
+        padding=(2, 0, 1),
+        dilation=(2, 1, 1),
+        groups=6,
+    ),
+    "dense_3d": Case((1, 24, 3, 5, 9), (20, 24, 2, 3, 2), padding=(1, 0, 3), dilation=(1, 1, 2)),
+    "dilated": Case((2, 64, 9, 7), (72, 64, 3, 3), padding=5, dilation=5),
+}
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    absent = grouped not in backends.BACKENDS
+    if absent:
+        backends.BACKENDS.append(grouped)
+    yield
+    if absent:
+        backends.BACKENDS.remove(grouped)
+
+
+@pytest.fixture(autouse=True)
+def scalar_loops(monkeypatch):
+    """Triton's interpreter calls int() on arrays of one element, which NumPy 2.4 forbids."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+
+
+def check(case, device, direction, arithmetic="float16", layout="nhwc", epilogue=(), **options):
+    tensors = case.tensors(device, ARITHMETICS[arithmetic].dtype, layout)
+    ran = conformance.check(grouped, case, direction, arithmetic, tensors, epilogue, **options)
+    return {name.removeprefix("grouped:") for name in ran}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", CASES)
+def test_every_candidate_is_right(kernel_device, case, direction):
+    assert "tiles" in check(CASES[case], kernel_device, direction)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_channels_first_operands_are_copied(kernel_device, direction):
+    assert "tiles" in check(CASES["strided"], kernel_device, direction, layout="nchw")
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+@pytest.mark.parametrize("case", ["small_groups", "dense_3d"])
+def test_rows_compute_in_channels_first(kernel_device, case, direction):
+    case = CASES[case]
+    tensors = case.tensors(kernel_device, torch.float16)
+    epilogue = ("bias", "residual", "relu")
+    ran = conformance.check(grouped, case, direction, "float16", tensors, epilogue, layout="nchw")
+    assert "grouped:rows" in ran
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+@pytest.mark.parametrize("width", [8, 9])
+def test_1x1_computes_in_channels_first(kernel_device, width, direction):
+    case = Case((3, 80, 7, width), (48, 40, 1, 1), groups=2)
+    tensors = case.tensors(kernel_device, torch.float16)
+    epilogue = ("bias", "residual", "relu")
+    assert conformance.check(grouped, case, direction, "float16", tensors, epilogue, layout="nchw")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    ("case", "arithmetic"), [("small_groups", "tf32"), ("long_1d", "bfloat16")]
+)
+def test_other_precisions(kernel_device, case, arithmetic, direction):
+    assert "folded" in check(CASES[case], kernel_device, direction, arithmetic)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [("small_groups", "rows"), ("long_1d", "folded"), ("dilated", "tiles")]
+)
+def test_epilogue(kernel_device, case, name):
+    epilogue = ("bias", "residual", "silu")
+    assert name in check(CASES[case], kernel_device, "forward", epilogue=epilogue)
+
+
+def test_transposed_with_epilogue(kernel_device):
+    case = Case((2, 32, 6, 5), (32, 8, 3, 4), stride=2, padding=1, output_padding=(1, 0), groups=4)
+    assert check(case, kernel_device, "forward", epilogue=("bias", "relu"))
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
+    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 132)
+    case = Case((3, 64, 6, 23), (64, 64, 3, 3), padding=(4, 1), dilation=(4, 1))
+    assert "split" in check(case, kernel_device, direction, epilogue=("bias", "residual", "relu"))
+
+
+@pytest.mark.parametrize(
+    ("case", "direction"),
+    [
+        (Case((1, 8, 9), (8, 1, 3), groups=8), "forward"),
+        (Case((1, 3, 9), (64, 3, 3)), "forward"),
+        (Case((1, 8, 19), (8, 4, 3), stride=2, dilation=3, groups=2), "grad_input"),
+    ],
+    ids=["depthwise", "thin", "strided_and_dilated"],
+)
+def test_refusals(kernel_device, case, direction):
+    assert not check(case, kernel_device, direction)
+
+
+def compile_kernels():
+    geometry = Geometry((8, 128, 28, 28), (128, 4, 3, 3), (1, 1), (1, 1), (1, 1), 32)
+    for direction, dtype in (("grad_input", torch.float16), ("grad_weight", torch.float32)):
+        problem = offline.problem_on_gpu(geometry, direction, dtype, "nhwc")
+        offline.compile_all(offline.kernels_of(grouped, problem))
+
+
+def test_compiles_for_ampere_and_hopper():
+    offline.in_fresh_process(compile_kernels)

@@ -1,0 +1,1 @@
+"""Implicit GEMMs on tensor cores, one for each group of channels or bundle of small groups."""

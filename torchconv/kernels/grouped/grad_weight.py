@@ -1,0 +1,224 @@
+"""The weight gradient of any channels-last convolution, bundle by bundle.
+
+A block multiplies a tile of the flattened filter window by a tile of output channels, along its
+share of the positions, and keeps the products that lie within a group. Folding makes neighbouring
+taps into further output channels, with the output gradient shifted for each, so that a 3x3 filter
+reads six tiles where it would read ten. Traffic from L2 bounds it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from torchconv.kernels import launch
+from torchconv.kernels.grouped.sweep import Sweep
+from torchconv.kernels.grouped.tiles import rounded, widths, within
+from torchconv.problem import Problem
+
+_PIXELS = 64  # in one step
+
+
+@triton.jit
+def _gradient_tile(
+    grad_output: tl.tensor,
+    line: tl.tensor,
+    w: tl.tensor,
+    in_image: tl.tensor,
+    out_width: tl.tensor,
+    column: tl.tensor,
+    BUNDLES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DILATION: tl.constexpr,
+) -> tl.tensor:
+    """Columns past the last are further shifts, which are read and then dropped."""
+    w = w - (column // OUTPUTS * DILATION[2])[None, :]
+    index = (line * out_width + w) * (BUNDLES * OUTPUTS) + (column % OUTPUTS)[None, :]
+    return tl.load(grad_output + index, in_image & within(w, out_width), 0.0)
+
+
+@triton.jit
+def _write(
+    total: tl.tensor,
+    target: tl.tensor,
+    k: tl.tensor,
+    column: tl.tensor,
+    BUNDLE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FILTER: tl.constexpr,
+    FOLD: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+) -> None:
+    SPAN: tl.constexpr = (FILTER[2] + FOLD - 1) // FOLD
+    TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
+    GROUP: tl.constexpr = INPUTS // BUNDLE
+    k, column = k[:, None], column[None, :]
+    line, input, output = k // INPUTS // SPAN, k % INPUTS, column % OUTPUTS
+    tap_w = k // INPUTS % SPAN * FOLD + column // OUTPUTS
+    mask = (line < FILTER[0] * FILTER[1]) & (tap_w < FILTER[2]) & (column < FOLD * OUTPUTS)
+    if BUNDLE > 1:
+        mask &= input // GROUP == output // (OUTPUTS // BUNDLE)
+    tap = line * FILTER[2] + tap_w
+    index = tap * GROUP + k % GROUP if CHANNELS_LAST else k % GROUP * TAPS + tap
+    tl.store(target + output * (TAPS * GROUP) + index, total, mask)
+
+
+@triton.jit
+def _correlate(
+    grad_output: tl.tensor,
+    input: tl.tensor,
+    target: tl.tensor,
+    batch: tl.tensor,
+    depth: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_depth: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    BUNDLES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FILTER: tl.constexpr,
+    PADDING: tl.constexpr,
+    DILATION: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BUNDLE: tl.constexpr,
+    FOLD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TAIL: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDE: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    SPAN: tl.constexpr = (FILTER[2] + FOLD - 1) // FOLD
+    WINDOW: tl.constexpr = FILTER[0] * FILTER[1] * SPAN * INPUTS
+    ROW_TILES: tl.constexpr = (WINDOW + ROWS - 1) // ROWS
+    TILES: tl.constexpr = (FOLD * OUTPUTS + COLUMNS + TAIL - 1) // (COLUMNS + TAIL)
+    block = tl.program_id(0)
+    column = block % TILES * (COLUMNS + TAIL) + tl.arange(0, COLUMNS)
+    k = block // TILES % ROW_TILES * ROWS + tl.arange(0, ROWS)
+    bundle = block // (TILES * ROW_TILES)
+    grad_output += bundle * OUTPUTS
+
+    tap = (k // INPUTS)[None, :]
+    tap_d = tap // (SPAN * FILTER[1]) * DILATION[0] - PADDING[0]
+    tap_h = tap // SPAN % FILTER[1] * DILATION[1] - PADDING[1]
+    tap_w = tap % SPAN * (FOLD * DILATION[2]) - PADDING[2]
+    # A step takes a rectangle of positions, so that only scalars change from one to the next.
+    pixel = tl.arange(0, HIGH * WIDE)[:, None]
+    pixel_h, pixel_w = pixel // WIDE, pixel % WIDE
+    reach_h, reach_w = pixel_h * STRIDE[1] + tap_h, pixel_w * STRIDE[2] + tap_w
+    reach = ((tap_d * height + reach_h) * width + reach_w) * (BUNDLES * INPUTS)
+    reach += bundle * INPUTS + (k % INPUTS)[None, :]
+
+    across = tl.cdiv(out_width + (FOLD - 1) * DILATION[2], WIDE)
+    down = tl.cdiv(out_height, HIGH)
+    steps = batch * out_depth * down * across
+    split, share, extra = tl.program_id(1), steps // tl.num_programs(1), steps % tl.num_programs(1)
+    begin = split * share + tl.minimum(split, extra)
+    end = begin + share + (split < extra).to(tl.int32)
+    # With a path round the loop, ptxas may wait for each product before it starts the next.
+    tl.assume(begin < end)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if TAIL > 0:
+        tail = tl.zeros((ROWS, TAIL), tl.float32)
+        tail_column = block % TILES * (COLUMNS + TAIL) + COLUMNS + tl.arange(0, TAIL)
+    for step in range(begin, end):
+        strip = tl.cast(step, tl.uint32) // across.to(tl.uint32)
+        plane = (strip // down.to(tl.uint32)).to(tl.int32)
+        strip = strip.to(tl.int32)
+        h, w = (strip - plane * down) * HIGH, (step - strip * across) * WIDE
+        in_image = h + pixel_h < out_height
+
+        mask = in_image & (k < WINDOW)[None, :] & within(w * STRIDE[2] + reach_w, width)
+        if FOLD == 1:
+            mask &= w + pixel_w < out_width
+        if FILTER[1] > 1 or PADDING[1] > 0:
+            mask &= within(h * STRIDE[1] + reach_h, height)
+        source_plane = plane
+        if FILTER[0] * STRIDE[0] > 1 or PADDING[0] > 0:
+            d = plane % out_depth * STRIDE[0]
+            source_plane = plane // out_depth * depth + d
+            mask &= within(d + tap_d, depth)
+        corner = (source_plane * height + h * STRIDE[1]) * width + w * STRIDE[2]
+        x = rounded(tl.load(input + (corner * (BUNDLES * INPUTS) + reach), mask, 0.0), TF32).T
+
+        line = plane * out_height + h + pixel_h
+        grad = _gradient_tile(
+            grad_output, line, w + pixel_w, in_image, out_width, column, BUNDLES, OUTPUTS, DILATION
+        )
+        total = tl.dot(x, rounded(grad, TF32), total)
+        if TAIL > 0:
+            grad = _gradient_tile(
+                grad_output, line, w + pixel_w, in_image, out_width, tail_column,
+                BUNDLES, OUTPUTS, DILATION,
+            )  # fmt: skip
+            tail = tl.dot(x, rounded(grad, TF32), tail)
+
+    FILTERS: tl.constexpr = OUTPUTS * FILTER[0] * FILTER[1] * FILTER[2] * (INPUTS // BUNDLE)
+    target += (split * BUNDLES + bundle) * FILTERS
+    _write(total, target, k, column, BUNDLE, INPUTS, OUTPUTS, FILTER, FOLD, CHANNELS_LAST)
+    if TAIL > 0:
+        _write(tail, target, k, tail_column, BUNDLE, INPUTS, OUTPUTS, FILTER, FOLD, CHANNELS_LAST)
+
+
+class Tiling(NamedTuple):
+    rows: int = 128
+    columns: int = 128  # at most
+    fold: int = 1  # needs a last axis without stride
+    stages: int = 3
+
+
+def blocks(sweep: Sweep, tiling: Tiling) -> int:
+    window = math.prod(sweep.filter[:2]) * triton.cdiv(sweep.filter[2], tiling.fold) * sweep.inputs
+    columns = tiling.fold * sweep.outputs
+    tiles = triton.cdiv(columns, sum(widths(columns, tiling.columns)))
+    return triton.cdiv(window, tiling.rows) * tiles * sweep.bundles
+
+
+def steps(sweep: Sweep) -> int:
+    """A lower bound on the steps that the splits share. Each split must get one."""
+    return triton.cdiv(sweep.batch * math.prod(sweep.target), _PIXELS)
+
+
+def prepare(
+    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, tf32: bool
+) -> Callable[..., None]:
+    """A function of (grad_output, input, target). Several splits write float32 partial sums."""
+    dtype = problem.first.dtype
+    pixels = _PIXELS * 2 // dtype.itemsize
+    height, width = sweep.target[1], sweep.target[2] + (tiling.fold - 1) * sweep.dilation[2]
+    wide = min(
+        (pixels, pixels // 4, pixels // 8),
+        key=lambda wide: triton.cdiv(height, pixels // wide) * triton.cdiv(width, wide),
+    )
+    columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
+    return launch.prepare(
+        _correlate,
+        problem.device,
+        [blocks(sweep, tiling), splits],
+        {"grad_output": dtype, "input": dtype, "target": dtype if splits == 1 else torch.float32},
+        sweep.sizes(),
+        {
+            **sweep.constants(),
+            "STRIDE": sweep.stride,
+            "BUNDLE": problem.geometry.groups // sweep.bundles,
+            "FOLD": tiling.fold,
+            "ROWS": tiling.rows,
+            "COLUMNS": columns,
+            "TAIL": tail,
+            "HIGH": pixels // wide,
+            "WIDE": wide,
+            "CHANNELS_LAST": "nhwc" in problem.result.layouts,
+            "TF32": tf32,
+        },
+        warps=8 if tiling.rows >= 128 and tiling.rows * (columns + tail) >= 128 * 96 else 4,
+        stages=tiling.stages,
+    )

@@ -1,0 +1,195 @@
+"""The forward pass and the input gradient of filters three rows high, on narrow bundles.
+
+With 64 channels or fewer, an implicit GEMM spends its time fetching the input once for each tap.
+Here a block keeps its bundle's filters in shared memory and walks down a strip of columns. Each
+row that it reads serves the three output rows that it touches, which cuts that traffic to a third.
+Memory bandwidth bounds small groups, and shared memory's bandwidth the rest.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torchconv import kernels
+from torchconv.kernels import launch
+from torchconv.kernels.grouped.sweep import Sweep
+from torchconv.kernels.grouped.tiles import deliver, rounded, widths, within
+from torchconv.problem import Problem
+
+
+@triton.jit
+def _window_part(
+    weight: tl.tensor,
+    k: tl.tensor,
+    origin: tl.tuple,
+    sizes: tl.tuple,
+    bundle: tl.tensor,
+    BUNDLES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FILTER: tl.constexpr,
+    DILATION: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+) -> tl.tuple:
+    """For elements `k` of a filter row: their place in source row 0, a mask, and three filters."""
+    sample, d, w = origin
+    batch, depth, height, width = sizes
+    tap, channel = k // INPUTS, bundle * INPUTS + k % INPUTS
+    in_window = tap < FILTER[0] * FILTER[2]
+    d, w = d + tap // FILTER[2] * DILATION[0], w + tap % FILTER[2] * DILATION[2]
+    mask = (sample < batch) & in_window & within(d, depth) & within(w, width)
+    if CHANNELS_LAST:
+        index = ((sample * depth + d) * height * width + w) * (BUNDLES * INPUTS) + channel
+    else:
+        index = ((sample * (BUNDLES * INPUTS) + channel) * depth + d) * height * width + w
+        # This only puts neighbouring threads on neighbouring columns, as nothing is aligned.
+        index = tl.max_contiguous(index, (index.shape[0], 1))
+
+    ROW: tl.constexpr = FILTER[2] * INPUTS
+    output = tl.arange(0, OUTPUT_TILE)[:, None]
+    weight += ((bundle * OUTPUTS + output) * FILTER[0] + k // ROW) * (3 * ROW) + k % ROW
+    in_filter = (output < OUTPUTS) & in_window
+    upper = tl.load(weight, in_filter, 0.0).T
+    middle = tl.load(weight + ROW, in_filter, 0.0).T
+    lower = tl.load(weight + 2 * ROW, in_filter, 0.0).T
+    return index, mask, upper, middle, lower
+
+
+@triton.jit
+def _add_part(
+    totals: tl.tuple, row: tl.tensor, exists: tl.tensor, part: tl.tuple, TF32: tl.constexpr
+) -> tl.tuple:
+    index, mask, upper, middle, lower = part
+    x = rounded(tl.load(row + index, mask & exists, 0.0), TF32)
+    return tl.dot(x, lower, totals[0]), tl.dot(x, middle, totals[1]), tl.dot(x, upper, totals[2])
+
+
+@triton.jit
+def _walk(
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    batch: tl.tensor,
+    depth: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_depth: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    run: tl.tensor,
+    BUNDLES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FILTER: tl.constexpr,
+    PADDING: tl.constexpr,
+    DILATION: tl.constexpr,
+    FROM_CHANNELS_LAST: tl.constexpr,
+    TO_CHANNELS_LAST: tl.constexpr,
+    STRIP: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    TF32: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    bundle = tl.program_id(0) % BUNDLES
+    # A strip runs on into the next plane and sample, so that no width wastes part of it.
+    column = tl.program_id(0) // BUNDLES * STRIP + tl.arange(0, STRIP)[:, None]
+    plane, w = column // out_width, column % out_width
+    sample, d = plane // out_depth, plane % out_depth
+    top = tl.program_id(1) * run
+    bottom = tl.minimum(top + run, out_height)
+
+    origin, sizes = (sample, d - PADDING[0], w - PADDING[2]), (batch, depth, height, width)
+    head = _window_part(
+        weight, tl.arange(0, HEAD)[None, :], origin, sizes, bundle,
+        BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE,
+    )  # fmt: skip
+    if TAIL > 0:
+        tail = _window_part(
+            weight, tl.arange(HEAD, HEAD + TAIL)[None, :], origin, sizes, bundle,
+            BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE,
+        )  # fmt: skip
+
+    output = tl.arange(0, OUTPUT_TILE)[None, :]
+    channel, writes = bundle * OUTPUTS + output, (sample < batch) & (output < OUTPUTS)
+    if bias is not None:
+        bias = tl.load(bias + channel, output < OUTPUTS)
+    line = width * (BUNDLES * INPUTS) if FROM_CHANNELS_LAST else width
+    if TO_CHANNELS_LAST:
+        out_line = out_width * (BUNDLES * OUTPUTS)
+        place = plane * out_height * out_line + w * (BUNDLES * OUTPUTS) + channel
+    else:
+        out_line = out_width
+        place = ((sample * (BUNDLES * OUTPUTS) + channel) * out_depth + d) * out_height * out_width
+        place = tl.max_contiguous(place + w, (STRIP, 1))
+
+    zeros = tl.zeros((STRIP, OUTPUT_TILE), tl.float32)
+    this_row, next_row = zeros, zeros
+    for h in range(top - 2, bottom):
+        read = h + 2 - PADDING[1]
+        row, exists = source + read * line, within(read, height)
+        totals = _add_part((this_row, next_row, zeros), row, exists, head, TF32)
+        if TAIL > 0:
+            totals = _add_part(totals, row, exists, tail, TF32)
+        index = place + h * out_line
+        deliver(totals[0], bias, residual, target, index, writes & (h >= top), ACTIVATION, SLOPE)
+        # A plain move of a sum that is still in flight makes ptxas serialise every product.
+        this_row = tl.where(h + 1 < bottom, totals[1], 0.0)
+        next_row = tl.where(h + 2 < bottom, totals[2], 0.0)
+
+
+class Tiling(NamedTuple):
+    strip: int = 64
+    stages: int = 3
+    blocks: int = 4  # for each multiprocessor, at most, unless the strips alone are more
+
+
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Callable[..., None]:
+    """A function of (source, bundled weight, bias, residual, target).
+
+    The sweep has no stride or spread, and no dilation along the height.
+    """
+    dtype = problem.first.dtype
+    depth, height, width = sweep.target
+    strips = sweep.bundles * triton.cdiv(sweep.batch * depth * width, tiling.strip)
+    # Each run of rows reads two more than it writes, so they are no shorter than they must be.
+    runs = max(tiling.blocks * kernels.multiprocessors(problem.device) // strips, 1)
+    run = max(math.ceil(height / runs), 2)
+    head, tail = widths(sweep.taps // 3 * sweep.inputs, most=2**16)
+    channels_last = "nhwc" in problem.result.layouts
+    return launch.prepare(
+        _walk,
+        problem.device,
+        [strips, triton.cdiv(height, run)],
+        {
+            "source": dtype,
+            "weight": dtype,
+            "bias": problem.bias and dtype,
+            "residual": problem.residual and dtype,
+            "target": dtype,
+        },
+        {**sweep.sizes(), "run": run},
+        {
+            **sweep.constants(),
+            "FROM_CHANNELS_LAST": "nhwc" in problem.first.layouts,
+            "TO_CHANNELS_LAST": channels_last,
+            "STRIP": tiling.strip,
+            "HEAD": head,
+            "TAIL": tail,
+            "OUTPUT_TILE": max(triton.next_power_of_2(sweep.outputs), 16),
+            "TF32": tf32,
+            "ACTIVATION": problem.activation.name,
+            "SLOPE": problem.activation.slope,
+        },
+        divisors={"out_width": launch.divisor(width, most=1 if channels_last else 8)},
+        warps=tiling.strip // 16,
+        stages=tiling.stages,
+    )
