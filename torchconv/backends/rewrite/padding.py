@@ -1,0 +1,130 @@
+"""Pads channels with zeros to a multiple of 8, without which no fast kernel loads vectors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchconv import kernels
+from torchconv.backends import staging, transfer
+from torchconv.backends.protocol import Plan
+from torchconv.backends.rewrite.restatement import Restatement, channels_last
+from torchconv.errors import Refusal
+from torchconv.problem import Activation, Geometry, Operand, Problem
+
+_MULTIPLE = 8
+_THIN = 16
+
+
+def applies(problem: Problem, result_too: bool) -> bool:
+    geometry = problem.geometry
+    wide = geometry.groups == 1 and min(geometry.weight[:2]) > _THIN
+    return wide and _padded(problem, result_too) != geometry
+
+
+def restate(problem: Problem, dtype: torch.dtype, result_too: bool) -> Restatement:
+    """Without `result_too`, it pads only the channels that are summed over, and saves a pass."""
+    device = problem.device
+    inner = channels_last(problem.direction, _padded(problem, result_too), device, dtype)
+    cropped = inner.result.shape != problem.result.shape
+    given = replace(problem, first=_packed(problem.first), second=_packed(problem.second))
+    given = replace(
+        given,
+        bias=problem.bias and _packed(problem.bias),
+        residual=problem.residual and problem.result,
+    )
+    if not cropped:
+        inner = replace(
+            inner,
+            result=problem.result,
+            bias=given.bias,
+            residual=given.residual,
+            activation=problem.activation,
+            transposed=problem.transposed,
+        )
+
+    def wrap(plan: Plan) -> Plan:
+        pad_first, first_bytes = _padding(device, given.first, inner.first)
+        pad_second, second_bytes = _padding(device, given.second, inner.second)
+        epilogue = transfer.Epilogue(given.bias, given.residual, problem.activation)
+        crop = _resizing(device, inner.result, problem.result, epilogue) if cropped else None
+
+        def run(
+            first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+        ) -> Tensor:
+            if crop is None:
+                return plan.run(pad_first(first), pad_second(second), bias, residual)
+            wide = plan.run(pad_first(first), pad_second(second), None, None)
+            result = problem.result.empty(device)
+            crop(wide, bias, residual, result)
+            return result
+
+        staged = staging.around(problem, given, run)
+        scratch = first_bytes + second_bytes + cropped * inner.result.nbytes
+        return Plan(staged.run, scratch + (staged.workspace_bytes or 0))
+
+    return Restatement(inner, wrap)
+
+
+def _padded(problem: Problem, result_too: bool) -> Geometry:
+    geometry, direction = problem.geometry, problem.direction
+    outputs, inputs = geometry.weight[:2]
+    if result_too or direction != "grad_input":
+        inputs += -inputs % _MULTIPLE
+    if result_too or direction != "forward":
+        outputs += -outputs % _MULTIPLE
+    return replace(
+        geometry,
+        input=(geometry.input[0], inputs, *geometry.input[2:]),
+        weight=(outputs, inputs, *geometry.filter),
+    )
+
+
+def _packed(operand: Operand) -> Operand:
+    return Operand.packed(operand.shape, (*operand.layouts, "nhwc")[0], operand.dtype)
+
+
+def _padding(
+    device: torch.device, have: Operand, want: Operand
+) -> tuple[Callable[[Tensor], Tensor], int]:
+    if have.shape == want.shape and have.serves_as(want):
+        return lambda tensor: tensor, 0
+    resize = _resizing(device, have, want, transfer.Epilogue())
+
+    def pad(tensor: Tensor) -> Tensor:
+        padded = want.empty(device)
+        resize(tensor, None, None, padded)
+        return padded
+
+    return pad, want.nbytes
+
+
+def _resizing(
+    device: torch.device, have: Operand, want: Operand, epilogue: transfer.Epilogue
+) -> transfer.Transfer:
+    if {have.dtype, want.dtype} <= {*kernels.DTYPES}:
+        with contextlib.suppress(Refusal):
+            kernels.require(device)
+            from torchconv.kernels import channels
+
+            activation = epilogue.activation or Activation()
+            return channels.prepare(device, have, want, *epilogue[:2], activation)
+
+    shape = tuple(map(min, have.shape, want.shape))
+    common = tuple(map(slice, shape[:2]))
+    copy = transfer.prepare(
+        device, replace(have, shape=shape), replace(want, shape=shape), epilogue
+    )
+
+    def with_torch(
+        source: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
+    ) -> None:
+        if shape != want.shape:
+            target.zero_()
+        copy(source[common], bias, residual, target[common])
+
+    return with_torch
