@@ -1,0 +1,269 @@
+"""From the wide tensor to the thin one, reading the wide tensor once.
+
+That is the forward pass of a layer with few outputs, and the input gradient of one with few
+inputs. A block walks down a strip of the wide tensor's columns. It multiplies each row by all of a
+filter row's taps at once, into one accumulator for each thin row that is still open. When a thin
+row is complete, its taps are shifted along the row and added. Taps along the depth lengthen the
+product, so they read the wide tensor again, from L2. Reading the wide tensor bounds it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torchconv import kernels
+from torchconv.errors import Refusal
+from torchconv.kernels import launch
+from torchconv.kernels.epilogue import activate
+from torchconv.kernels.thin.arithmetic import rounded
+from torchconv.kernels.thin.layer import Layer, named
+from torchconv.problem import Problem
+
+
+@dataclass(frozen=True)
+class Strip:
+    """How a block's work is laid out. A phase is a thin coordinate, padded, modulo the stride."""
+
+    planes: int  # wide planes that reach one thin plane
+    open_rows: int  # wide rows that reach one thin row
+    terms: int  # wide columns that reach one thin column, rounded up to a power of 2
+    lines: int  # pairs of a row phase and a thin channel, likewise
+    phases: int  # of columns, likewise
+    products: int  # an accumulator's columns: the taps of a filter row, for each line
+    chunk: int  # wide channels in one product
+    chunks: int
+
+
+@triton.jit
+def _weights(
+    weight: tl.tensor, phase_z: tl.tensor, ROW: tl.constexpr, F: tl.constexpr, S: tl.constexpr
+) -> tuple:
+    """For each plane and chunk, the taps that lead from a wide row to the thin rows ROW ahead."""
+    column = tl.arange(0, S.products)[:, None]
+    line, tap_x = column // F.size[2], column % F.size[2]
+    reach = ROW * F.stride[1] + line // F.thin
+    exists = (line < F.stride[1] * F.thin) & (reach % F.dilation[1] == 0) & (reach < F.extent[1])
+    weight += F.weight_start + line % F.thin * F.weight_strides[1]
+    weight += reach // F.dilation[1] * F.weight_strides[3] + tap_x * F.weight_strides[4]
+    found = ()
+    for plane in tl.static_range(tl.constexpr(S.planes)):
+        tap_z = phase_z + plane * F.stride[0]
+        for chunk in tl.static_range(tl.constexpr(S.chunks)):
+            channel = chunk * S.chunk + tl.arange(0, S.chunk)[None, :]
+            pointer = weight + (channel * F.weight_strides[0] + tap_z * F.weight_strides[2])
+            mask = exists & (channel < F.wide) & (tap_z < F.size[0])
+            found += (rounded(tl.load(pointer, mask, 0.0), F.tf32).T,)
+    return found
+
+
+@triton.jit
+def _contract(
+    wide: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    thin: tl.tensor,
+    size_z: tl.tensor,
+    size_y: tl.tensor,
+    size_x: tl.tensor,
+    stride_n: tl.tensor,
+    stride_c: tl.tensor,
+    stride_z: tl.tensor,
+    stride_y: tl.tensor,
+    stride_x: tl.tensor,
+    pad_z: tl.tensor,
+    pad_y: tl.tensor,
+    pad_x: tl.tensor,
+    wide_z: tl.tensor,
+    wide_y: tl.tensor,
+    wide_x: tl.tensor,
+    step_n: tl.tensor,
+    step_c: tl.tensor,
+    step_z: tl.tensor,
+    step_y: tl.tensor,
+    strips: tl.tensor,
+    strip_pitch: tl.tensor,
+    halo: tl.tensor,
+    bands: tl.tensor,
+    band_pitch: tl.tensor,
+    first_row: tl.tensor,
+    end_row: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    block = tl.program_id(0)
+    strip, block = block % strips, block // strips
+    z, block = block % size_z, block // size_z
+    band, sample = block % bands, block // bands
+
+    weights = ()
+    sums = ()
+    for ahead in tl.static_range(tl.constexpr(S.open_rows)):
+        weights += (_weights(weight, (z + pad_z) % F.stride[0], ahead, F, S),)
+        sums += (tl.zeros((BLOCK, tl.constexpr(S.products)), tl.float32),)
+
+    # The strip's results: `place` counts strides along the row, from the strip's first column.
+    left = strip * strip_pitch
+    slot = tl.arange(0, S.lines * S.phases * BLOCK)
+    line, phase, place = slot // (S.phases * BLOCK), slot // BLOCK % S.phases, slot % BLOCK
+    # A lone strip needs no halo, so it starts at the first result.
+    place += tl.where(strips == 1, pad_x // F.stride[2], 0)
+    x = (left + place) * F.stride[2] + phase - pad_x
+    owned = (line < F.stride[1] * F.thin) & (phase < F.stride[2]) & (x >= 0) & (x < size_x)
+    owned &= ((strip == 0) | (place >= halo)) & ((strips == 1) | (place < halo + strip_pitch))
+    target = sample * stride_n + line % F.thin * stride_c + z * stride_z + x * stride_x
+    if bias is not None:
+        shift = tl.load(bias + line % F.thin).to(tl.float32)
+
+    term = tl.arange(0, S.terms)[:, None]
+    tap, origin = phase + term * F.stride[2], place - term * F.dilation[2]
+    counts = owned & (tap < F.size[2]) & (origin >= 0) & (origin < BLOCK)
+    lookup = tl.where(counts, (line * F.size[2] + tap) * BLOCK + origin, 0).ravel()
+
+    column = left + tl.arange(0, BLOCK)[:, None]
+    channel = tl.arange(0, S.chunk)[None, :]
+    if F.channels_last:
+        offset = sample * step_n + column * F.wide + channel
+    else:
+        offset = sample * step_n + channel * step_c + column
+    top = first_row + band * band_pitch
+    for row in range(top - (S.open_rows - 1), tl.minimum(top + band_pitch, end_row)):
+        tiles = ()
+        for plane in tl.static_range(tl.constexpr(S.planes)):
+            depth = (z + pad_z) // F.stride[0] - plane * F.dilation[0]
+            inside = (depth >= 0) & (depth < wide_z) & (row >= 0) & (row < wide_y)
+            for chunk in tl.static_range(tl.constexpr(S.chunks)):
+                skipped = chunk * S.chunk * (1 if F.channels_last else step_c)
+                pointer = wide + (offset + (depth * step_z + row * step_y + skipped))
+                mask = inside & (column < wide_x) & (chunk * S.chunk + channel < F.wide)
+                tiles += (rounded(tl.load(pointer, mask, 0.0), F.tf32),)
+        # The row that completes comes last, so that one wait serves all the products.
+        added = ()
+        for ahead in tl.static_range(tl.constexpr(S.open_rows - 1), -1, -1):
+            total = sums[ahead + 1] if ahead + 1 < S.open_rows else tl.zeros_like(sums[0])
+            for part in tl.static_range(tl.constexpr(S.planes * S.chunks)):
+                total = tl.dot(tiles[part], weights[ahead][part], total)
+            added = (total,) + added  # noqa: RUF005
+        sums = added
+
+        terms = tl.gather(sums[0].T.ravel(), lookup, 0).reshape(counts.shape)
+        result = tl.sum(tl.where(counts, terms, 0.0), 0)
+        y = row * F.stride[1] + line // F.thin - pad_y
+        stored = owned & (row >= top) & (y >= 0) & (y < size_y)
+        if bias is not None:
+            result += shift
+        if residual is not None:
+            result += tl.load(residual + (target + y * stride_y), stored).to(tl.float32)
+        tl.store(thin + (target + y * stride_y), activate(result, ACTIVATION, SLOPE), stored)
+
+
+class Tiling(NamedTuple):
+    columns: int
+    warps: int
+    blocks: int  # for each multiprocessor
+    stages: int
+
+
+def describe(layer: Layer) -> Strip:
+    filter = layer.filter
+    if any(s > 1 and d > 1 for s, d in zip(filter.stride, filter.dilation, strict=True)):
+        raise Refusal("it takes a stride or a dilation along an axis, but not both")
+    lines = filter.stride[1] * filter.thin
+    chunk = max(launch.divisor(triton.cdiv(filter.wide, 16) * 16, most=128), 16)
+    return Strip(
+        planes=triton.cdiv(filter.size[0], filter.stride[0]),
+        open_rows=triton.cdiv(filter.extent[1], filter.stride[1]),
+        terms=triton.next_power_of_2(triton.cdiv(filter.size[2], filter.stride[2])),
+        lines=triton.next_power_of_2(lines),
+        phases=triton.next_power_of_2(filter.stride[2]),
+        products=max(triton.next_power_of_2(lines * filter.size[2]), 16),
+        chunk=chunk,
+        chunks=triton.cdiv(filter.wide, chunk),
+    )
+
+
+def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
+    """A function of (wide, weight, bias, residual, thin), and the bytes that it allocates."""
+    filter, strip = layer.filter, describe(layer)
+    batch, size, strides, wide = layer.batch, layer.thin_size, layer.thin_strides, layer.wide_size
+    position = filter.wide if filter.channels_last else 1
+    steps = (
+        filter.wide * layer.positions,
+        0 if filter.channels_last else layer.positions,
+        position * math.prod(wide[1:]),
+        position * wide[2],
+    )
+    if problem.geometry.rank == 1:
+        # The samples serve as rows, so that a block has something to walk down.
+        size, wide, batch = (1, batch, size[2]), (1, batch, wide[2]), 1
+        strides, steps = (0, strides[1], 0, strides[0], strides[4]), (0, steps[1], 0, steps[0])
+
+    def reached(axis: int) -> tuple[int, int]:
+        """The range of strides along an axis in which the thin tensor lies."""
+        padding, stride = layer.padding[axis], filter.stride[axis]
+        return padding // stride, (size[axis] - 1 + padding) // stride + 1
+
+    alignment = 1 if filter.channels_last else launch.divisor(wide[2], most=8)
+    halo = (filter.extent[2] - 1) // filter.stride[2]
+    pitch = (tiling.columns - halo) // alignment * alignment
+    first, end = reached(2)
+    if pitch < tiling.columns // 2 or min(layer.padding) < 0:
+        raise Refusal("its filter or its padding is too wide")
+    if max(wide[2], end - first) <= tiling.columns:
+        strips = 1
+    else:
+        strips = max(triton.cdiv(end - halo, pitch), 2)
+
+    first, end = reached(1)
+    resident = kernels.multiprocessors(layer.device) * tiling.blocks
+    band = triton.cdiv(end - first, max(resident // (batch * size[0] * strips), 1))
+    bands = triton.cdiv(end - first, band)
+
+    step_names = named("step", "nczy", steps)
+    divisors = dict.fromkeys(step_names, launch.divisor(filter.wide, most=8))
+    if not filter.channels_last:
+        divisors = dict.fromkeys((*step_names, "wide_x", "strip_pitch"), alignment)
+    run = launch.prepare(
+        _contract,
+        layer.device,
+        [batch * bands * size[0] * strips],
+        {
+            "wide": layer.dtype,
+            "weight": layer.dtype,
+            "bias": problem.bias and problem.bias.dtype,
+            "residual": problem.residual and problem.residual.dtype,
+            "thin": problem.result.dtype,
+        },
+        {
+            **named("size", "zyx", size),
+            **named("stride", "nczyx", strides),
+            **named("pad", "zyx", layer.padding),
+            **named("wide", "zyx", wide),
+            **step_names,
+            "strips": strips,
+            "strip_pitch": pitch,
+            "halo": halo,
+            "bands": bands,
+            "band_pitch": band,
+            "first_row": first,
+            "end_row": end,
+        },
+        {
+            "F": filter,
+            "S": strip,
+            "BLOCK": tiling.columns,
+            "ACTIVATION": problem.activation.name,
+            "SLOPE": problem.activation.slope,
+        },
+        divisors=divisors,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+    return run, 0
