@@ -1,0 +1,1 @@
+"""Kernels for convolutions in which every channel has one filter of its own."""

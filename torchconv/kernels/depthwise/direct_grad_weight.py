@@ -1,0 +1,159 @@
+"""The depthwise weight gradient without tensor cores, for filters of up to about 9 by 9.
+
+A thread walks down a strip as in direct.py, with the roles swapped: it keeps a sum for each tap,
+and a window of the output gradient's rows. Its sums go to memory, a warp's together in NCHW, for
+partial_sums.py to add up. The same limits bound it: memory for small filters, FMAs for large.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from torchconv import kernels
+from torchconv.errors import Refusal
+from torchconv.kernels import launch
+from torchconv.kernels.depthwise import partial_sums, rows, strips
+from torchconv.problem import Layout, Problem
+
+
+@triton.jit
+def _load_grad(grad: tl.tensor, view: tl.tuple, row: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
+    origin, own_rows, row_pitch, column, columns = view
+    pointers = grad + (origin + row * row_pitch)
+    present = tl.where(row < own_rows, columns, 0)
+    return rows.load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tuple, loaded: tl.tuple, window: tl.tuple, STRIP: tl.constexpr
+) -> tl.tuple:
+    x = ()
+    for i in tl.static_range(len(loaded)):
+        x += (rows.widen(loaded[i], STRIP),)
+    updated = ()
+    for plane in tl.static_range(STRIP.depth_taps):
+        # The oldest row of the window meets the last rows of the filter.
+        for r in tl.static_range(STRIP.lag, -1, -1):
+            for i in tl.static_range(len(STRIP.row_terms[r])):
+                updated += (
+                    _add_row(
+                        sums[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]],
+                        x[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]],
+                        window[r],
+                        STRIP.column_terms,
+                    ),
+                )
+    return updated
+
+
+@triton.jit
+def _add_row(sums: tl.tuple, x: tl.tuple, grad: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
+    updated = ()
+    for tap in tl.static_range(len(sums)):
+        total = sums[tap]
+        for j in tl.static_range(len(grad)):
+            total = tl.fma(x[TERMS[j][tap][0]], grad[j], total)
+        updated += (total,)
+    return updated
+
+
+@triton.jit
+def _correlate(
+    grad: tl.tensor,
+    source: tl.tensor,
+    partials: tl.tensor,
+    neighbours: tl.tensor,
+    parts: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    tiles: tl.tensor,
+    segments: tl.tensor,
+    segment: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    source_depth: tl.tensor,
+    source_rows: tl.tensor,
+    source_columns: tl.tensor,
+    source_batch_pitch: tl.tensor,
+    source_channel_pitch: tl.tensor,
+    source_depth_pitch: tl.tensor,
+    source_row_pitch: tl.tensor,
+    target_depth: tl.tensor,
+    target_rows: tl.tensor,
+    target_columns: tl.tensor,
+    target_batch_pitch: tl.tensor,
+    target_channel_pitch: tl.tensor,
+    target_depth_pitch: tl.tensor,
+    target_row_pitch: tl.tensor,
+    STRIP: tl.constexpr,
+) -> None:
+    channel, of_source, of_grad = rows.locate(
+        (neighbours, positions, channels, tiles, segments, segment),
+        (source_depth, source_rows, source_columns),
+        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
+        (target_depth, target_rows, target_columns),
+        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
+        STRIP,
+    )
+    queue, grads = (), ()
+    for i in tl.static_range(STRIP.ahead):
+        queue += (rows.load_source(source, of_source, first_step + i, end_step, STRIP),)
+        grads += (_load_grad(grad, of_grad, first_step + i, STRIP),)
+    zero = tl.zeros((STRIP.threads, STRIP.channels), tl.float32)
+    sums = rows.repeat(rows.repeat(zero, STRIP.column_taps), STRIP.depth_taps * STRIP.row_taps)
+    window = rows.repeat(rows.repeat(zero, STRIP.target_columns), STRIP.lag + 1)
+    if STRIP.lag > 0:
+        for row in range(first_step):
+            window = window[1:] + (rows.widen(_load_grad(grad, of_grad, row, STRIP), STRIP),)
+
+    step = first_step
+    while step < end_step:
+        for _ in tl.static_range(STRIP.ahead):
+            queue += (rows.load_source(source, of_source, step + STRIP.ahead, end_step, STRIP),)
+            grads += (_load_grad(grad, of_grad, step + STRIP.ahead, STRIP),)
+            window = window[1:] + (rows.widen(grads[0], STRIP),)
+            sums = _accumulate(sums, queue[0], window, STRIP)
+            queue, grads = queue[1:], grads[1:]
+            step += 1
+
+    if STRIP.channels_last:
+        group = tl.program_id(0) * STRIP.threads + tl.arange(0, STRIP.threads)[:, None]
+    else:
+        group = (
+            tl.program_id(0) * (STRIP.threads // 32) + tl.arange(0, STRIP.threads // 32)[:, None]
+        )
+    part, channel = group // channels, group % channels
+    partials += (part * STRIP.taps * channels + channel) * STRIP.channels
+    partials = rows.vector(partials, STRIP.channels, False)
+    for row in tl.static_range(len(sums)):
+        for tap in tl.static_range(STRIP.column_taps):
+            total = sums[row][tap]
+            if not STRIP.channels_last:
+                total = tl.sum(total.reshape(STRIP.threads // 32, 32), 1, keep_dims=True)
+            tl.store(partials, total, part < parts)
+            partials += channels * STRIP.channels
+
+
+def prepare(problem: Problem, layout: Layout, shape: strips.Shape) -> partial_sums.TwoPasses:
+    """For an output gradient and an input that are packed in `layout`."""
+    strip, scalars, divisors = strips.cut(
+        problem, layout, shape, kernels.multiprocessors(problem.device)
+    )
+    neighbours = 1 if strip.channels_last else 32
+    parts = triton.cdiv(scalars["positions"], neighbours)
+    threads = parts * neighbours * scalars["channels"]
+    if threads > 2**30:
+        raise Refusal("its indexes have 32 bits")
+    first_pass = launch.prepare(
+        _correlate,
+        problem.device,
+        [triton.cdiv(threads, strip.threads)],
+        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"neighbours": neighbours, "parts": parts, **scalars},
+        {"STRIP": strip.for_triton()},
+        divisors=divisors,
+        warps=shape.warps,
+        stages=1,
+    )
+    return partial_sums.after(first_pass, problem, parts)
