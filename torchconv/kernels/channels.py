@@ -88,7 +88,7 @@ def prepare(
         _resize,
         device,
         [target.shape[0] * triton.cdiv(positions, rows), triton.cdiv(target.shape[1], channels)],
-        {name: operand and operand.dtype for name, operand in operands.items()},
+        {name: operand.dtype if operand else None for name, operand in operands.items()},
         {"samples": source.shape[0], "positions": positions},
         {
             "HAVE": source.shape[1],

@@ -289,8 +289,8 @@ def prepare(
         {
             "source": dtype,
             "weight": dtype,
-            "bias": fused.bias and dtype,
-            "residual": fused.residual and dtype,
+            "bias": dtype if fused.bias else None,
+            "residual": dtype if fused.residual else None,
             "target": dtype if splits == 1 else torch.float32,
         },
         {**sweep.sizes(), "volume": volume},

@@ -60,8 +60,8 @@ def prepare(problem: Problem, splits: int) -> Callable[..., None]:
         [triton.cdiv(result.numel, block)],
         {
             "partials": torch.float32,
-            "bias": problem.bias and problem.bias.dtype,
-            "residual": problem.residual and problem.residual.dtype,
+            "bias": problem.bias.dtype if problem.bias else None,
+            "residual": problem.residual.dtype if problem.residual else None,
             "target": result.dtype,
         },
         {"splits": splits, "numel": result.numel, "batch": batch, "line": line},

@@ -172,8 +172,8 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Calla
         {
             "source": dtype,
             "weight": dtype,
-            "bias": problem.bias and dtype,
-            "residual": problem.residual and dtype,
+            "bias": dtype if problem.bias else None,
+            "residual": dtype if problem.residual else None,
             "target": dtype,
         },
         {**sweep.sizes(), "run": run},
