@@ -116,6 +116,7 @@ def _shapes(problem: Problem, layout: Layout) -> list[Shape]:
             (1, 1, 8, 256),
             (2, 1, 8, 256),
             (1, 1, 16, 512),
+            (2, 1, 4, 384, 2, not weight),
         ]
     elif taps <= 9:
         found = [
@@ -127,6 +128,7 @@ def _shapes(problem: Problem, layout: Layout) -> list[Shape]:
             (4, 4, 1, 1024),
             (2, 4, 3, 1024),
             (4, 1, 3, 4096),
+            (4, 2, 2, 1024, 2, not weight),
         ]
     else:
         found = [
@@ -134,10 +136,11 @@ def _shapes(problem: Problem, layout: Layout) -> list[Shape]:
             (2, 4, 1, 1024),
             (1, 8, 1, 384),
             (1, 4, 1, 512),
-            (1, 7, 1, 384),
+            (1, 8, 1, 384, 2, not weight),
             (2, 2, 1, 512),
             (2, 2, 2, 512),
             (2, 4, 2, 384),
+            (2, 4, 1, 384, 2, not weight),
         ]
     return list(dict.fromkeys(Shape(divisor(geometry.groups, most=c), *rest) for c, *rest in found))
 

@@ -23,11 +23,16 @@ def _load_taps(
 ) -> tl.tuple:
     """One [threads, channels] tensor for each tap."""
     weight += channel * (STRIP.channels * TAPS)
-    values = ()
-    for i in tl.static_range(TAPS):
-        # A thread's filters lie end to end, and start at a multiple of its number of channels.
-        pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
-        values += rows.elements(tl.load(pointers), STRIP)
+    if STRIP.coalesce_taps and TAPS > 1:
+        pointers = rows.vector(weight, STRIP.padded_taps * STRIP.channels, STRIP.channels > 1)
+        mask = tl.arange(0, pointers.shape[1])[None, :] < pointers.shape[1] // STRIP.padded_taps * TAPS
+        values = rows.elements(tl.load(pointers, mask), STRIP)
+    else:
+        values = ()
+        for i in tl.static_range(TAPS):
+            # A thread's filters lie end to end, and start at a multiple of its number of channels.
+            pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
+            values += rows.elements(tl.load(pointers), STRIP)
     taps = ()
     for i in tl.static_range(TAPS):
         taps += (rows.pack(values, i, STRIP.channels, TAPS),)

@@ -83,6 +83,8 @@ class Strip:
     bfloat16: bool
     ahead: int
     taps: int
+    padded_taps: int
+    coalesce_taps: bool
 
     depth_taps: int
     depth_stride: int
@@ -241,6 +243,8 @@ def _strip(
         bfloat16=dtype == torch.bfloat16,
         ahead=shape.ahead,
         taps=taps,
+        padded_taps=1 << (taps - 1).bit_length(),
+        coalesce_taps=shape.coalesce and layout == "nhwc",
         depth_taps=depth.taps,
         depth_stride=depth.stride,
         depth_dilation=depth.dilation,
