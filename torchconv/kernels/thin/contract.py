@@ -30,7 +30,8 @@ class Strip:
 
     planes: int  # wide planes that reach one thin plane
     open_rows: int  # wide rows that reach one thin row
-    terms: int  # wide columns that reach one thin column, rounded up to a power of 2
+    slots: int  # that, rounded up to a power of 2
+    terms: int  # wide columns that reach one thin column, likewise
     lines: int  # pairs of a row phase and a thin channel, likewise
     phases: int  # of columns, likewise
     products: int  # an accumulator's columns: the taps of a filter row, for each line
@@ -39,13 +40,24 @@ class Strip:
 
 
 @triton.jit
-def _weights(
-    weight: tl.tensor, phase_z: tl.tensor, ROW: tl.constexpr, F: tl.constexpr, S: tl.constexpr
-) -> tuple:
-    """For each plane and chunk, the taps that lead from a wide row to the thin rows ROW ahead."""
-    column = tl.arange(0, S.products)[:, None]
+def _advance(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes the first entry off the last axis, and moves the others up, with zeros behind them."""
+    if sums.shape[2] == 1:
+        first, rest = sums.reshape(sums.shape[0], sums.shape[1]), tl.zeros_like(sums)
+    else:
+        even, odd = sums.reshape(sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2).split()
+        first, even = _advance(even)
+        rest = tl.join(odd, even).reshape(sums.shape)
+    return first, rest
+
+
+@triton.jit
+def _weights(weight: tl.tensor, phase_z: tl.tensor, F: tl.constexpr, S: tl.constexpr) -> tuple:
+    """For each plane and chunk, the taps that lead from a wide row to the open thin rows."""
+    column = tl.arange(0, S.slots * S.products)[:, None]
+    ahead, column = column // S.products, column % S.products
     line, tap_x = column // F.size[2], column % F.size[2]
-    reach = ROW * F.stride[1] + line // F.thin
+    reach = ahead * F.stride[1] + line // F.thin
     exists = (line < F.stride[1] * F.thin) & (reach % F.dilation[1] == 0) & (reach < F.extent[1])
     weight += F.weight_start + line % F.thin * F.weight_strides[1]
     weight += reach // F.dilation[1] * F.weight_strides[3] + tap_x * F.weight_strides[4]
@@ -103,11 +115,10 @@ def _contract(
     z, block = block % size_z, block // size_z
     band, sample = block % bands, block // bands
 
-    weights = ()
-    sums = ()
-    for ahead in tl.static_range(tl.constexpr(S.open_rows)):
-        weights += (_weights(weight, (z + pad_z) % F.stride[0], ahead, F, S),)
-        sums += (tl.zeros((BLOCK, tl.constexpr(S.products)), tl.float32),)
+    weights = _weights(weight, (z + pad_z) % F.stride[0], F, S)
+    SLOTS: tl.constexpr = S.slots
+    PRODUCTS: tl.constexpr = S.products
+    sums = tl.zeros((BLOCK, SLOTS * PRODUCTS), tl.float32)
 
     # The strip's results: `place` counts strides along the row, from the strip's first column.
     left = strip * strip_pitch
@@ -135,7 +146,6 @@ def _contract(
         offset = sample * step_n + channel * step_c + column
     top = first_row + band * band_pitch
     for row in range(top - (S.open_rows - 1), tl.minimum(top + band_pitch, end_row)):
-        tiles = ()
         for plane in tl.static_range(tl.constexpr(S.planes)):
             depth = (z + pad_z) // F.stride[0] - plane * F.dilation[0]
             inside = (depth >= 0) & (depth < wide_z) & (row >= 0) & (row < wide_y)
@@ -143,17 +153,12 @@ def _contract(
                 skipped = chunk * S.chunk * (1 if F.channels_last else step_c)
                 pointer = wide + (offset + (depth * step_z + row * step_y + skipped))
                 mask = inside & (column < wide_x) & (chunk * S.chunk + channel < F.wide)
-                tiles += (rounded(tl.load(pointer, mask, 0.0), F.tf32),)
-        # The row that completes comes last, so that one wait serves all the products.
-        added = ()
-        for ahead in tl.static_range(tl.constexpr(S.open_rows - 1), -1, -1):
-            total = sums[ahead + 1] if ahead + 1 < S.open_rows else tl.zeros_like(sums[0])
-            for part in tl.static_range(tl.constexpr(S.planes * S.chunks)):
-                total = tl.dot(tiles[part], weights[ahead][part], total)
-            added = (total,) + added  # noqa: RUF005
-        sums = added
+                tile = rounded(tl.load(pointer, mask, 0.0), F.tf32)
+                sums = tl.dot(tile, weights[plane * S.chunks + chunk], sums)
+        complete, sums = _advance(sums.reshape(BLOCK, SLOTS, PRODUCTS).permute(0, 2, 1))
+        sums = sums.permute(0, 2, 1).reshape(BLOCK, SLOTS * PRODUCTS)
 
-        terms = tl.gather(sums[0].T.ravel(), lookup, 0).reshape(counts.shape)
+        terms = tl.gather(complete.T.ravel(), lookup, 0).reshape(counts.shape)
         result = tl.sum(tl.where(counts, terms, 0.0), 0)
         y = row * F.stride[1] + line // F.thin - pad_y
         stored = owned & (row >= top) & (y >= 0) & (y < size_y)
@@ -175,15 +180,17 @@ def describe(layer: Layer) -> Strip:
     filter = layer.filter
     if any(s > 1 and d > 1 for s, d in zip(filter.stride, filter.dilation, strict=True)):
         raise Refusal("it takes a stride or a dilation along an axis, but not both")
+    open_rows = triton.cdiv(filter.extent[1], filter.stride[1])
     lines = filter.stride[1] * filter.thin
     chunk = max(launch.divisor(triton.cdiv(filter.wide, 16) * 16, most=128), 16)
     return Strip(
         planes=triton.cdiv(filter.size[0], filter.stride[0]),
-        open_rows=triton.cdiv(filter.extent[1], filter.stride[1]),
+        open_rows=open_rows,
+        slots=triton.next_power_of_2(open_rows),
         terms=triton.next_power_of_2(triton.cdiv(filter.size[2], filter.stride[2])),
         lines=triton.next_power_of_2(lines),
         phases=triton.next_power_of_2(filter.stride[2]),
-        products=max(triton.next_power_of_2(lines * filter.size[2]), 16),
+        products=max(triton.next_power_of_2(lines * filter.size[2]), 8 if open_rows > 1 else 16),
         chunk=chunk,
         chunks=triton.cdiv(filter.wide, chunk),
     )

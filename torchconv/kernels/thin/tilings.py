@@ -64,9 +64,9 @@ def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
 def for_contract(layer: Layer) -> dict[str, contract.Tiling]:
     strip = contract.describe(layer)
     if (
-        strip.open_rows * strip.products > 256
+        strip.slots * strip.products > 256
         or strip.lines * strip.phases * strip.terms > 128
-        or strip.planes * strip.chunks * strip.open_rows > 32
+        or strip.planes * strip.chunks > 16
     ):
         raise Refusal("its sums do not fit in registers")
     T = contract.Tiling
@@ -78,7 +78,9 @@ def for_contract(layer: Layer) -> dict[str, contract.Tiling]:
         T(128, 8, 6, 3),
         T(64, 4, 4, 2),
         T(128, 8, 1, 3),
+        T(64, 4, 3, 3),
+        T(64, 4, 6, 3),
     ]
-    if strip.open_rows * strip.products <= 96:
+    if strip.slots * strip.products <= 96:
         found += [T(128, 4, 2, 3), T(128, 4, 4, 3)]
     return {_name("contract", t): t for t in found}
