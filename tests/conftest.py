@@ -7,6 +7,7 @@ import torch
 import torchconv
 from torchconv import memo
 from torchconv.config import Options
+from torchconv.problem import Operand
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -70,4 +71,4 @@ def poisoned(monkeypatch):
         return allocate_poisoned
 
     monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
-    monkeypatch.setattr(torch, "empty_strided", poisoning(torch.empty_strided))
+    monkeypatch.setattr(Operand, "empty", poisoning(Operand.empty))

@@ -5,6 +5,10 @@ class UnsupportedError(RuntimeError):
     """No plan can honour the given options. The message names the cause and what would work."""
 
 
+class WrongResultWarning(RuntimeWarning):
+    """A plan gave a wrong result on test data, and will not be used."""
+
+
 class Refusal(Exception):
     """A backend cannot run one candidate. Tuning collects these, so users never catch one."""
 

@@ -83,7 +83,7 @@ def apply_at(
         return site.run(first, second, bias, residual)
     if activations.needs_its_input(site.spec.activation):
         return apply(site.spec, first, second, bias, residual)
-    return _EagerPass.apply(first, second, bias, residual, site)
+    return _apply_eager(first, second, bias, residual, site)
 
 
 # For each direction, how to get the gradients of its first and second operands: the pass to run,
@@ -176,6 +176,10 @@ class _EagerPass(torch.autograd.Function):
             (of_first, _), (of_second, _), *_ = ctx.next_functions
             needed = (_is_awaited(of_first), _is_awaited(of_second), *needed[2:])
         return _gradients(ctx, grad, needed)
+
+
+# Past Function.apply's Python wrapper, which serves only torch.func and costs a third of the call.
+_apply_eager = super(torch.autograd.Function, _EagerPass).apply  # type: ignore[misc]
 
 
 def _is_awaited(node: Any) -> bool:

@@ -61,7 +61,10 @@ Notes Graph::notes(int64_t index) const {
           contains(numerical, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS),
           contains(numerical, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION),
           contains(numerical, CUDNN_NUMERICAL_NOTE_FFT),
-          contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD),
+          contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD) ||
+              contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4) ||
+              contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6) ||
+              contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13),
           contains(numerical, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC),
           contains(numerical, CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP),
           contains(behavior, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION)};

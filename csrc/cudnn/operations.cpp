@@ -1,13 +1,12 @@
 #include "cudnn/operations.h"
 
-#include <cstdlib>
 #include <optional>
 
 namespace torchconv {
 namespace {
 
 // Python copies any tensor that is less aligned than this.
-const int64_t kAlignment = getenv("PROBE_ALIGN") ? atoi(getenv("PROBE_ALIGN")) : 16;
+constexpr int64_t kAlignment = 16;
 
 Descriptor describe_tensor(const Tensor& tensor, cudnnDataType_t dtype, int64_t uid) {
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)

@@ -57,16 +57,21 @@ def errors(result, exact):
 
 
 def pytorch_errors(case, direction, tensors, epilogue, exact, tf32):
-    """PyTorch's error depends on the kernel that it picks, so it runs in both layouts."""
+    """PyTorch's error depends on the kernel that it picks, so this is the largest of several."""
+    runs = [[in_layout(t, layout) for t in tensors] for layout in LAYOUTS]
     if tf32:
         # It may skip tensor cores on small shapes, which would leave TF32's rounding out.
-        tensors = [round_to_tf32(t) for t in tensors]
-    found = []
-    for layout in LAYOUTS:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
-            result = case.run(F, direction, [in_layout(t, layout) for t in tensors], epilogue)
-        found.append(errors(result, exact))
-    return torch.stack(found).amax(0)
+        runs.append([round_to_tf32(t) for t in tensors])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        results = [case.run(F, direction, operands, epilogue) for operands in runs]
+    if tensors[0].dtype == torch.float32 and not tf32:
+        # In float32 the order of the sum decides the error, and PyTorch has kernels for several.
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            results += [case.run(F, direction, operands, epilogue) for operands in runs]
+        for onednn in (True, False):
+            with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
+                results.append(case.run(F, direction, [t.cpu() for t in tensors], epilogue))
+    return torch.stack([errors(result.to(exact.device), exact) for result in results]).amax(0)
 
 
 def offered(backend, direction, call):

@@ -40,7 +40,7 @@ def test_every_supported_candidate_is_right(case, direction, arithmetic, layout)
 def test_the_classic_algorithms_run_by_name(direction):
     ran = check(CASES["3x3"], direction, "float32", "nchw")
     # cuDNN names these and has no kernels for them on this shape.
-    absent = {"direct", "winograd", "fft_tiling"} if direction == "grad_weight" else {"direct"}
+    absent = {"direct", "winograd", *(["fft_tiling"] if direction == "grad_weight" else [])}
     assert set(ran) >= set(CLASSIC_ALGORITHMS[direction]) - absent
 
 

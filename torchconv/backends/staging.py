@@ -42,11 +42,10 @@ def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: b
 def plan(problem: Problem, inner: Problem, routine: Routine, workspace_bytes: int = 0) -> Plan:
     """A plan for `problem` around a routine for `inner` that allocates `workspace_bytes` itself."""
     written = problem.result if inner.result.serves_as(problem.result) else inner.result
-    shape, strides, dtype, device = written.shape, written.strides, written.dtype, problem.device
-    empty = torch.empty_strided
+    empty, device = written.empty, problem.device
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        result = empty(shape, strides, dtype=dtype, device=device)
+        result = empty(device)
         routine(first, second, bias, residual, result)
         return result
 

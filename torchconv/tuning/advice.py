@@ -85,7 +85,7 @@ def _remedies(survey: Survey) -> Iterator[tuple[str, Any]]:
             if name == "precision" and "accumulate" not in demands:
                 changed = replace(changed, accumulate=default_accumulate(value))
             trial = Survey(problem, changed)
-            if trial.first(trial.workspace_limit()):
+            if any(trial.likeliest(trial.workspace_limit())):
                 yield name, "auto" if value == defaults[name] and value is not False else value
                 break
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
+from torchconv.backends import aten
 from torchconv.backends.protocol import Effort
 from torchconv.memo import Memo
 from torchconv.policy import Policy
 from torchconv.problem import Problem
-from torchconv.tuning import advice, measure
+from torchconv.tuning import advice, measure, verify
 from torchconv.tuning.survey import Choice, Survey
 
 _logger = logging.getLogger("torchconv")
@@ -22,26 +24,32 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     """The plan to run, and whether it is final.
 
     Candidates are timed on `operands`, which are only read. While a CUDA graph is being captured
-    nothing may be timed, so the likeliest plan stands in until a later call can search.
+    nothing may be timed or checked, so the likeliest plan stands in until a later call can search.
     """
     choice = _choices.get((problem, policy))
     if choice is not None:
         return choice, True
-    timed = policy.search != "heuristic" and not policy.deterministic
-    postponed = timed and problem.on_gpu and torch.cuda.is_current_stream_capturing()
-    choice = _search(problem, policy, operands if timed and not postponed else None)
-    if not postponed:
-        _logger.debug("chose %s in %s for %s", choice.name, choice.layout, problem)
-        _choices.put((problem, policy), choice)
-    return choice, not postponed
+    if problem.on_gpu and torch.cuda.is_current_stream_capturing():
+        return _search(problem, policy, None), False
+    choice = _search(problem, policy, operands)
+    _logger.debug("chose %s in %s for %s", choice.name, choice.layout, problem)
+    return _choices.put((problem, policy), choice), True
 
 
 def _search(problem: Problem, policy: Policy, operands: measure.Operands | None) -> Choice:
+    """With no `operands`, nothing is run."""
     survey = Survey(problem, policy)
     limit = survey.workspace_limit()
-    choice = survey.first(limit) if operands is None else _fastest(survey, limit, operands)
-    if choice is not None:
-        return choice
+    if operands is None or policy.search == "heuristic" or policy.deterministic:
+        ranking = survey.likeliest(limit)
+    else:
+        ranking = _fastest(survey, limit, operands)
+    for choice in ranking:
+        if operands is None or choice.backend == aten.NAME or _is_right(survey, choice):
+            return choice
+
+    if survey.out_of_memory:
+        raise torch.OutOfMemoryError(survey.out_of_memory)
     if not problem.on_gpu and policy.algorithm:
         # A model that is pinned for a GPU still runs on a laptop.
         return _search(problem, replace(policy, algorithm=None), operands)
@@ -51,17 +59,14 @@ def _search(problem: Problem, policy: Policy, operands: measure.Operands | None)
     raise advice.unsupported(survey)
 
 
-def _fastest(survey: Survey, limit: float, operands: measure.Operands) -> Choice | None:
-    out_of_memory = None
+def _fastest(survey: Survey, limit: float, operands: measure.Operands) -> Iterator[Choice]:
     for offers in survey.rounds(Effort[survey.policy.search.upper()]):
         choices = survey.build_all(offers, limit)
-        if len(choices) == 1 and not survey.problem.on_gpu:
-            return choices[0]
-        try:
-            if fastest := measure.fastest(survey, choices, operands):
-                return fastest
-        except torch.OutOfMemoryError as error:
-            out_of_memory = error
-    if out_of_memory:
-        raise out_of_memory
-    return None
+        yield from choices if len(choices) < 2 else measure.rank(survey, choices, operands)
+
+
+def _is_right(survey: Survey, choice: Choice) -> bool:
+    with survey.trying(choice):
+        verify.check(survey.problem, survey.policy, choice)
+        return True
+    return False

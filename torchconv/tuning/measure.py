@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import threading
@@ -12,9 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv import extension
 from torchconv.backends.protocol import Plan
-from torchconv.errors import Refusal
 from torchconv.tuning.survey import Choice, Survey
 
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
@@ -43,55 +42,43 @@ class Timing(NamedTuple):
         return self.device + _HOST_WEIGHT * self.host
 
 
-def fastest(survey: Survey, choices: Sequence[Choice], operands: Operands) -> Choice | None:
-    """Runs each plan twice, then the close ones several times more. None if none could run.
-
-    Raises torch.OutOfMemoryError if that is why none could.
-    """
+def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[Choice]:
+    """The plans that ran, fastest first. Each runs twice, and the close ones several times more."""
     with _timing, torch.no_grad():
         timings = _first_round(survey, choices, operands)
-        if not timings:
-            return None
-        best = min(timing.cost for timing in timings.values())
-        ranked = sorted(timings, key=lambda choice: timings[choice].cost)[:_FINALISTS]
-        finalists = {c: math.inf for c in ranked if timings[c].cost < 1.2 * best + 3e-6}
+        ranked = sorted(timings, key=lambda choice: timings[choice].cost)
+        if len(ranked) < 2:
+            return ranked
+        best = timings[ranked[0]].cost
+        close = [choice for choice in ranked if timings[choice].cost < 1.2 * best + 3e-6]
+        finalists = dict.fromkeys(close[:_FINALISTS], math.inf)
         if len(finalists) == 1 or best > 0.05:
-            return ranked[0]
+            return ranked
         calls = min(math.ceil(300e-6 / best), 10)
-        for _ in range(_FINAL_ROUNDS):
-            for choice in finalists:
+        for _, choice in itertools.product(range(_FINAL_ROUNDS), finalists):
+            with survey.trying(choice):
                 timing = time_plan(choice.plan, operands, calls, timings[choice].host)
                 finalists[choice] = min(finalists[choice], timing.cost)
-        return min(finalists, key=finalists.__getitem__)
+        return sorted(finalists, key=finalists.__getitem__) + ranked[len(finalists) :]
 
 
 def _first_round(
     survey: Survey, choices: Sequence[Choice], operands: Operands
 ) -> dict[Choice, Timing]:
     timings: dict[Choice, Timing] = {}
-    best, out_of_memory = math.inf, None
-    failures = (extension.load().LibraryError,) if survey.problem.on_gpu else ()
+    best = math.inf
     seconds = _QUICK_SECONDS if survey.policy.search == "quick" else math.inf
     deadline = time.perf_counter() + seconds
     for choice in choices:
-        try:
+        with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
-            cold = time_plan(choice.plan, operands)
-            if cold.device - cold.host > 2 * best + 200e-6 and operands[0].is_cuda:
-                continue
-            timings[choice] = time_plan(choice.plan, operands, host=min(cold.host, 300e-6))
-        except torch.OutOfMemoryError as error:
-            out_of_memory = str(error)
-        except failures as error:
-            # cuDNN checks some things only when it runs a plan, before it launches anything.
-            survey.refusals.append((f"{choice.name} in {choice.layout}", Refusal(str(error))))
-        else:
-            _logger.debug("%s in %s: %s", choice.name, choice.layout, timings[choice])
-            best = min(best, timings[choice].device)
+            timing = time_plan(choice.plan, operands)
+            if timing.device - timing.host < 2 * best + 200e-6 or not operands[0].is_cuda:
+                timing = time_plan(choice.plan, operands, host=min(timing.host, 300e-6))
+            _logger.debug("%s in %s: %s", choice.name, choice.layout, timing)
+            timings[choice], best = timing, min(best, timing.device)
         if timings and time.perf_counter() > deadline:
             break
-    if out_of_memory and not timings:
-        raise torch.OutOfMemoryError(out_of_memory)
     return timings
 
 

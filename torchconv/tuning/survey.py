@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ class Choice:
     name: str
     layout: Layout
     plan: Plan
+    loses_precision: bool
 
 
 class Offer(NamedTuple):
@@ -37,10 +39,10 @@ class Survey:
     """The candidates for one problem under one policy, and the reasons why some can't run."""
 
     def __init__(self, problem: Problem, policy: Policy) -> None:
-        if problem.on_gpu:
-            extension.load()
+        self._library_errors = (extension.load().LibraryError,) if problem.on_gpu else ()
         self.problem, self.policy = problem, policy
         self.refusals: list[tuple[str, Refusal]] = []
+        self.out_of_memory: str | None = None
 
     def offers(self, effort: Effort) -> list[Offer]:
         """The candidates within `effort`, likeliest first. A pin is looked for everywhere."""
@@ -85,7 +87,9 @@ class Survey:
         except Refusal as refusal:
             self.refusals.append((f"{candidate.name} in {candidate.layout}", refusal))
             return None
-        return Choice(offer.backend, candidate.name, candidate.layout, plan)
+        return Choice(
+            offer.backend, candidate.name, candidate.layout, plan, candidate.loses_precision
+        )
 
     def build_all(self, offers: Sequence[Offer], limit: float = math.inf) -> list[Choice]:
         """Builds side by side, since cuDNN and Triton compile kernels with the GIL released."""
@@ -99,10 +103,23 @@ class Survey:
                 pool.shutdown(cancel_futures=True)
         return [choice for choice in built if choice]
 
-    def first(self, limit: float = math.inf) -> Choice | None:
-        """The likeliest plan that can run. Nothing is timed, so the answer is always the same."""
+    def likeliest(self, limit: float = math.inf) -> Iterator[Choice]:
+        """The plans that build, in an order that rests on no timing and so never changes."""
         offers = (offer for round in self.rounds(Effort.HEURISTIC) for offer in round)
-        return next(filter(None, (self.build(offer, limit) for offer in offers)), None)
+        return filter(None, (self.build(offer, limit) for offer in offers))
+
+    @contextlib.contextmanager
+    def trying(self, choice: Choice) -> Iterator[None]:
+        """Notes why a trial run of a plan failed, and lets the search go on."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self.policy.deterministic:
+                raise  # Another plan would give other bits.
+            self.out_of_memory = str(error)
+        except (Refusal, *self._library_errors) as error:
+            # cuDNN checks some things only when it runs a plan, before it launches anything.
+            self.refusals.append((f"{choice.name} in {choice.layout}", Refusal(str(error))))
 
     def workspace_limit(self) -> float:
         problem, policy = self.problem, self.policy

@@ -14,7 +14,7 @@ from torchconv.backends import staging
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Problem, packed_strides
+from torchconv.problem import Layout, Operand, Problem, packed_strides
 
 
 @contextlib.contextmanager
@@ -48,6 +48,7 @@ def plan(problem: Problem, inner: Problem, native: Any) -> Plan:
     """A plan for `problem` around one of the extension's plans for `inner`."""
     run, workspace_bytes = native.run, native.workspace_bytes
     device, index, stream = problem.device, problem.device.index, extension.current_stream
+    scratch = Operand((workspace_bytes,), (1,), torch.uint8)
 
     def routine(
         first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
@@ -55,7 +56,7 @@ def plan(problem: Problem, inner: Problem, native: Any) -> Plan:
         address = 0
         if workspace_bytes:
             # Freed on return. The allocator hands it out again only in this stream's order.
-            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+            workspace = scratch.empty(device)
             address = workspace.data_ptr()
         run(
             stream(index),

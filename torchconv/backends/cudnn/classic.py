@@ -33,6 +33,9 @@ def candidates(problem: Problem, policy: Policy) -> Iterator[Candidate]:
 def _build(problem: Problem, policy: Policy, layout: Layout, name: str) -> Plan:
     if policy.deterministic and name in _USE_ATOMICS:
         raise Refusal("it is not deterministic")
+    partial_sums_in_result = name == "algo_0" and problem.direction == "grad_input"
+    if partial_sums_in_result and policy.dtype.itemsize == 2 and policy.accumulate != "float16":
+        raise Refusal(f"it adds partial sums in {policy.precision}")
     if policy.tensor_cores:
         _require_tensor_cores(problem, policy, name)
     with binding.refusing():

@@ -93,7 +93,7 @@ class _Graph:
             except Refusal:
                 needed = Effort.EXHAUSTIVE
             else:
-                loses_precision = (notes.fft or notes.winograd) and not self._is_pytorchs(config)
+                loses_precision = notes.fft or notes.winograd
                 if self.fused and notes.compiles:
                     # These take 1 to 3 s to compile, and gain little over a second pass.
                     needed = Effort.EXHAUSTIVE
@@ -158,6 +158,11 @@ class _Graph:
         reduced = notes.reduced_precision_reduction and policy.accumulate != "float16"
         if reduced and not self._is_pytorchs(config):
             raise Refusal(f"it may add partial sums in less than {policy.accumulate}")
+        # cuDNN 9.19 accepts both of these, and then leaves the result unwritten.
+        if notes.compiles and notes.tensor_cores and self.layout == "nchw":
+            raise Refusal("engines that are compiled at run time for tensor cores need NHWC")
+        if notes.compiles and self.fused and policy.accumulate == "float16":
+            raise Refusal("fused engines that are compiled at run time accumulate in float32")
         if notes.nondeterministic and policy.deterministic:
             raise Refusal("it is not deterministic")
         if notes.tensor_cores and not policy.may_use_tensor_cores:

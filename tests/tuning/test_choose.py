@@ -1,0 +1,161 @@
+"""The search, driven by a backend whose plans have made-up times, needs and faults."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchconv
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.errors import Refusal, WrongResultWarning
+from torchconv.tuning import measure, survey
+
+
+@dataclass
+class FakeBackend:
+    NAME = "fake"
+    offered: list = field(default_factory=list)
+    seconds: dict = field(default_factory=dict)
+    timed: set = field(default_factory=set)
+
+    def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, **traits):
+        def run(x, w, bias, residual):
+            return spoil(F.conv2d(x, w))
+
+        def build(refusal):
+            if refusal:
+                raise Refusal(refusal)
+            return Plan(run, workspace)
+
+        self.seconds[run] = name, seconds
+        build = partial(build, traits.pop("refusal", None))
+        self.offered.append(Candidate(f"fake:{name}", "nchw", effort, build, **traits))
+
+    def candidates(self, problem, policy, effort):
+        return iter(self.offered)
+
+    def time_plan(self, plan, operands, calls=1, host=0.0):
+        plan.run(*operands)
+        name, seconds = self.seconds[plan.run]
+        self.timed.add(name)
+        return measure.Timing(seconds, 0.0)
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    fake = FakeBackend()
+    fake.add("likely", Effort.HEURISTIC, 3e-3)
+    fake.add("fast", Effort.QUICK, 2e-3)
+    fake.add("fastest", Effort.EXHAUSTIVE, 1e-3)
+    monkeypatch.setattr(survey, "BACKENDS", [fake])
+    monkeypatch.setattr(measure, "time_plan", fake.time_plan)
+    return fake
+
+
+def chosen(batch=2, **options):
+    x, w = torch.randn(batch, 4, 9, 9), torch.randn(8, 4, 3, 3)
+    with torchconv.record() as calls:
+        assert torch.equal(torchconv.conv2d(x, w, **options), F.conv2d(x, w))
+    return calls[0].algorithm.removeprefix("fake:")
+
+
+@pytest.mark.parametrize(
+    ("options", "winner", "timed"),
+    [
+        ({"search": "heuristic"}, "likely", set()),
+        ({}, "fast", {"likely", "fast"}),
+        ({"search": "exhaustive"}, "fastest", {"likely", "fast", "fastest"}),
+        ({"search": "exhaustive", "deterministic": True}, "likely", set()),
+        ({"algorithm": "fake:fastest"}, "fastest", set()),
+    ],
+)
+def test_each_kind_of_search(backend, options, winner, timed):
+    assert chosen(**options) == winner
+    assert backend.timed == timed
+
+
+def test_a_choice_is_made_once_per_problem(backend):
+    chosen()
+    backend.timed.clear()
+    chosen()
+    chosen(stride=(1, 1), search="QUICK")
+    assert not backend.timed
+    chosen(batch=3)
+    assert backend.timed
+
+
+@pytest.mark.parametrize("search", ["heuristic", "quick"])
+def test_widens_when_the_likely_candidates_refuse(backend, search):
+    del backend.offered[:2]
+    backend.add("refuses", Effort.HEURISTIC, 1e-6, refusal="no")
+    assert chosen(search=search) == "fastest"
+
+
+def test_a_plan_over_the_limit_never_runs(backend, monkeypatch):
+    monkeypatch.setattr(survey.Survey, "workspace_limit", lambda _: 100)
+    backend.add("fits", Effort.QUICK, 1e-4, workspace=100)
+    backend.add("greedy", Effort.QUICK, 1e-6, workspace=101)
+    assert chosen() == "fits"
+    assert "greedy" not in backend.timed
+
+
+def test_a_less_precise_algorithm_runs_only_when_pinned(backend):
+    backend.add("fft", Effort.QUICK, 1e-6, loses_precision=True)
+    assert chosen(search="exhaustive") == "fastest"
+    assert chosen(algorithm="fake:fft") == "fft"
+
+
+def run_out_of_memory(_):
+    raise torch.OutOfMemoryError("made up")
+
+
+def test_survives_a_plan_that_runs_out_of_memory(backend):
+    backend.add("greedy", Effort.QUICK, 1e-6, run_out_of_memory)
+    assert chosen() == "fast"
+    del backend.offered[:-1]
+    with pytest.raises(torch.OutOfMemoryError):
+        chosen(batch=3)
+
+
+def spoil_last(value, y):
+    y[-1, -1, -1, -1] = value
+    return y
+
+
+FAULTS = {
+    "far_end": partial(spoil_last, 9.0),
+    "border": lambda y: F.pad(y[..., 1:], (1, 0)),
+    "one_nan": lambda y: y.flatten().index_fill(0, torch.tensor(333), torch.nan).view_as(y),
+}
+
+
+@pytest.mark.parametrize("search", ["heuristic", "quick"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_plan_is_dropped_with_a_warning(backend, fault, search):
+    backend.add("wrong", Effort.HEURISTIC, 1e-6, FAULTS[fault])
+    backend.offered.reverse()
+    with pytest.warns(WrongResultWarning, match="fake:wrong"):
+        assert chosen(search=search) != "wrong"
+
+
+def test_an_imprecise_plan_is_passed_over(backend):
+    backend.add("sloppy", Effort.QUICK, 1e-6, lambda y: y * (1 + 2e-6))
+    assert chosen() == "fast"
+
+
+def test_the_error_names_each_cause(backend):
+    backend.offered.clear()
+    backend.add("a", Effort.QUICK, 0, refusal="it needs stride 2")
+    with pytest.raises(torchconv.UnsupportedError, match="fake:a in nchw: it needs stride 2"):
+        chosen()
+
+
+def test_leaves_the_operands_and_the_random_state_alone(device):
+    x, w = torch.randn(2, 8, 9, 9, device=device), torch.randn(8, 8, 1, 1, device=device)
+    generator = torch.get_device_module(device) if device.type == "cuda" else torch
+    before = x.clone(), w.clone(), torch.get_rng_state(), generator.get_rng_state()
+    torchconv.conv2d(x, w, workspace_limit="1GiB", search="exhaustive")
+    after = x, w, torch.get_rng_state(), generator.get_rng_state()
+    assert all(map(torch.equal, before, after))

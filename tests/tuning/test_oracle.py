@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from tests.reference import Case
+from torchconv.problem import DIRECTIONS, Activation, Geometry, Operand, Problem
+from torchconv.tuning import oracle
+
+CASES = {
+    "1d": Case((3, 4, 11), (6, 2, 3), (2,), (3,), (2,), 2),
+    "2d": Case((2, 6, 7, 8), (3, 2, 2, 3), (1, 3), (0, 2), (2, 1), 3),
+    "3d": Case((1, 2, 4, 5, 3), (3, 2, 2, 3, 1), (2, 2, 1), (1, 1, 0), (1, 1, 1), 1),
+}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", CASES)
+def test_every_element_matches_pytorch(case, direction, monkeypatch):
+    monkeypatch.setattr(oracle, "_CHUNK", 1000)
+    case = CASES[case]
+    x, w, b, y = tensors = case.tensors("cpu")
+    exact = case.exact(direction, tensors, ["bias", "residual", "silu"])
+    operands = {"forward": (x, w, b, y), "grad_input": (y, w), "grad_weight": (y, x)}[direction]
+    geometry = Geometry(
+        case.input, case.weight, case.stride, case.padding, case.dilation, case.groups
+    )
+    activation = Activation("silu" if direction == "forward" else "none")
+    described = map(Operand.of, (*operands[:2], exact))
+    problem = Problem(direction, geometry, x.device, *described, activation=activation)
+    everywhere = torch.ones_like(exact).nonzero().T
+    values = oracle.values(problem, (*operands, None, None)[:4], everywhere)
+    torch.testing.assert_close(values, exact.flatten(), atol=1e-12, rtol=1e-12)

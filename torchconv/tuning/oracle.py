@@ -1,0 +1,78 @@
+"""Computes single elements of a result in float64, straight from the definition."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchconv import activations
+from torchconv.problem import Problem, Shape
+
+# Products held in memory at once.
+_CHUNK = 2**21
+
+
+def reduction_shape(problem: Problem) -> Shape:
+    """What one element of the result sums over: channels and taps, or samples and positions."""
+    geometry = problem.geometry
+    if problem.direction == "forward":
+        return geometry.weight[1:]
+    if problem.direction == "grad_input":
+        return (geometry.weight[0] // geometry.groups, *geometry.filter)
+    return (geometry.input[0], *geometry.output[2:])
+
+
+def values(problem: Problem, operands: Sequence[Tensor | None], positions: Tensor) -> Tensor:
+    """The result at `positions`, which has a row per dimension and a column per element."""
+    first, second, bias, residual = operands
+    assert first is not None and second is not None
+    per_chunk = max(_CHUNK // math.prod(reduction_shape(problem)), 1)
+    result = torch.cat([_sums(problem, first, second, at) for at in positions.split(per_chunk, 1)])
+    if bias is not None:
+        result += bias[positions[1]]
+    if residual is not None:
+        result += residual[tuple(positions)]
+    return activations.apply(problem.activation, result)
+
+
+def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) -> Tensor:
+    geometry, shape = problem.geometry, reduction_shape(problem)
+    # Indexes that broadcast to (element, *reduction).
+    outer, channel, *place = (row.view(-1, *[1] * len(shape)) for row in positions)
+    summed, *across = (
+        torch.arange(size, device=first.device).view(size, *[1] * (len(shape) - 1 - axis))
+        for axis, size in enumerate(shape)
+    )
+    outputs, inputs = geometry.weight[0] // geometry.groups, geometry.weight[1]
+    axes = list(zip(geometry.stride, geometry.padding, geometry.dilation, strict=True))
+
+    def reads(at: Sequence[Tensor], taps: Sequence[Tensor]) -> list[Tensor]:
+        return [o * s - p + r * d for o, r, (s, p, d) in zip(at, taps, axes, strict=True)]
+
+    if problem.direction == "forward":
+        left = _take(first, outer, channel // outputs * inputs + summed, reads(place, across))
+        right = second[(channel, summed, *across)]
+    elif problem.direction == "grad_input":
+        output = channel // inputs * outputs + summed
+        writers = [
+            torch.where((i + p - r * d) % s == 0, (i + p - r * d) // s, -1)
+            for i, r, (s, p, d) in zip(place, across, axes, strict=True)
+        ]
+        left = _take(first, outer, output, writers)
+        right = second[(output, channel % inputs, *across)]
+    else:
+        left = _take(second, summed, outer // outputs * inputs + channel, reads(across, place))
+        right = first[(summed, outer, *across)]
+    return (left.double() * right).flatten(1).sum(1)
+
+
+def _take(tensor: Tensor, sample: Tensor, channel: Tensor, place: Sequence[Tensor]) -> Tensor:
+    """Zero wherever `place` lies outside the tensor."""
+    clamped = [index.clamp(0, n - 1) for index, n in zip(place, tensor.shape[2:], strict=True)]
+    taken = tensor[(sample, channel, *clamped)]
+    for index, inside in zip(place, clamped, strict=True):
+        taken *= index == inside
+    return taken

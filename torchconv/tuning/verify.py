@@ -1,0 +1,122 @@
+"""Checks a plan against float64 before its first use.
+
+cuDNN accepts some problems that its engines get wrong, and some engines round partial sums without
+saying so. Only running them shows which.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+import zlib
+
+import torch
+from torch import Tensor
+
+from torchconv.errors import Refusal, WrongResultWarning
+from torchconv.policy import Policy
+from torchconv.problem import Operand, Problem
+from torchconv.tuning import oracle
+from torchconv.tuning.survey import Choice
+
+# The relative error that rounding to each format leaves in normally distributed values. TF32
+# rounds both operands, and the others the result.
+_ROUNDING = {
+    "float64": 1e-14,  # with room for the oracle's own
+    "float32": 2.6e-8,
+    "tf32": 2.9e-4,
+    "float16": 2.1e-4,
+    "bfloat16": 1.7e-3,
+}
+# What FFT and Winograd may reach. A larger error is a fault whatever the plan.
+_TRANSFORM_BOUNDS = {
+    "float64": 1e-13,
+    "float32": 1e-4,
+    "tf32": 1e-2,
+    "float16": 1e-2,
+    "bfloat16": 8e-2,
+}
+_TRUE_HALF_BOUND = 2e-2
+
+_MOST_SAMPLES, _LEAST_SAMPLES, _MOST_PRODUCTS = 512, 16, 2**26
+# Fewer distinct samples tell a wrong result from a right one, but not one rounding from two.
+_SAMPLES_TO_JUDGE_ROUNDING = 64
+
+
+def check(problem: Problem, policy: Policy, choice: Choice) -> None:
+    """Raises Refusal if the plan is less precise than it should be, and warns if it is wrong."""
+    terms = math.prod(oracle.reduction_shape(problem))
+    samples = min(max(_MOST_PRODUCTS // terms, _LEAST_SAMPLES), _MOST_SAMPLES)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        error = _measure(problem, policy, choice, terms, samples)
+
+    result_format = str(problem.result.dtype).removeprefix("torch.")
+    coarsest = max(policy.precision, result_format, key=_ROUNDING.__getitem__)
+    usual = _usual_error(problem, policy, coarsest, terms)
+    loose = max(_TRANSFORM_BOUNDS[coarsest], usual)
+    if policy.accumulate == "float16":
+        # Half-precision partial sums lose more the longer they are.
+        usual = loose = max(_TRUE_HALF_BOUND, 2**-11 * math.sqrt(terms))
+    if not error <= 10 * loose:
+        warnings.warn(
+            f"torchconv will not use {choice.name} in {choice.layout} for {problem}: on test "
+            f"data its relative error was {error:.1e}",
+            WrongResultWarning,
+            stacklevel=2,
+        )
+        raise Refusal(f"it gave a wrong result on test data (relative error {error:.1e})")
+    judged = min(samples, problem.result.numel) >= _SAMPLES_TO_JUDGE_ROUNDING
+    bound = usual if judged and not choice.loses_precision else loose
+    if error > bound:
+        raise Refusal(f"its relative error on test data is {error:.1e}, and {bound:.1e} is allowed")
+
+
+def _usual_error(problem: Problem, policy: Policy, coarsest: str, terms: int) -> float:
+    """A little under twice PyTorch's error, which rounds again for each step of an epilogue."""
+    single = policy.accumulate == "float32"
+    # What adding the terms one after another loses. Any other order loses less.
+    summing = 0.28 * 2**-24 * math.sqrt(terms) if single else 0
+    error = math.hypot(_ROUNDING[coarsest], summing) * (3.2 if problem.has_epilogue else 1.8)
+    # Tensor cores truncate as they add, so their error grows with the length of the sum itself.
+    return error + (
+        2**-30 * terms if single and problem.on_gpu and policy.may_use_tensor_cores else 0
+    )
+
+
+def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, samples: int) -> float:
+    # Each plan gets data of its own, so that no memory still holds the right answer.
+    seed = zlib.crc32(f"{choice.name} {choice.layout}".encode())
+    generator = torch.Generator(problem.device).manual_seed(seed)
+
+    def generate(operand: Operand, spread: float) -> Tensor:
+        span = 1 + sum((n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True))
+        memory = torch.empty(span, dtype=policy.dtype, device=problem.device)
+        memory = memory.normal_(0, spread, generator=generator).to(operand.dtype)
+        return memory.as_strided(operand.shape, operand.strides)
+
+    first, second = (generate(operand, terms**-0.25) for operand in (problem.first, problem.second))
+    bias, residual = (t and generate(t, 0.5) for t in (problem.bias, problem.residual))
+    positions = _positions(problem.result.shape, samples, seed).to(problem.device)
+    exact = oracle.values(problem, (first, second, bias, residual), positions)
+
+    # The allocator tends to hand this block to the plan, where an unwritten element then shows.
+    problem.result.empty(problem.device).fill_(math.nan)
+    result = choice.plan.run(first, second, bias, residual)
+    # Results are of size 1, except where padding or an activation leaves next to nothing.
+    scale = exact.norm().clamp(min=0.1 * math.sqrt(samples))
+    return torch.where(
+        result.amax().isfinite(), (result[tuple(positions)] - exact).norm() / scale, math.nan
+    ).item()
+
+
+def _positions(shape: tuple[int, ...], count: int, seed: int) -> Tensor:
+    """Random elements, a quarter of them on borders, with the very first and the very last."""
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(2, len(shape), count, generator=generator, dtype=torch.float64, device="cpu")
+    sizes = torch.tensor(shape, device="cpu")[:, None]
+    positions = (draws[0] * sizes).long()
+    edges = draws[1, :, : count // 4]
+    edges[:, 0], edges[:, 1] = 0, 1
+    near = positions[:, : count // 4]
+    near.copy_(torch.where(edges < 0.3, 0, torch.where(edges > 0.7, sizes - 1, near)))
+    return positions
