@@ -21,21 +21,24 @@ from torchconv.problem import Layout, Problem
 def _load_taps(
     weight: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr, STRIP: tl.constexpr
 ) -> tl.tuple:
-    """One [threads, channels] tensor for each tap."""
+    """A thread's filters, with the channels of a tap side by side."""
     weight += channel * (STRIP.channels * TAPS)
     if STRIP.coalesce_taps and TAPS > 1:
         pointers = rows.vector(weight, STRIP.padded_taps * STRIP.channels, STRIP.channels > 1)
-        mask = tl.arange(0, pointers.shape[1])[None, :] < pointers.shape[1] // STRIP.padded_taps * TAPS
-        values = rows.elements(tl.load(pointers, mask), STRIP)
+        mask = (
+            tl.arange(0, pointers.shape[1])[None, :] < pointers.shape[1] // STRIP.padded_taps * TAPS
+        )
+        values = rows.widen((tl.load(pointers, mask),), STRIP)
     else:
         values = ()
         for i in tl.static_range(TAPS):
             # A thread's filters lie end to end, and start at a multiple of its number of channels.
             pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
-            values += rows.elements(tl.load(pointers), STRIP)
+            values += rows.widen((tl.load(pointers),), STRIP)
     taps = ()
     for i in tl.static_range(TAPS):
-        taps += (rows.pack(values, i, STRIP.channels, TAPS),)
+        for j in tl.static_range(STRIP.channels):
+            taps += (values[j * TAPS + i],)
     return taps
 
 
@@ -63,7 +66,8 @@ def _accumulate(
 
 @triton.jit
 def _filter_row(taps: tl.tuple, ROW: tl.constexpr, STRIP: tl.constexpr) -> tl.tuple:
-    return taps[ROW * STRIP.column_taps : (ROW + 1) * STRIP.column_taps]
+    LENGTH: tl.constexpr = STRIP.column_taps * STRIP.channels
+    return taps[ROW * LENGTH : (ROW + 1) * LENGTH]
 
 
 @triton.jit
@@ -96,7 +100,12 @@ def _retire(
         offset = origin + row * row_pitch
         present = tl.where(rows.below(row, own_rows), columns, 0)
         for i in tl.static_range(len(STRIP.target_runs)):
-            y = rows.pack(pending[r], STRIP.target_runs[i][0], STRIP.target_runs[i][1], 1)
+            y = rows.pack(
+                pending[r],
+                STRIP.target_runs[i][0] * STRIP.channels,
+                STRIP.target_runs[i][1] * STRIP.channels,
+                1,
+            )
             if residual is not None:
                 pointers, mask = _target_run(residual + offset, column, present, i, STRIP)
                 y += tl.load(pointers, mask).to(tl.float32)
@@ -159,11 +168,11 @@ def _convolve(
         queue += (rows.load_source(source, reading, first_step + i, end_step, STRIP),)
     taps = _load_taps(weight, channel, STRIP.taps, STRIP)
     if bias is None:
-        initial = tl.zeros((STRIP.threads, STRIP.channels), tl.float32)
+        initial = rows.repeat((tl.zeros((STRIP.threads, 1), tl.float32),), STRIP.channels)
     else:
-        initial = _load_taps(bias, channel, 1, STRIP)[0]
+        initial = _load_taps(bias, channel, 1, STRIP)
     fresh = rows.repeat(initial, STRIP.target_columns)
-    pending = rows.repeat(fresh, STRIP.lag * STRIP.target_rows + STRIP.target_rows)
+    pending = rows.repeat((fresh,), (STRIP.lag + 1) * STRIP.target_rows)
 
     step = first_step
     while step < end_step:

@@ -41,20 +41,21 @@ def _accumulate(
                         sums[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]],
                         x[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]],
                         window[r],
-                        STRIP.column_terms,
+                        STRIP,
                     ),
                 )
     return updated
 
 
 @triton.jit
-def _add_row(sums: tl.tuple, x: tl.tuple, grad: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
+def _add_row(sums: tl.tuple, x: tl.tuple, grad: tl.tuple, STRIP: tl.constexpr) -> tl.tuple:
     updated = ()
-    for tap in tl.static_range(len(sums)):
-        total = sums[tap]
-        for j in tl.static_range(len(grad)):
-            total = tl.fma(x[TERMS[j][tap][0]], grad[j], total)
-        updated += (total,)
+    for tap in tl.static_range(STRIP.column_taps):
+        for channel in tl.static_range(STRIP.channels):
+            total = sums[tap * STRIP.channels + channel]
+            for j in tl.static_range(channel, len(grad), STRIP.channels):
+                total = tl.fma(x[STRIP.column_terms[j][tap][0]], grad[j], total)
+            updated += (total,)
     return updated
 
 
@@ -100,9 +101,9 @@ def _correlate(
     for i in tl.static_range(STRIP.ahead):
         queue += (rows.load_source(source, of_source, first_step + i, end_step, STRIP),)
         grads += (_load_grad(grad, of_grad, first_step + i, STRIP),)
-    zero = tl.zeros((STRIP.threads, STRIP.channels), tl.float32)
-    sums = rows.repeat(rows.repeat(zero, STRIP.column_taps), STRIP.depth_taps * STRIP.row_taps)
-    window = rows.repeat(rows.repeat(zero, STRIP.target_columns), STRIP.lag + 1)
+    zeros = rows.repeat((tl.zeros((STRIP.threads, 1), tl.float32),), STRIP.channels)
+    sums = rows.repeat((rows.repeat(zeros, STRIP.column_taps),), STRIP.depth_taps * STRIP.row_taps)
+    window = rows.repeat((rows.repeat(zeros, STRIP.target_columns),), STRIP.lag + 1)
     if STRIP.lag > 0:
         for row in range(first_step):
             window = window[1:] + (rows.widen(_load_grad(grad, of_grad, row, STRIP), STRIP),)
@@ -128,7 +129,7 @@ def _correlate(
     partials = rows.vector(partials, STRIP.channels, False)
     for row in tl.static_range(len(sums)):
         for tap in tl.static_range(STRIP.column_taps):
-            total = sums[row][tap]
+            total = rows.pack(sums[row], tap * STRIP.channels, STRIP.channels, 1)
             if not STRIP.channels_last:
                 total = tl.sum(total.reshape(STRIP.threads // 32, 32), 1, keep_dims=True)
             tl.store(partials, total, part < parts)

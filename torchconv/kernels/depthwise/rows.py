@@ -1,7 +1,7 @@
 """How a thread of the direct kernels finds its strip and moves rows between memory and registers.
 
-Triton cannot shift a tensor within registers, so a row is a tuple with one tensor per column. Each
-is [threads, channels] and stays with its thread, and shifting is indexing the tuple.
+Triton cannot shift a tensor within registers, so a row is a tuple of [threads, 1] tensors, one for
+each element, and shifting is indexing the tuple. A column's channels are neighbours in it.
 """
 
 import triton
@@ -165,29 +165,16 @@ def load_row(
 
 @triton.jit
 def widen(vectors: tl.tuple, STRIP: tl.constexpr) -> tl.tuple:
-    """A loaded row's columns, in float32."""
-    columns = ()
+    """The elements of loaded vectors, in float32."""
+    elements = ()
     for i in tl.static_range(len(vectors)):
-        if not STRIP.channels_last:
-            columns += elements(vectors[i], STRIP)
-        elif vectors[i].dtype == tl.int32:
-            low, high = _halves(vectors[i], STRIP)
-            columns += (tl.join(low, high).reshape(STRIP.threads, STRIP.channels),)
-        else:
-            columns += (vectors[i].to(tl.float32),)
-    return columns
-
-
-@triton.jit
-def elements(loaded: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
-    """A vector's elements, in float32."""
-    parts, found = unpack(loaded), ()
-    for i in tl.static_range(len(parts)):
-        if loaded.dtype == tl.int32:
-            found += _halves(parts[i], STRIP)
-        else:
-            found += (parts[i].to(tl.float32),)
-    return found
+        parts = unpack(vectors[i])
+        for j in tl.static_range(len(parts)):
+            if parts[j].dtype == tl.int32:
+                elements += _halves(parts[j], STRIP)
+            else:
+                elements += (parts[j].to(tl.float32),)
+    return elements
 
 
 @triton.jit
@@ -229,11 +216,12 @@ def pack(
 
 
 @triton.jit
-def repeat(value: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
-    copies = ()
+def repeat(values: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """values * COUNT, which Triton's interpreter cannot do."""
+    repeated = ()
     for _ in tl.static_range(COUNT):
-        copies += (value,)
-    return copies
+        repeated += values
+    return repeated
 
 
 @triton.constexpr_function

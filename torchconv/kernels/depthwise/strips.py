@@ -220,14 +220,17 @@ def _strip(
     source_grain = divisor(columns.source_size, source_columns, most=8)
     target_grain = divisor(columns.target_size, target_columns, most=8)
     vector = 1 if layout == "nhwc" else ALIGNMENT // dtype.itemsize
-    source_runs = _runs(
-        columns.sources(target_columns), vector if shape.coalesce else min(vector, source_grain)
-    )
-    target_runs = _runs(list(range(target_columns)), divisor(target_columns, most=vector))
+    longest = vector if shape.coalesce else min(vector, source_grain)
+    # Lone 16-bit elements cost extra instructions, so whole words are loaded where they can be.
+    shortest = min(4 // dtype.itemsize, vector, source_grain)
+    source_runs = _runs(columns.sources(target_columns), shortest, longest)
+    target_runs = _runs(list(range(target_columns)), 1, divisor(target_columns, most=vector))
     loaded = [first + i for first, length in source_runs for i in range(length)]
+    width = shape.channels
     column_terms = tuple(
-        tuple((loaded.index(column), tap) for column, tap in columns.reads(t))
+        tuple((loaded.index(n) * width + i, tap * width + i) for n, tap in columns.reads(t))
         for t in range(target_columns)
+        for i in range(width)
     )
 
     taps = depth.taps * rows.taps * columns.taps
@@ -268,12 +271,12 @@ def _strip(
     )
 
 
-def _runs(columns: list[int], longest: int) -> tuple[tuple[int, int], ...]:
+def _runs(columns: list[int], shortest: int, longest: int) -> tuple[tuple[int, int], ...]:
     """The shortest aligned vectors, one in every `longest` columns, that cover sorted `columns`."""
     runs = []
     for block in dict.fromkeys(column // longest for column in columns):
         inside = [column for column in columns if column // longest == block]
-        length = 1 << (inside[0] ^ inside[-1]).bit_length()
+        length = max(1 << (inside[0] ^ inside[-1]).bit_length(), shortest)
         runs.append((inside[0] // length * length, length))
     return tuple(runs)
 
