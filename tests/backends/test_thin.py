@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 CASES = {
     "stem": Case((2, 3, 9, 31), (64, 3, 7, 7), stride=2, padding=3),
     "volume": Case((2, 1, 4, 5, 8), (24, 1, 3, 2, 3), stride=(2, 1, 1), padding=(1, 0, 1)),
-    "waveform": Case((2, 1, 353), (72, 1, 10), stride=5),
+    "waveform": Case((2, 1, 704), (64, 1, 10), stride=5),
     "to_rgb": Case((1, 32, 3, 72), (3, 32, 3, 3), padding=1),
     "dilated": Case((2, 19, 7, 9), (2, 19, 2, 3), padding=(1, 2), dilation=(2, 3)),
 }

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import kernels
 from torchconv.kernels import launch
-from torchconv.kernels.thin import window
-from torchconv.kernels.thin.arithmetic import divide, reciprocal, rounded
+from torchconv.kernels.thin import walk, window
+from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
+from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
 from torchconv.problem import Operand, Problem
 
@@ -51,8 +51,7 @@ def _correlate(
     columns_shift: tl.tensor,
     F: tl.constexpr,
     W: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
     geometry = (
         (size_z, size_y, size_x),
@@ -61,30 +60,35 @@ def _correlate(
         (rows, rows_magic, rows_shift),
         (columns, columns_magic, columns_shift),
     )
-    GROUPS: tl.constexpr = (F.wide + CHANNELS - 1) // CHANNELS
-    channel = tl.program_id(0) % GROUPS * CHANNELS + tl.arange(0, CHANNELS)[:, None]
-    start, step = tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS
+    BLOCK: tl.constexpr = T.positions
+    CHANNELS: tl.constexpr = T.channels
+    per_sample = (tiles, tiles_magic, tiles_shift)
+    kind, channel, start, step = share(F, T)
+    channel = channel[:, None]
 
     sums = ()
     for chunk in tl.static_range(len(W.chunks)):
         sums += (tl.zeros((CHANNELS, tl.constexpr(W.chunks[chunk][1])), tl.float32),)
-    sample, tile = divide(start, (tiles, tiles_magic, tiles_shift))
-    loaded = gather(thin, sample, tile * BLOCK, positions, geometry, BLOCK, F, W)
+    sample, first = find(start, per_sample, positions, kind, T)
+    loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
 
     for index in range(start, total, step):
-        sample, tile = divide(index, (tiles, tiles_magic, tiles_shift))
-        position = tile * BLOCK + tl.arange(0, BLOCK)
-        if F.channels_last:
-            offset = (sample * positions + position) * F.wide + channel
+        sample, first = find(index, per_sample, positions, kind, T)
+        along = tl.arange(0, BLOCK)[None, :]
+        pointer = wide + offsets(sample, channel, first, along, positions, F, T)
+        if T.classes == 1:
+            values = tl.load(pointer, (first + along < positions) & (channel < F.wide), 0.0)
         else:
-            offset = (sample * F.wide + channel) * positions + position
-        values = tl.load(wide + offset, (position < positions) & (channel < F.wide), 0.0)
+            # The vectors at a channel's ends hold some of its neighbours' positions.
+            reach = ((positions - first + 7) >> 3) * 8
+            values = tl.load(pointer, (along < reach) & (channel < F.wide), 0.0)
+            values = tl.where((first + along >= 0) & (first + along < positions), values, 0.0)
         values = rounded(values, F.tf32)
 
         current = loaded
         following = tl.minimum(index + step, total - 1)
-        sample, tile = divide(following, (tiles, tiles_magic, tiles_shift))
-        loaded = gather(thin, sample, tile * BLOCK, positions, geometry, BLOCK, F, W)
+        sample, first = find(following, per_sample, positions, kind, T)
+        loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
         added = ()
         for chunk in tl.static_range(len(W.chunks)):
             added += (
@@ -123,8 +127,7 @@ def _add(
 
 class Tiling(NamedTuple):
     padded: bool
-    positions: int
-    channels: int
+    tile: walk.Tile
     blocks: int  # for each multiprocessor
     stages: int
 
@@ -132,34 +135,21 @@ class Tiling(NamedTuple):
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A function of (thin, wide, grad_weight), and the bytes that it allocates."""
     source = window.source(layer, tiling.padded)
-    tiles = triton.cdiv(layer.positions, tiling.positions)
-    groups = triton.cdiv(layer.filter.wide, tiling.channels)
-    resident = kernels.multiprocessors(layer.device) * tiling.blocks
-    parts = min(layer.batch * tiles, max(resident // groups, 1))
+    route = walk.plan(layer, tiling.tile, tiling.blocks)
     numel, device = layer.filter.wide * source.window.columns, layer.device
-    partial = Operand.packed((parts, numel), "nchw", torch.float32)
+    partial = Operand.packed((route.walkers, numel), "nchw", torch.float32)
     correlate = launch.prepare(
         _correlate,
         device,
-        [parts * groups],
+        [route.blocks],
         {"thin": layer.dtype, "wide": layer.dtype, "partial": partial.dtype},
-        {
-            "positions": layer.positions,
-            "total": layer.batch * tiles,
-            **reciprocal("tiles", tiles),
-            **source.scalars,
-        },
+        {**route.scalars, **source.scalars},
         {
             "F": layer.filter,
             "W": source.window,
-            "BLOCK": tiling.positions,
-            "CHANNELS": tiling.channels,
+            "T": tiling.tile,
         },
-        divisors={
-            "positions": 1
-            if layer.filter.channels_last
-            else launch.divisor(layer.positions, most=8)
-        },
+        divisors=route.divisors,
         warps=window.WARPS,
         stages=tiling.stages,
     )
@@ -168,7 +158,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
         device,
         [numel // 16],
         {"partial": partial.dtype, "result": problem.result.dtype},
-        {"parts": parts},
+        {"parts": route.walkers},
         {"F": layer.filter, "W": source.window, "PARTS": 256, "BLOCK": 16},
     )
     fetch = source.fetch

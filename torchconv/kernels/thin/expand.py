@@ -12,14 +12,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
-from torchconv.kernels.thin import window
-from torchconv.kernels.thin.arithmetic import divide, reciprocal, rounded
+from torchconv.kernels.thin import walk, window
+from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
+from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
 from torchconv.problem import Problem
+
+
+@triton.jit
+def _store(
+    result: tl.tensor,
+    residual: tl.tensor,
+    wide: tl.tensor,
+    target: tl.tensor,
+    mask: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    if residual is not None:
+        result += tl.load(residual + target, mask).to(tl.float32)
+    tl.store(wide + target, activate(result, ACTIVATION, SLOPE), mask)
 
 
 @triton.jit
@@ -53,8 +68,7 @@ def _expand(
     columns_shift: tl.tensor,
     F: tl.constexpr,
     W: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    T: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -65,12 +79,13 @@ def _expand(
         (rows, rows_magic, rows_shift),
         (columns, columns_magic, columns_shift),
     )
-    GROUPS: tl.constexpr = (F.wide + CHANNELS - 1) // CHANNELS
-    channel = tl.program_id(0) % GROUPS * CHANNELS + tl.arange(0, CHANNELS)
-    start, step = tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS
+    BLOCK: tl.constexpr = T.positions
+    CHANNELS: tl.constexpr = T.channels
+    per_sample = (tiles, tiles_magic, tiles_shift)
+    kind, channel, start, step = share(F, T)
 
-    sample, tile = divide(start, (tiles, tiles_magic, tiles_shift))
-    loaded = gather(thin, sample, tile * BLOCK, positions, geometry, BLOCK, F, W)
+    sample, first = find(start, per_sample, positions, kind, T)
+    loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
     weights = ()
     for chunk in tl.static_range(len(W.chunks)):
         column = W.chunks[chunk][0] + tl.arange(0, W.chunks[chunk][1])
@@ -89,43 +104,42 @@ def _expand(
                 weights[chunk],
                 result,
             )
-        position = tile * BLOCK + tl.arange(0, BLOCK)[:, None]
-        if F.channels_last:
-            target = (sample * positions + position) * F.wide + channel
-        else:
-            target = (sample * F.wide + channel) * positions + position
-        mask = (position < positions) & (channel < F.wide)
+        along = tl.arange(0, BLOCK)[:, None]
+        target = offsets(sample, channel, first, along, positions, F, T)
+        position, whole = first + along, (first >= 0) & (first + BLOCK <= positions)
 
         following = tl.minimum(index + step, total - 1)
-        sample, tile = divide(following, (tiles, tiles_magic, tiles_shift))
-        loaded = gather(thin, sample, tile * BLOCK, positions, geometry, BLOCK, F, W)
+        sample, first = find(following, per_sample, positions, kind, T)
+        loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
 
         if bias is not None:
             result += shift
-        if residual is not None:
-            result += tl.load(residual + target, mask).to(tl.float32)
-        tl.store(wide + target, activate(result, ACTIVATION, SLOPE), mask)
+        if T.classes == 1:
+            mask = (position < positions) & (channel < F.wide)
+            _store(result, residual, wide, target, mask, ACTIVATION, SLOPE)
+        else:
+            # Triton 3.6 fails to compile a product that only the branches of an `if` use.
+            _store(result, residual, wide, target, whole & (channel < F.wide), ACTIVATION, SLOPE)
+            if not whole:
+                ends = (position >= 0) & (position < positions) & (channel < F.wide)
+                _store(result, residual, wide, target, ends, ACTIVATION, SLOPE)
 
 
 class Tiling(NamedTuple):
     padded: bool
-    positions: int
-    channels: int
+    tile: walk.Tile
     blocks: int  # for each multiprocessor
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A function of (thin, weight, bias, residual, wide), and the bytes that it allocates."""
     source = window.source(layer, tiling.padded)
-    tiles = triton.cdiv(layer.positions, tiling.positions)
-    groups = triton.cdiv(layer.filter.wide, tiling.channels)
-    resident = kernels.multiprocessors(layer.device) * tiling.blocks
-    walkers = min(layer.batch * tiles, max(resident // groups, 1))
+    route = walk.plan(layer, tiling.tile, tiling.blocks)
     dtype = layer.dtype
     run = launch.prepare(
         _expand,
         layer.device,
-        [walkers * groups],
+        [route.blocks],
         {
             "thin": dtype,
             "weight": dtype,
@@ -133,25 +147,15 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
             "residual": problem.residual and problem.residual.dtype,
             "wide": problem.result.dtype,
         },
-        {
-            "positions": layer.positions,
-            "total": layer.batch * tiles,
-            **reciprocal("tiles", tiles),
-            **source.scalars,
-        },
+        {**route.scalars, **source.scalars},
         {
             "F": layer.filter,
             "W": source.window,
-            "BLOCK": tiling.positions,
-            "CHANNELS": tiling.channels,
+            "T": tiling.tile,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
         },
-        divisors={
-            "positions": 1
-            if layer.filter.channels_last
-            else launch.divisor(layer.positions, most=8)
-        },
+        divisors=route.divisors,
         warps=window.WARPS,
         stages=1,
     )

@@ -3,7 +3,7 @@
 import triton
 
 from torchconv.errors import Refusal
-from torchconv.kernels.thin import contract, correlate, expand, window
+from torchconv.kernels.thin import contract, correlate, expand, walk, window
 from torchconv.kernels.thin.layer import Layer
 
 
@@ -12,7 +12,14 @@ def _channels(layer: Layer, most: int) -> int:
 
 
 def _name(kernel, tiling):
-    return kernel + "_" + "_".join(str(int(v)) for v in tiling)
+    return (
+        kernel
+        + "_"
+        + "_".join(
+            "x".join(map(str, vars(v).values())) if isinstance(v, walk.Tile) else str(int(v))
+            for v in tiling
+        )
+    )
 
 
 def _window_bytes(layer: Layer, padded: bool) -> int:
@@ -22,7 +29,7 @@ def _window_bytes(layer: Layer, padded: bool) -> int:
 def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
     if _window_bytes(layer, True) > 1280:
         raise Refusal("a window does not fit in registers")
-    T, c = expand.Tiling, _channels(layer, 64)
+    T, c = (lambda p, n, c, b, k=1: expand.Tiling(p, walk.Tile(n, c, k), b)), _channels(layer, 64)
     found = [
         T(True, 64, c, 4),
         T(True, 128, c, 4 if _window_bytes(layer, True) < 256 else 2),
@@ -39,13 +46,17 @@ def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
             if c <= 32 or not layer.filter.channels_last
             else T(False, 64, _channels(layer, 128), 12),
         ]
+    k = walk.classes(layer)
+    if k > 1 and layer.filter.wide % (8 * k) == 0 and _window_bytes(layer, False) <= 200:
+        c = min(max(triton.next_power_of_2(layer.filter.wide // k), 16), 64)
+        found += [T(False, 128, c, 3, k), T(False, 128, c, 12, k), T(False, 64, c, 4, k)]
     return {_name("expand", t): t for t in found}
 
 
 def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
     if _window_bytes(layer, True) > 640:
         raise Refusal("a window does not fit in registers")
-    T, c = correlate.Tiling, 64
+    T, c = (lambda p, n, c, b, s, k=1: correlate.Tiling(p, walk.Tile(n, c, k), b, s)), 64
     found = [T(True, 64, c, 2, 3), T(True, 64, c, 3, 3), T(True, 64, c, 4, 3)]
     if _window_bytes(layer, True) <= 256:
         found += [T(True, 128, c, 2, 3), T(True, 128, c, 4, 3)]
@@ -58,6 +69,9 @@ def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
             T(False, 64, _channels(layer, 128), 4, 3),
             T(False, 128, _channels(layer, 128), 3, 3),
         ]
+    k = walk.classes(layer)
+    if k > 1 and layer.filter.wide % (8 * k) == 0 and _window_bytes(layer, False) <= 200:
+        found += [T(False, 128, c, 3, 3, k), T(False, 128, c, 4, 3, k)]
     return {_name("correlate", t): t for t in found}
 
 

@@ -137,11 +137,11 @@ def gather(
     F: tl.constexpr,
     W: tl.constexpr,
 ) -> tuple:
-    """Loads each chunk of BLOCK windows, for `as_matrix`. Rows past the end repeat the last."""
+    """Loads each chunk of BLOCK windows, for `as_matrix`. Rows past an end repeat that end."""
     sizes, strides, padding, rows, columns = geometry
     slot = tl.arange(0, BLOCK)[None, :, None]
     row = (slot & ~56) | (slot & 24) << 1 | (slot & 32) >> 2
-    position = tl.minimum(first + row, positions - 1)
+    position = tl.minimum(tl.maximum(first + row, 0), positions - 1)
     line, x = divide(position, columns)
     z, y = divide(line, rows)
     place = (z, y, x)
