@@ -67,3 +67,12 @@ def test_banded(kernel_device, poisoned, name, direction):
 @pytest.mark.parametrize("arithmetic", ["tf32", "bfloat16"])
 def test_banded_in_other_arithmetic(kernel_device, poisoned, arithmetic, direction):
     assert check(BANDED["narrow"], direction, arithmetic, kernel_device, "nchw")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", ["forward", "grad_weight"])
+def test_direct_in_float32(kernel_device, poisoned, direction, layout):
+    assert check(
+        case((8, 8, 28, 28), (3, 3), padding=1), direction, "float32", kernel_device, layout
+    )
