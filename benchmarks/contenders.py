@@ -141,7 +141,7 @@ def precisions(workload: Workload) -> dict[str, float | None]:
     expected, sets = reference(workload)["forward"], _rotation(workload, "nchw")
     times = {}
     for precision, layout in (("float32", "auto"), ("tf32", "auto"), ("float16", "nhwc")):
-        options = {"precision": precision, "layout": layout}
+        options: dict[str, Any] = {"precision": precision, "layout": layout}
         steps = (workload.geometry.stride, workload.geometry.padding, workload.geometry.dilation)
         calls = [partial(torchconv.conv2d, x, w, None, *steps, **options) for x, w, *_ in sets]
         label = f"precision={precision}, layout={layout}"

@@ -49,6 +49,16 @@ def kernel_device(monkeypatch):
     pytest.importorskip("triton")
     if HAS_GPU:
         return torch.device("cuda", 0)
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        # Triton 3.6's interpreter calls int() on arrays of one element, which NumPy 2.4 forbids.
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return torch.device("cpu")
 

@@ -43,7 +43,6 @@ def convolve(
             config.thread.options,
             config.process_options,
             raw_torch_flags(),
-            kind,
             fingerprint(input),
             fingerprint(weight),
             fingerprint(bias),

@@ -27,14 +27,17 @@ library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _state: Any = torch._C
 
 
 def is_plain(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
     """Whether a call may bypass the dispatcher: no subclass, mode, tracer or transform watches."""
     return (
-        _PLAIN.issuperset((type(first), type(second), type(bias), type(residual)))
+        type(first) in _PLAIN
+        and type(second) in _PLAIN
+        and (bias is None or type(bias) in _PLAIN)
+        and (residual is None or type(residual) in _PLAIN)
         and not _state._len_torch_dispatch_stack()
         and not _state._is_torch_function_mode_enabled()
         and not _state._get_tracing_state()

@@ -123,7 +123,7 @@ def fingerprint(tensor: Tensor | None) -> Hashable:
         tensor.shape,
         tensor.stride(),
         tensor.dtype,
-        tensor.get_device(),
+        tensor.device,
         tensor.data_ptr() % ALIGNMENT,
         tensor.is_neg(),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, final
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class Activation(NamedTuple):
     slope: float = 0.0  # leaky_relu's
 
 
+@final
 @dataclass(frozen=True)
 class Operand:
     """Everything about a tensor but its values."""

@@ -132,7 +132,7 @@ def parameter_count(compiled: Any) -> int:
 
 @functools.cache
 def _load(specialisation: Specialisation, device_index: int) -> Any:
-    properties = torch.cuda.get_device_properties(device_index)
+    properties: Any = torch.cuda.get_device_properties(device_index)
     try:
         compiled = specialisation.compile(10 * properties.major + properties.minor)
     except Exception as error:

@@ -1,0 +1,45 @@
+import pytest
+
+from benchmarks import report, workloads
+
+
+def test_floors():
+    known = workloads.load()
+    assert len(known) == 30
+    assert round(known["full_window_7x7"].floor_us("forward")) == 578  # bound by TF32 arithmetic
+    assert round(known["resnet_stem"].floor_us("backward")) == 81  # bound by memory
+
+
+def make_rows(times):
+    shared = {"workload": "w", "kind": "dense", "floor_us": 1.0}
+    return [
+        shared | {"contender": contender, "layout": layout, "mode": mode, "us": us}
+        for (contender, layout), three in times.items()
+        for mode, us in zip(workloads.MODES, three, strict=True)
+    ]
+
+
+ROWS = make_rows(
+    {
+        ("default", "nchw"): (40, 20, 50),
+        ("cudnn.benchmark", "nhwc"): (10, 80, None),
+        ("torchconv", "nchw"): (20, 20, 25),
+        ("torchconv", "nhwc"): (5, 10, 10),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("mode", "layout", "ratio"),
+    [("forward", None, 2), ("forward", "nchw", 2), ("training", None, 4), ("bias_relu", None, 5)],
+)
+def test_speed_up_is_over_the_best_right_result(mode, layout, ratio):
+    assert report.speedup(ROWS, "w", mode, layout) == ratio
+
+
+def test_writes_a_table_and_a_chart(tmp_path):
+    results = {"machine": {"GPU": "none"}, "rows": ROWS, "precisions": {}, "host": {}}
+    assert "| w | 1 | 10 | 5 | 2.00 | 20 | 10 | 2.00 | 50 | 10 | 5.00 |" in report.markdown(results)
+    assert "| w | 1 | 50.0 | wrong | 25.0 | 10.0 |" in report.markdown(results)
+    report.chart(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
