@@ -50,7 +50,7 @@ def kernels_of(backend, problem, effort=Effort.QUICK, **options):
 
 
 def compile_all(specialisations):
-    from torchconv.kernels import launch
+    from torchconv.kernels import launch, miscompiles
 
     assert specialisations
     for specialisation in specialisations:
@@ -59,6 +59,7 @@ def compile_all(specialisations):
             passed = sum(kind != "constexpr" for _, kind in specialisation.signature)
             assert launch.parameter_count(compiled) == passed + launch.HIDDEN_PARAMETERS
             assert not compiled.metadata.global_scratch_size
+            assert not miscompiles.find(compiled)
 
 
 def in_fresh_process(function):

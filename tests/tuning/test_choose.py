@@ -36,8 +36,8 @@ class FakeBackend:
     def candidates(self, problem, policy, effort):
         return iter(self.offered)
 
-    def time_plan(self, plan, operands, calls=1, host=0.0):
-        plan.run(*operands)
+    def time_plan(self, plan, sets, host=0.0):
+        plan.run(*sets[0])
         name, seconds = self.seconds[plan.run]
         self.timed.add(name)
         return measure.Timing(seconds, 0.0)

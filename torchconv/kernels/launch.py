@@ -21,6 +21,7 @@ from triton.compiler import ASTSource
 
 from torchconv import extension, kernels
 from torchconv.errors import Refusal
+from torchconv.kernels import miscompiles
 from torchconv.problem import ALIGNMENT
 
 _POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
@@ -135,8 +136,11 @@ def _load(specialisation: Specialisation, device_index: int) -> Any:
     properties: Any = torch.cuda.get_device_properties(device_index)
     try:
         compiled = specialisation.compile(10 * properties.major + properties.minor)
+        faults = miscompiles.find(compiled)
     except Exception as error:
         raise Refusal(f"Triton {triton.__version__} did not compile it: {error}") from error
+    if faults:
+        raise Refusal(f"the assembler made faulty code for it: {faults}")
     metadata = compiled.metadata
     passed = sum(kind != "constexpr" for _, kind in specialisation.signature) + HIDDEN_PARAMETERS
     if parameter_count(compiled) > passed or metadata.global_scratch_size:

@@ -18,6 +18,8 @@ from torchconv.tuning.survey import Choice, Survey
 
 _logger = logging.getLogger("torchconv")
 _choices: Memo[Choice] = Memo()
+# A captured graph launches a plan's kernels for as long as it lives, so these are kept too.
+_stand_ins: Memo[Choice] = Memo()
 
 
 def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tuple[Choice, bool]:
@@ -30,7 +32,8 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     if choice is not None:
         return choice, True
     if problem.on_gpu and torch.cuda.is_current_stream_capturing():
-        return _search(problem, policy, None), False
+        choice = _stand_ins.get((problem, policy)) or _search(problem, policy, None)
+        return _stand_ins.put((problem, policy), choice), False
     choice = _search(problem, policy, operands)
     _logger.debug("chose %s in %s for %s", choice.name, choice.layout, problem)
     return _choices.put((problem, policy), choice), True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import math
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchconv.backends.protocol import Plan
+from torchconv.problem import Operand
 from torchconv.tuning.survey import Choice, Survey
 
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
@@ -25,6 +27,7 @@ _timing = threading.RLock()
 # A quick search tries no further plans after this many seconds of running them.
 _QUICK_SECONDS = 2.0
 _FINALISTS, _FINAL_ROUNDS = 6, 3
+_MOST_COPIES = 32
 # Host time is hidden while the GPU is busy and is all that counts while it is not.
 _HOST_WEIGHT = 0.05
 # How long the GPU spins, per second of host time to be hidden. Enough for a 2 GHz clock.
@@ -54,10 +57,11 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
         finalists = dict.fromkeys(close[:_FINALISTS], math.inf)
         if len(finalists) == 1 or best > 0.05:
             return ranked
-        calls = min(math.ceil(300e-6 / best), 10)
+        sets = _rotation(operands)
+        sets *= math.ceil(min(300e-6 / best, 10) / len(sets))
         for _, choice in itertools.product(range(_FINAL_ROUNDS), finalists):
             with survey.trying(choice):
-                timing = time_plan(choice.plan, operands, calls, timings[choice].host)
+                timing = time_plan(choice.plan, sets, timings[choice].host)
                 finalists[choice] = min(finalists[choice], timing.cost)
         return sorted(finalists, key=finalists.__getitem__) + ranked[len(finalists) :]
 
@@ -72,9 +76,9 @@ def _first_round(
     for choice in choices:
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
-            timing = time_plan(choice.plan, operands)
+            timing = time_plan(choice.plan, [operands])
             if timing.device - timing.host < 2 * best + 200e-6 or not operands[0].is_cuda:
-                timing = time_plan(choice.plan, operands, host=min(timing.host, 300e-6))
+                timing = time_plan(choice.plan, [operands], min(timing.host, 300e-6))
             _logger.debug("%s in %s: %s", choice.name, choice.layout, timing)
             timings[choice], best = timing, min(best, timing.device)
         if timings and time.perf_counter() > deadline:
@@ -82,18 +86,33 @@ def _first_round(
     return timings
 
 
-def time_plan(plan: Plan, operands: Operands, calls: int = 1, host: float = 0.0) -> Timing:
-    """`host` is the expected host time of a call, which is kept out of a GPU's time."""
+def _rotation(operands: Operands) -> list[Operands]:
+    """Copies of small operands to take turns on. In a model, a layer's weight is not in L2."""
+    first, second, bias, residual = operands
+    sets = [operands]
+    if first.is_cuda and all(Operand.of(tensor).layouts for tensor in (first, second)):
+        cache = torch.cuda.get_device_properties(first.device).L2_cache_size
+        copies = 2 * cache // (first.nbytes + second.nbytes)
+        # Where that many would not fill the cache, launching takes longer than reading anyway.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(copies if copies <= _MOST_COPIES else 0):
+                sets.append((first.clone(), second.clone(), bias, residual))
+    return sets
+
+
+def time_plan(plan: Plan, sets: Sequence[Operands], host: float = 0.0) -> Timing:
+    """Runs once on each set. `host` is a call's expected host time, to be kept out of a GPU's."""
+    calls, device = len(sets), sets[0][0].device
 
     def run() -> float:
         start = time.perf_counter()
-        for _ in range(calls):
+        for operands in sets:
             plan.run(*operands)
         return (time.perf_counter() - start) / calls
 
-    if not operands[0].is_cuda:
+    if device.type != "cuda":
         return Timing(run(), 0.0)
-    with torch.cuda.device(operands[0].device):
+    with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The GPU spins until every call is queued, and then runs them back to back.
         torch.cuda._sleep(int((calls * host + 30e-6) * _SPIN_CYCLES_PER_SECOND))
