@@ -1,77 +1,150 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torchconv
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
-from tests.reference import Case
-from torchconv.backends import thin
-from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
+from tests.reference import Case, in_layout
+from torchconv.backends import BACKENDS, thin
+from torchconv.errors import Refusal
+from torchconv.problem import DIRECTIONS, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 CASES = {
-    "stem": Case((2, 3, 9, 31), (64, 3, 7, 7), stride=2, padding=3),
-    "volume": Case((2, 1, 4, 5, 8), (24, 1, 3, 2, 3), stride=(2, 1, 1), padding=(1, 0, 1)),
-    "waveform": Case((2, 1, 704), (64, 1, 10), stride=5),
-    "to_rgb": Case((1, 32, 3, 72), (3, 32, 3, 3), padding=1),
-    "dilated": Case((2, 19, 7, 9), (2, 19, 2, 3), padding=(1, 2), dilation=(2, 3)),
+    "stem": (Case((2, 3, 7, 19), (10, 3, 7, 7), stride=2, padding=3), "nhwc"),
+    "volume": (Case((2, 1, 4, 3, 8), (24, 1, 3, 2, 3), (2, 1, 1), (1, 0, 1)), "nchw"),
+    "waveform": (Case((2, 1, 353), (72, 1, 10), stride=5), "nhwc"),
+    "to_rgb": (Case((1, 32, 3, 136), (3, 32, 3, 3), padding=1), "nchw"),
+    "dilated": (Case((2, 19, 7, 9), (2, 19, 2, 3), padding=(1, 2), dilation=(2, 3)), "nhwc"),
 }
+# Too slow for the interpreter.
+LARGER_CASES = {
+    "stem": (Case((9, 3, 150, 208), (64, 3, 7, 7), stride=2, padding=3), "nchw"),
+    "video": (Case((2, 3, 9, 61, 150), (32, 3, 3, 3, 3), (1, 2, 2), 1), "nhwc"),
+    "nine_outputs": (Case((50, 80, 19, 19), (9, 80, 3, 3), padding=1), "nhwc"),
+}
+EPILOGUE = ("bias", "residual", "relu")
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    if thin not in torchconv.backends.BACKENDS:
-        torchconv.backends.BACKENDS.append(thin)
-        yield
-        torchconv.backends.BACKENDS.remove(thin)
-    else:
-        yield
+def registered():
+    absent = thin not in BACKENDS
+    if absent:
+        BACKENDS.append(thin)
+    yield
+    if absent:
+        BACKENDS.remove(thin)
 
 
-@pytest.fixture(autouse=True)
-def scalar_loops(monkeypatch):
-    """Triton's interpreter calls int() on arrays of one element, which NumPy 2.4 forbids."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    patch = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
-
-
-@pytest.fixture(autouse=True)
-def few_when_interpreted(monkeypatch):
-    """The interpreter is slow, and tilings that gather alike share all their code."""
-    candidates = thin.candidates
-
-    def one_of_each(*arguments):
-        return {c.name.partition("_")[2][:1]: c for c in candidates(*arguments)}.values()
-
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(thin, "candidates", one_of_each)
-
-
-def check(device, case, direction, arithmetic, layout, epilogue=(), **options):
+def check(device, case, layout, direction, arithmetic="float16"):
+    """The names of the candidates that ran. All of them were right."""
     tensors = case.tensors(device, ARITHMETICS[arithmetic].dtype, layout)
-    return conformance.check(
-        thin, case, direction, arithmetic, tensors, epilogue, layout=layout, **options
-    )
+    epilogue = EPILOGUE if direction == "forward" else ()
+    ran = conformance.check(thin, case, direction, arithmetic, tensors, epilogue, layout=layout)
+    return {name.removeprefix("thin:") for name in ran}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", CASES)
-def test_every_candidate_is_right(kernel_device, case, direction, layout):
-    epilogue = ("bias", "residual", "relu") if direction == "forward" else ()
-    assert check(kernel_device, CASES[case], direction, "float16", layout, epilogue)
+def test_every_candidate_is_right(kernel_device, case, direction):
+    assert check(kernel_device, *CASES[case], direction) & {"padded", "strips"}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("arithmetic", "layout"), [("tf32", "nchw"), ("bfloat16", "nhwc")])
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_other_precisions(kernel_device, direction, arithmetic, layout):
-    assert check(kernel_device, CASES["to_rgb"], direction, arithmetic, layout)
+@pytest.mark.parametrize("case", LARGER_CASES)
+def test_blocks_that_take_many_tiles(kernel_device, case, direction):
+    assert check(kernel_device, *LARGER_CASES[case], direction) & {"padded", "strips"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("case", "arithmetic"), [("stem", "tf32"), ("to_rgb", "bfloat16")])
+def test_other_precisions(kernel_device, case, arithmetic, direction):
+    assert check(kernel_device, *CASES[case], direction, arithmetic) & {"padded", "strips"}
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_weight"])
+def test_channels_that_start_between_vectors(kernel_device, direction):
+    case = Case((2, 1, 260), (128, 1, 3))
+    assert "aligned" in check(kernel_device, case, "nchw", direction)
+
+
+def test_transposed_with_an_epilogue(kernel_device):
+    case = Case((1, 16, 3, 70), (16, 3, 4, 4), stride=2, padding=1, output_padding=(1, 0))
+    assert "strips" in check(kernel_device, case, "nhwc", "forward")
+
+
+@pytest.mark.parametrize("direction", ["grad_input", "grad_weight"])
+def test_few_outputs_with_more_padding_than_filter(kernel_device, direction):
+    case = Case((1, 9, 4, 5), (1, 9, 2, 3), padding=(3, 1))
+    assert check(kernel_device, case, "nchw", direction) >= {"direct", "padded"}
+
+
+def test_nan_stays_within_the_filters_reach(kernel_device):
+    input, weight, *_ = CASES["to_rgb"][0].tensors(kernel_device, torch.float16)
+    input = in_layout(input.repeat(1, 1, 3, 1)[..., :8], "nchw")
+    input[0, 5, 2, 4] = float("nan")
+    result = torchconv.conv2d(input, weight, padding=1, algorithm="thin:strips")
+    expected = F.conv2d(input.double().cpu(), weight.double().cpu(), padding=1)
+    assert torch.equal(result.isnan().cpu(), expected.isnan())
+
+
+@pytest.mark.gpu
+def test_the_weight_gradient_repeats_bit_for_bit(kernel_device):
+    case, layout = LARGER_CASES["stem"]
+    tensors = case.tensors(kernel_device, torch.float16, layout)
+    options = {"algorithm": {"grad_weight": "thin:padded"}, "deterministic": True}
+    first, *others = (case.run(torchconv, "grad_weight", tensors, **options) for _ in range(5))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def problem(input, weight, direction="forward", stride=1, dtype=torch.float16, layout="nchw"):
+    rank, groups = len(input) - 2, input[1] // weight[1]
+    geometry = Geometry(input, weight, (stride,) * rank, (1,) * rank, (1,) * rank, groups)
+    return offline.problem_on_gpu(geometry, direction, dtype, layout)
+
+
+@pytest.mark.parametrize(
+    ("refused", "options", "reason"),
+    [
+        (problem((1, 32, 8, 8), (32, 32, 3, 3)), {}, "few inputs or few outputs"),
+        (problem((1, 6, 8, 8), (32, 3, 3, 3)), {}, "one group"),
+        (problem((1, 32, 8, 8), (3, 32, 3, 3), stride=2), {}, "stride"),
+        (problem((1, 1, 99, 99), (1, 1, 51, 51)), {}, "registers"),
+        (problem((512, 3, 256, 256), (64, 3, 3, 3)), {}, "32 bits"),
+        (problem((1, 3, 8, 8), (32, 3, 3, 3)), {"tensor_cores": False}, "tensor cores"),
+    ],
+)
+def test_refusals(refused, options, reason):
+    with pytest.raises(Refusal, match=reason):
+        offline.kernels_of(thin, refused, **options)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_batch_and_size_do_not_recompile(direction):
+    small, large = (
+        offline.kernels_of(thin, problem(input, (64, 3, 3, 3), direction))
+        for input in [(1, 3, 16, 24), (37, 3, 200, 640)]
+    )
+    assert small
+    assert set(small) == set(large)
+
+
+def compile_thin():
+    problems = [
+        problem((8, 3, 64, 64), (64, 3, 3, 3), direction, dtype=dtype, layout=layout)
+        for direction, dtype, layout in [
+            ("forward", torch.bfloat16, "nchw"),
+            ("grad_input", torch.float32, "nhwc"),
+            ("grad_weight", torch.float16, "nhwc"),
+        ]
+    ]
+    offline.compile_all([kernel for each in problems for kernel in offline.kernels_of(thin, each)])
+
+
+def test_compiles_for_ampere_and_hopper():
+    offline.in_fresh_process(compile_thin)

@@ -1,15 +1,16 @@
 """Ungrouped convolutions with few input channels or few output channels.
 
 cuDNN pads the few channels to a tensor core's tile for every tap, and mostly multiplies zeros.
-These kernels put the taps and the channels along one side of the product instead.
+These kernels put the taps and the channels together along one side of the product instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+
+import torch
 
 from torchconv import kernels
 from torchconv.backends import rules, staging
@@ -18,85 +19,82 @@ from torchconv.errors import Refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
-if TYPE_CHECKING:
-    from torchconv.kernels.thin.layer import Layer
-
 NAME = "thin"
 
-_MOST_CHANNELS = 8
 # Where the input, the weight and the output are among a pass's first, second and result.
-_ROLES = {"forward": (0, 1, 2), "grad_input": (2, 1, 0), "grad_weight": (1, 2, 0)}
+_PLACES = {"forward": (0, 1, 2), "grad_input": (2, 1, 0), "grad_weight": (1, 2, 0)}
+
+Prepare = Callable[[], tuple[staging.Routine, int]]
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     geometry = problem.geometry
     outputs, inputs = geometry.weight[:2]
-    if geometry.groups > 1 or min(inputs, outputs) > _MOST_CHANNELS:
-        raise Refusal(f"it is for one group with at most {_MOST_CHANNELS} inputs or outputs")
+    few = 16 if max(inputs, outputs) >= 64 else 8
+    if geometry.groups > 1 or min(inputs, outputs) > few:
+        raise Refusal("it is for one group with few inputs or few outputs")
     mirrored = outputs < inputs and max(geometry.stride) == 1
-    if inputs > _MOST_CHANNELS and not mirrored:
+    if inputs > few and not mirrored:
         raise Refusal("it takes a stride only where the inputs are few")
     rules.require_arithmetic(problem, policy, tensor_cores=True)
     rules.require_32_bit_indexes(problem)
     kernels.require(problem.device)
-    from torchconv.kernels.thin import contract, correlate, expand, tilings
-    from torchconv.kernels.thin.layer import Layer
 
-    # The wide tensor's layout decides, since it has the most bytes.
+    # Copying the wide tensor to the other layout would take longer than the convolution.
     layout = policy.layouts(problem)[0]
-    inner = _inner_problem(problem, policy, layout, mirrored)
-    layer = Layer.of(
-        inner, *_by_role(inner, mirrored), mirrored=mirrored, tf32=policy.precision == "tf32"
-    )
-    kernel: Any
-    if problem.direction == "grad_weight":
-        kernel, found = correlate, tilings.for_correlate(layer)
-    elif (problem.direction == "forward") != mirrored:
-        kernel, found = expand, tilings.for_expand(layer)
-    else:
-        kernel, found = contract, tilings.for_contract(layer)
-    for rank, (name, tiling) in enumerate(found.items()):
-        build = partial(
-            _build, problem, inner, layer, mirrored, partial(kernel.prepare, tiling=tiling)
-        )
-        yield Candidate(
-            f"{NAME}:{name}", layout, Effort.QUICK if rank < 2 else Effort.EXHAUSTIVE, build
-        )
+    places = _PLACES[problem.direction][:: -1 if mirrored else 1]
+    inner = _inner_problem(problem, policy, layout, wide=places[2])
+    for name, prepare in _routines(inner, places, mirrored, policy.precision == "tf32").items():
+        build = partial(_build, problem, inner, prepare)
+        yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
 
 
-def _by_role(problem: Problem, mirrored: bool) -> tuple[Operand, Operand, Operand]:
-    """The thin tensor, the weight and the wide tensor."""
-    operands = (problem.first, problem.second, problem.result)
-    input, weight, output = (operands[index] for index in _ROLES[problem.direction])
-    return (output, weight, input) if mirrored else (input, weight, output)
-
-
-def _inner_problem(problem: Problem, policy: Policy, layout: Layout, mirrored: bool) -> Problem:
+def _inner_problem(problem: Problem, policy: Policy, layout: Layout, wide: int) -> Problem:
     """Only the wide tensor has to be in `layout`. The kernels take the others in either."""
-    inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
-    wide = _ROLES[problem.direction][0 if mirrored else 2]
 
-    def packed(index: int, operand: Operand, dtype: Any) -> Operand:
-        kept = layout if index == wide or not operand.layouts else operand.layouts[0]
+    def packed(place: int, operand: Operand, dtype: torch.dtype) -> Operand:
+        kept = layout if place == wide or not operand.layouts else operand.layouts[0]
         return Operand.packed(operand.shape, kept, dtype)
 
-    result = packed(2, problem.result, problem.result.dtype)
+    def unrounded(operand: Operand) -> torch.dtype:
+        return operand.dtype if operand.dtype in kernels.DTYPES else torch.float32
+
+    result = packed(2, problem.result, unrounded(problem.result))
+    bias, residual = problem.bias, problem.residual
     return replace(
-        inner,
+        problem,
         first=packed(0, problem.first, policy.dtype),
         second=packed(1, problem.second, policy.dtype),
         result=result,
-        bias=problem.bias and Operand.packed(problem.bias.shape, layout, problem.bias.dtype),
-        residual=problem.residual and replace(result, dtype=problem.residual.dtype),
+        bias=bias and Operand.packed(bias.shape, layout, unrounded(bias)),
+        residual=residual and replace(result, dtype=unrounded(residual)),
     )
 
 
-def _build(problem: Problem, inner: Problem, layer: Layer, mirrored: bool, prepare: Any) -> Plan:
-    run, workspace_bytes = prepare(layer, inner)
-    routine: staging.Routine = run
+def _routines(
+    problem: Problem, places: tuple[int, ...], mirrored: bool, tf32: bool
+) -> dict[str, Prepare]:
+    """`places` says where the thin tensor, the weight and the wide tensor are."""
+    from torchconv.kernels.thin import contract, correlate, expand, tilings
+    from torchconv.kernels.thin.layer import Layer
+
+    thin, weight, wide = ((problem.first, problem.second, problem.result)[at] for at in places)
+    layer = Layer.of(problem, thin, weight, wide, mirrored=mirrored, tf32=tf32)
     if problem.direction == "grad_weight":
+        return {
+            name: partial(correlate.prepare, layer, problem, tiling, thin_first=mirrored)
+            for name, tiling in tilings.for_correlate(layer).items()
+        }
+    if wide is problem.result:
+        return {
+            name: partial(expand.prepare, layer, problem, tiling)
+            for name, tiling in tilings.for_expand(layer).items()
+        }
+    return {
+        name: partial(contract.prepare, layer, problem, tiling)
+        for name, tiling in tilings.for_contract(layer).items()
+    }
 
-        def routine(grad_output, input, bias, residual, result):
-            run(*((grad_output, input) if mirrored else (input, grad_output)), result)
 
-    return staging.plan(problem, inner, routine, workspace_bytes)
+def _build(problem: Problem, inner: Problem, prepare: Prepare) -> Plan:
+    return staging.plan(problem, inner, *prepare())

@@ -40,14 +40,20 @@ class Strip:
 
 
 @triton.jit
-def _advance(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Takes the first entry off the last axis, and moves the others up, with zeros behind them."""
+def _keep(sums: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
+    """Zeroes the spare slots, where an infinite input times a zero weight has left NaN."""
+    return tl.where(tl.arange(0, sums.shape[2]) < KEPT, sums, 0.0)
+
+
+@triton.jit
+def _advance(sums: tl.tensor, KEPT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Takes the first entry off the last axis, and moves up the next KEPT, with zeros behind."""
     if sums.shape[2] == 1:
         first, rest = sums.reshape(sums.shape[0], sums.shape[1]), tl.zeros_like(sums)
     else:
         even, odd = sums.reshape(sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2).split()
-        first, even = _advance(even)
-        rest = tl.join(odd, even).reshape(sums.shape)
+        first, even = _advance(even, KEPT // 2)
+        rest = tl.join(_keep(odd, (KEPT + 1) // 2), even).reshape(sums.shape)
     return first, rest
 
 
@@ -116,6 +122,7 @@ def _contract(
     band, sample = block % bands, block // bands
 
     weights = _weights(weight, (z + pad_z) % F.stride[0], F, S)
+    KEPT: tl.constexpr = S.open_rows - 1
     SLOTS: tl.constexpr = S.slots
     PRODUCTS: tl.constexpr = S.products
     sums = tl.zeros((BLOCK, SLOTS * PRODUCTS), tl.float32)
@@ -155,7 +162,7 @@ def _contract(
                 mask = inside & (column < wide_x) & (chunk * S.chunk + channel < F.wide)
                 tile = rounded(tl.load(pointer, mask, 0.0), F.tf32)
                 sums = tl.dot(tile, weights[plane * S.chunks + chunk], sums)
-        complete, sums = _advance(sums.reshape(BLOCK, SLOTS, PRODUCTS).permute(0, 2, 1))
+        complete, sums = _advance(sums.reshape(BLOCK, SLOTS, PRODUCTS).permute(0, 2, 1), KEPT)
         sums = sums.permute(0, 2, 1).reshape(BLOCK, SLOTS * PRODUCTS)
 
         terms = tl.gather(complete.T.ravel(), lookup, 0).reshape(counts.shape)
@@ -196,6 +203,18 @@ def describe(layer: Layer) -> Strip:
     )
 
 
+def _band(rows: int, open_rows: int, strips: int, resident: int) -> int:
+    """How many rows a block should finish, so that the last wave of blocks ends soonest."""
+
+    def duration(band: int) -> int:
+        waves = triton.cdiv(strips * triton.cdiv(rows, band), resident)
+        # A block starts above its band, and loading its weights takes as long as a few rows.
+        return waves * (band + open_rows + 4)
+
+    counts = (max(waves * resident // strips, 1) for waves in range(1, 5))
+    return min((triton.cdiv(rows, count) for count in counts), key=duration)
+
+
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A function of (wide, weight, bias, residual, thin), and the bytes that it allocates."""
     filter, strip = layer.filter, describe(layer)
@@ -230,7 +249,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
 
     first, end = reached(1)
     resident = kernels.multiprocessors(layer.device) * tiling.blocks
-    band = triton.cdiv(end - first, max(resident // (batch * size[0] * strips), 1))
+    band = _band(end - first, strip.open_rows, batch * size[0] * strips, resident)
     bands = triton.cdiv(end - first, band)
 
     step_names = named("step", "nczy", steps)

@@ -1,11 +1,12 @@
 """The weight gradient: the wide tensor, transposed, times the thin tensor's windows.
 
-The sum over positions is split among blocks. Each keeps the whole gradient of its channels in
-registers and writes it once, in float32. A second kernel adds those in a fixed order, so the result
-repeats bit for bit. Reading the wide tensor bounds it.
+The sum over positions is split among blocks. Each keeps the gradient of some channels and window
+elements in registers, and writes it once, in float32. A second kernel adds those in a fixed order,
+so the result repeats bit for bit. Reading the wide tensor bounds it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchconv import kernels
+from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.arithmetic import rounded
@@ -29,6 +32,9 @@ def _correlate(
     partial: tl.tensor,
     positions: tl.tensor,
     total: tl.tensor,
+    pitch: tl.tensor,
+    span: tl.tensor,
+    step: tl.tensor,
     tiles: tl.tensor,
     tiles_magic: tl.tensor,
     tiles_shift: tl.tensor,
@@ -63,16 +69,17 @@ def _correlate(
     BLOCK: tl.constexpr = T.positions
     CHANNELS: tl.constexpr = T.channels
     per_sample = (tiles, tiles_magic, tiles_shift)
-    kind, channel, start, step = share(F, T)
+    COLUMNS: tl.constexpr = W.chunks[0][1]
+    SLICES: tl.constexpr = W.columns // COLUMNS
+    kind, channel, rank = share(tl.program_id(0) // SLICES, F, T)
     channel = channel[:, None]
+    start, left = rank * pitch, tl.program_id(0) % SLICES * COLUMNS
 
-    sums = ()
-    for chunk in tl.static_range(len(W.chunks)):
-        sums += (tl.zeros((CHANNELS, tl.constexpr(W.chunks[chunk][1])), tl.float32),)
+    sums = tl.zeros((CHANNELS, COLUMNS), tl.float32)
     sample, first = find(start, per_sample, positions, kind, T)
-    loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
+    loaded = gather(thin, sample, first, left, positions, geometry, BLOCK, F, W)
 
-    for index in range(start, total, step):
+    for index in range(start, tl.minimum(start + span, total), step):
         sample, first = find(index, per_sample, positions, kind, T)
         along = tl.arange(0, BLOCK)[None, :]
         pointer = wide + offsets(sample, channel, first, along, positions, F, T)
@@ -85,25 +92,14 @@ def _correlate(
             values = tl.where((first + along >= 0) & (first + along < positions), values, 0.0)
         values = rounded(values, F.tf32)
 
-        current = loaded
+        windows = rounded(as_matrix(loaded[0], thin.dtype.element_ty, BLOCK, W), F.tf32)
         following = tl.minimum(index + step, total - 1)
         sample, first = find(following, per_sample, positions, kind, T)
-        loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
-        added = ()
-        for chunk in tl.static_range(len(W.chunks)):
-            added += (
-                tl.dot(
-                    values,
-                    rounded(as_matrix(current[chunk], thin.dtype.element_ty, BLOCK, W), F.tf32),
-                    sums[chunk],
-                ),
-            )
-        sums = added
+        loaded = gather(thin, sample, first, left, positions, geometry, BLOCK, F, W)
+        sums = tl.dot(values, windows, sums)
 
-    partial += (start * F.wide + channel) * W.columns
-    for chunk in tl.static_range(len(W.chunks)):
-        column = W.chunks[chunk][0] + tl.arange(0, W.chunks[chunk][1])
-        tl.store(partial + column, sums[chunk], channel < F.wide)
+    partial += (rank * F.wide + channel) * W.columns + left + tl.arange(0, COLUMNS)
+    tl.store(partial, sums, channel < F.wide)
 
 
 @triton.jit
@@ -128,20 +124,30 @@ def _add(
 class Tiling(NamedTuple):
     padded: bool
     tile: walk.Tile
+    columns: int
     blocks: int  # for each multiprocessor
     stages: int
 
 
-def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
-    """A function of (thin, wide, grad_weight), and the bytes that it allocates."""
-    source = window.source(layer, tiling.padded)
-    route = walk.plan(layer, tiling.tile, tiling.blocks)
+def prepare(
+    layer: Layer, problem: Problem, tiling: Tiling, thin_first: bool
+) -> tuple[Callable[..., None], int]:
+    """A routine, and the bytes that it allocates. `thin_first` gives its operands' order."""
+    # One product in the loop, as ptxas 12.8 miscompiles several that differ in width.
+    shape = window.describe(layer, tiling.padded)
+    slices = triton.cdiv(shape.columns, tiling.columns)
+    shape = replace(shape, columns=slices * tiling.columns, chunks=((0, tiling.columns),))
+    source = window.source(layer, shape)
+    blocks = kernels.multiprocessors(layer.device) * tiling.blocks
+    route = walk.plan(layer, tiling.tile, blocks // slices)
     numel, device = layer.filter.wide * source.window.columns, layer.device
     partial = Operand.packed((route.walkers, numel), "nchw", torch.float32)
+    if partial.numel >= 2**31:
+        raise Refusal("its indexes have 32 bits")
     correlate = launch.prepare(
         _correlate,
         device,
-        [route.blocks],
+        [route.blocks * slices],
         {"thin": layer.dtype, "wide": layer.dtype, "partial": partial.dtype},
         {**route.scalars, **source.scalars},
         {
@@ -163,7 +169,8 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     )
     fetch = source.fetch
 
-    def routine(thin: Tensor, wide: Tensor, result: Tensor) -> None:
+    def routine(first: Tensor, second: Tensor, bias: None, residual: None, result: Tensor) -> None:
+        thin, wide = (first, second) if thin_first else (second, first)
         sums = partial.empty(device)
         correlate(fetch(thin), wide, sums)
         add(sums, result)

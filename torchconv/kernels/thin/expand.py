@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
 from torchconv.kernels.thin import walk, window
@@ -46,6 +47,9 @@ def _expand(
     wide: tl.tensor,
     positions: tl.tensor,
     total: tl.tensor,
+    pitch: tl.tensor,
+    span: tl.tensor,
+    step: tl.tensor,
     tiles: tl.tensor,
     tiles_magic: tl.tensor,
     tiles_shift: tl.tensor,
@@ -82,10 +86,11 @@ def _expand(
     BLOCK: tl.constexpr = T.positions
     CHANNELS: tl.constexpr = T.channels
     per_sample = (tiles, tiles_magic, tiles_shift)
-    kind, channel, start, step = share(F, T)
+    kind, channel, rank = share(tl.program_id(0), F, T)
+    start = rank * pitch
 
     sample, first = find(start, per_sample, positions, kind, T)
-    loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
+    loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
     weights = ()
     for chunk in tl.static_range(len(W.chunks)):
         column = W.chunks[chunk][0] + tl.arange(0, W.chunks[chunk][1])
@@ -96,7 +101,7 @@ def _expand(
     if bias is not None:
         shift = tl.load(bias + channel, channel < F.wide).to(tl.float32)
 
-    for index in range(start, total, step):
+    for index in range(start, tl.minimum(start + span, total), step):
         result = tl.zeros((BLOCK, CHANNELS), tl.float32)
         for chunk in tl.static_range(len(W.chunks)):
             result = tl.dot(
@@ -110,7 +115,7 @@ def _expand(
 
         following = tl.minimum(index + step, total - 1)
         sample, first = find(following, per_sample, positions, kind, T)
-        loaded = gather(thin, sample, first, positions, geometry, BLOCK, F, W)
+        loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
 
         if bias is not None:
             result += shift
@@ -129,12 +134,14 @@ class Tiling(NamedTuple):
     padded: bool
     tile: walk.Tile
     blocks: int  # for each multiprocessor
+    consecutive: bool
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A function of (thin, weight, bias, residual, wide), and the bytes that it allocates."""
-    source = window.source(layer, tiling.padded)
-    route = walk.plan(layer, tiling.tile, tiling.blocks)
+    source = window.source(layer, window.describe(layer, tiling.padded))
+    blocks = kernels.multiprocessors(layer.device) * tiling.blocks
+    route = walk.plan(layer, tiling.tile, blocks, tiling.consecutive)
     dtype = layer.dtype
     run = launch.prepare(
         _expand,

@@ -1,100 +1,115 @@
-"""Which tilings of each kernel are worth timing for a layer, by name, the likeliest first."""
+"""Which tilings of each kernel are worth timing for a layer, by name, the likeliest first.
+
+Blocks stay resident, so a grid does best when it just fills the multiprocessors. The estimates of
+registers and shared memory here serve only that, and a poor one costs only time.
+"""
 
 import triton
 
 from torchconv.errors import Refusal
 from torchconv.kernels.thin import contract, correlate, expand, walk, window
 from torchconv.kernels.thin.layer import Layer
+from torchconv.kernels.thin.walk import Tile
 
-
-def _channels(layer: Layer, most: int) -> int:
-    return min(max(triton.next_power_of_2(layer.filter.wide), 16), most)
-
-
-def _name(kernel, tiling):
-    return (
-        kernel
-        + "_"
-        + "_".join(
-            "x".join(map(str, vars(v).values())) if isinstance(v, walk.Tile) else str(int(v))
-            for v in tiling
-        )
-    )
-
-
-def _window_bytes(layer: Layer, padded: bool) -> int:
-    return window.describe(layer, padded).columns * layer.dtype.itemsize
+_REGISTERS, _SHARED_BYTES = 65536, 227 * 1024  # of one multiprocessor
+# Up to this many single loads for each window cost less than a pass that pads the thin tensor.
+_FEW_LOADS = 32
 
 
 def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
-    if _window_bytes(layer, True) > 1280:
+    def tiling(padded: bool, tile: Tile, consecutive: bool = False) -> expand.Tiling:
+        registers = 40 + tile.positions * tile.channels // 128 + _held(layer, padded, tile)
+        return expand.Tiling(padded, tile, _resident(registers, 0), consecutive)
+
+    if _held(layer, True, Tile(64, 64)) > 200:
         raise Refusal("a window does not fit in registers")
-    T, c = (lambda p, n, c, b, k=1: expand.Tiling(p, walk.Tile(n, c, k), b)), _channels(layer, 64)
-    found = [
-        T(True, 64, c, 4),
-        T(True, 128, c, 4 if _window_bytes(layer, True) < 256 else 2),
-        T(True, 64, c, 3),
-        T(True, 64, c, 12),
-    ]
-    if _window_bytes(layer, False) <= 200:
-        found += [T(False, 64, c, 4), T(False, 64, c, 12)]
-    if _window_bytes(layer, False) <= 64:
-        found += [
-            T(False, 128, c, 4),
-            T(False, 128, c, 24),
-            T(False, 256, 32, 12)
-            if c <= 32 or not layer.filter.channels_last
-            else T(False, 64, _channels(layer, 128), 12),
-        ]
-    k = walk.classes(layer)
-    if k > 1 and layer.filter.wide % (8 * k) == 0 and _window_bytes(layer, False) <= 200:
-        c = min(max(triton.next_power_of_2(layer.filter.wide // k), 16), 64)
-        found += [T(False, 128, c, 3, k), T(False, 128, c, 12, k), T(False, 64, c, 4, k)]
-    return {_name("expand", t): t for t in found}
+    channels = _power_of_2(layer.filter.wide, 16, 64)
+    elements = layer.filter.thin * layer.filter.taps
+    # A short tile of few channels doesn't repay the work of finding it.
+    tile = Tile(128 if channels <= 32 and elements <= _FEW_LOADS else 64, channels)
+    padded, direct = tiling(True, tile), tiling(False, Tile(64, channels))
+    if elements > _FEW_LOADS:
+        found = {"padded": padded, "padded_runs": padded._replace(consecutive=True)}
+        return found | ({"direct": direct} if elements <= 3 * _FEW_LOADS else {})
+    found = {"direct": direct, "padded": padded, "direct_runs": direct._replace(consecutive=True)}
+    if classes := _classes(layer, 16):
+        tile = Tile(128, _power_of_2(layer.filter.wide // classes, 16, 64), classes)
+        # The tiles at a sample's ends are slow, and many blocks even that out.
+        found = {
+            "aligned": expand.Tiling(False, tile, 12, False),
+            "aligned_runs": expand.Tiling(False, tile, 12, True),
+            "direct": expand.Tiling(False, Tile(128, channels), 24, False),
+        }
+    return found
 
 
 def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
-    if _window_bytes(layer, True) > 640:
-        raise Refusal("a window does not fit in registers")
-    T, c = (lambda p, n, c, b, s, k=1: correlate.Tiling(p, walk.Tile(n, c, k), b, s)), 64
-    found = [T(True, 64, c, 2, 3), T(True, 64, c, 3, 3), T(True, 64, c, 4, 3)]
-    if _window_bytes(layer, True) <= 256:
-        found += [T(True, 128, c, 2, 3), T(True, 128, c, 4, 3)]
-    if _window_bytes(layer, False) <= 200:
-        found += [T(False, 64, c, 4, 4)]
-    if _window_bytes(layer, False) <= 64:
-        found += [
-            T(False, 128, c, 3, 3),
-            T(False, 128, c, 4, 3),
-            T(False, 64, _channels(layer, 128), 4, 3),
-            T(False, 128, _channels(layer, 128), 3, 3),
-        ]
-    k = walk.classes(layer)
-    if k > 1 and layer.filter.wide % (8 * k) == 0 and _window_bytes(layer, False) <= 200:
-        found += [T(False, 128, c, 3, 3, k), T(False, 128, c, 4, 3, k)]
-    return {_name("correlate", t): t for t in found}
+    def tiling(padded: bool, positions: int, most: int, classes: int = 1) -> correlate.Tiling:
+        whole = window.describe(layer, padded)
+        # Hopper's tensor cores take no fewer than 64 rows.
+        tile, columns = Tile(positions, 64, classes), _power_of_2(whole.columns, 16, most)
+        held = _held(layer, padded, tile) * columns // whole.columns
+        stages = 4 if positions == 64 and columns <= 32 else 3
+        shared = positions * (stages * tile.channels + columns) * layer.dtype.itemsize
+        resident = min(_resident(40 + columns // 2 + held, shared), 4)
+        return correlate.Tiling(padded, tile, columns, resident, stages)
+
+    elements, most = layer.filter.thin * layer.filter.taps, 256 // layer.dtype.itemsize
+    if elements > 1024:
+        raise Refusal("its windows are too large")
+    if elements > _FEW_LOADS:
+        found = {"padded": tiling(True, 64, most)}
+        if window.describe(layer, True).columns > most:
+            found["padded_broad"] = tiling(True, 64, 2 * most)
+        else:
+            found["padded_long"] = tiling(True, 128, most)
+        return found
+    found = {"direct": tiling(False, 64, most), "padded": tiling(True, 128, most)}
+    if classes := _classes(layer, 32):
+        found = {"aligned": tiling(False, 128, most, classes), "direct": found["direct"]}
+    return found
 
 
 def for_contract(layer: Layer) -> dict[str, contract.Tiling]:
-    strip = contract.describe(layer)
-    if (
-        strip.slots * strip.products > 256
-        or strip.lines * strip.phases * strip.terms > 128
-        or strip.planes * strip.chunks > 16
-    ):
-        raise Refusal("its sums do not fit in registers")
-    T = contract.Tiling
-    found = [
-        T(64, 4, 4, 3),
-        T(128, 8, 2, 3),
-        T(64, 4, 2, 3),
-        T(64, 4, 12, 3),
-        T(128, 8, 6, 3),
-        T(64, 4, 4, 2),
-        T(128, 8, 1, 3),
-        T(64, 4, 3, 3),
-        T(64, 4, 6, 3),
-    ]
-    if strip.slots * strip.products <= 96:
-        found += [T(128, 4, 2, 3), T(128, 4, 4, 3)]
-    return {_name("contract", t): t for t in found}
+    strip, itemsize = contract.describe(layer), layer.dtype.itemsize
+    sums, lookups = strip.slots * strip.products, strip.lines * strip.phases * strip.terms
+    depth = strip.planes * strip.chunks * strip.chunk
+    if sums > 256 or lookups > 128 or strip.planes * strip.chunks > 16 or depth > 512:
+        raise Refusal("its sums or its weights do not fit on the chip")
+
+    def tiling(columns: int, warps: int) -> contract.Tiling:
+        fixed = depth * sums * itemsize + columns * strip.products * 4
+        stage = depth * columns * itemsize
+        stages = min(max((160 * 1024 - fixed) // stage, 1), 3)
+        registers = 48 + columns * (sums + lookups) // (32 * warps) * 4 // 5
+        resident = _resident(registers * warps // 4, fixed + stages * stage)
+        return contract.Tiling(columns, warps, resident, stages)
+
+    found = {"strips": tiling(64, 4)}
+    if depth * itemsize <= 512:
+        found["broad_strips"] = tiling(128, 4 if sums <= 32 else 8)
+    return found
+
+
+def _classes(layer: Layer, least: int) -> int:
+    """How many classes of alignment the channels fall in, if several with `least` channels each."""
+    classes, wide = walk.classes(layer), layer.filter.wide
+    return classes if classes > 1 and wide % classes == 0 and wide >= least * classes else 0
+
+
+def _held(layer: Layer, padded: bool, tile: Tile) -> int:
+    """The registers that a thread needs for its share of a tile's windows, and their offsets."""
+    shape = window.describe(layer, padded)
+    loads = shape.columns // (4 * shape.vector)
+    # A masked load has a register to itself.
+    values = loads * shape.vector * tile.positions // 32
+    return loads + (values // shape.word if padded else values)
+
+
+def _resident(registers: int, shared_bytes: int) -> int:
+    """How many blocks of 128 threads fit on a multiprocessor."""
+    return max(min(_REGISTERS // (128 * registers), _SHARED_BYTES // (shared_bytes + 1024)), 1)
+
+
+def _power_of_2(size: int, least: int, most: int) -> int:
+    return min(max(triton.next_power_of_2(size), least), most)

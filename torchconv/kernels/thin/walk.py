@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.thin.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
@@ -38,26 +37,34 @@ def classes(layer: Layer) -> int:
     return 1 if layer.filter.channels_last else 8 // launch.divisor(layer.positions, most=8)
 
 
-def plan(layer: Layer, tile: Tile, resident: int) -> Walk:
-    """`resident` counts the blocks on each multiprocessor."""
+def plan(layer: Layer, tile: Tile, blocks: int, consecutive: bool = False) -> Walk:
+    """At most `blocks` blocks, which take tiles in turn, or each a `consecutive` run of them."""
     tiles = triton.cdiv(layer.positions + (7 if tile.classes > 1 else 0), tile.positions)
     groups = tile.classes * triton.cdiv(layer.filter.wide, tile.classes * tile.channels)
     total = layer.batch * tiles
-    walkers = min(total, max(kernels.multiprocessors(layer.device) * resident // groups, 1))
-    scalars = {"positions": layer.positions, "total": total, **reciprocal("tiles", tiles)}
+    run = triton.cdiv(total, max(blocks // groups, 1))
+    walkers = triton.cdiv(total, run)
+    scalars = {
+        "positions": layer.positions,
+        "total": total,
+        "pitch": run if consecutive else 1,
+        "span": run if consecutive else total,
+        "step": 1 if consecutive else walkers,
+        **reciprocal("tiles", tiles),
+    }
     divisor = 1 if layer.filter.channels_last else 8 // classes(layer)
     return Walk(walkers, walkers * groups, scalars, {"positions": divisor})
 
 
 @triton.jit
-def share(F: tl.constexpr, T: tl.constexpr) -> tuple:
-    """This block's class, its channels, its first tile and the step to its next."""
+def share(block: tl.tensor, F: tl.constexpr, T: tl.constexpr) -> tuple:
+    """This block's class, its channels, and its rank among the blocks that have those."""
     GROUPS: tl.constexpr = ((F.wide - 1) // (T.classes * T.channels) + 1) * T.classes
-    group = tl.program_id(0) % GROUPS
+    group = block % GROUPS
     channel = group // T.classes * T.channels + tl.arange(0, T.channels)
     if T.classes > 1:
         channel = channel * T.classes + group % T.classes
-    return group % T.classes, channel, tl.program_id(0) // GROUPS, tl.num_programs(0) // GROUPS
+    return group % T.classes, channel, block // GROUPS
 
 
 @triton.jit

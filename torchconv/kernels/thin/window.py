@@ -28,16 +28,14 @@ WARPS = 4
 class Window:
     """How a window's elements are numbered and loaded."""
 
+    padded: bool  # whether it is gathered from a padded copy
     channels: int  # with those that padding added
     channels_last: bool  # whether the elements of one tap are numbered consecutively
     vector: int  # elements in a load
     word: int  # elements in a register
     checked: tuple[bool, ...]  # for each axis, whether a tap can fall outside the tensor
+    columns: int  # elements, rounded up
     chunks: tuple[tuple[int, int], ...]  # the start and size of each matrix. Sizes are powers of 2.
-
-    @property
-    def columns(self) -> int:
-        return sum(self.chunks[-1])
 
 
 @dataclass(frozen=True)
@@ -62,17 +60,19 @@ def describe(layer: Layer, padded: bool) -> Window:
         chunks.append((start, size))
         start += size
     return Window(
+        padded=padded,
         channels=channels,
         channels_last=padded or layer.thin_strides[1] == 1,
         vector=vector,
         word=4 // itemsize,
         checked=tuple(not padded and padding > 0 for padding in layer.padding),
+        columns=columns,
         chunks=tuple(chunks),
     )
 
 
-def source(layer: Layer, padded: bool) -> Source:
-    window = describe(layer, padded)
+def source(layer: Layer, window: Window) -> Source:
+    padded = window.padded
     if sum(k for k, checked in zip(layer.filter.size, window.checked, strict=True) if checked) > 31:
         raise Refusal("its filter is too long to track which taps fall in the padding")
     copy = pad.padded(layer)
@@ -131,13 +131,17 @@ def gather(
     thin: tl.tensor,
     sample: tl.tensor,
     first: tl.tensor,
+    left: tl.tensor,
     positions: tl.tensor,
     geometry: tl.tuple,
     BLOCK: tl.constexpr,
     F: tl.constexpr,
     W: tl.constexpr,
 ) -> tuple:
-    """Loads each chunk of BLOCK windows, for `as_matrix`. Rows past an end repeat that end."""
+    """Loads each chunk of BLOCK windows, from column `left` on, for `as_matrix`.
+
+    Rows beyond either end of the sample repeat that end.
+    """
     sizes, strides, padding, rows, columns = geometry
     slot = tl.arange(0, BLOCK)[None, :, None]
     row = (slot & ~56) | (slot & 24) << 1 | (slot & 32) >> 2
@@ -167,7 +171,7 @@ def gather(
     for chunk in tl.static_range(len(W.chunks)):
         turn = tl.arange(0, W.chunks[chunk][1] // (4 * W.vector))[:, None, None]
         lane = tl.arange(0, 4)[None, None, :]
-        channel, taps, _ = _locate(W.chunks[chunk][0] + (turn * 4 + lane) * W.vector, F, W)
+        channel, taps, _ = _locate(left + W.chunks[chunk][0] + (turn * 4 + lane) * W.vector, F, W)
         offset = channel // W.vector * strides[1]
         bits = tl.zeros_like(offset)
         for axis in tl.static_range(3):
