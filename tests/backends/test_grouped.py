@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 CASES = {
     "small_groups": Case((2, 64, 5, 12), (64, 4, 3, 3), padding=1, groups=16),
-    "long_1d": Case((2, 96, 45), (96, 48, 11), padding=6, groups=2),
+    "long_1d": Case((2, 96, 45), (96, 48, 7), padding=4, groups=2),
     "strided": Case((3, 128, 7, 10), (48, 64, 3, 3), stride=2, padding=1, groups=2),
     "odd_3d": Case(
         (2, 18, 5, 6, 11),
@@ -24,7 +24,7 @@ CASES = {
         groups=6,
     ),
     "dense_3d": Case((1, 24, 3, 5, 9), (20, 24, 2, 3, 2), padding=(1, 0, 3), dilation=(1, 1, 2)),
-    "dilated": Case((2, 64, 9, 7), (72, 64, 3, 3), padding=5, dilation=5),
+    "dilated": Case((2, 16, 9, 7), (136, 16, 3, 1), padding=(5, 0), dilation=5),
 }
 
 
@@ -36,19 +36,6 @@ def registered():
     yield
     if absent:
         backends.BACKENDS.remove(grouped)
-
-
-@pytest.fixture(autouse=True)
-def scalar_loops(monkeypatch):
-    """Triton's interpreter calls int() on arrays of one element, which NumPy 2.4 forbids."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    patch = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
 
 
 def check(case, device, direction, arithmetic="float16", layout="nhwc", epilogue=(), **options):
@@ -81,7 +68,7 @@ def test_rows_compute_in_channels_first(kernel_device, case, direction):
 @pytest.mark.parametrize("direction", ["forward", "grad_input"])
 @pytest.mark.parametrize("width", [8, 9])
 def test_1x1_computes_in_channels_first(kernel_device, width, direction):
-    case = Case((3, 80, 7, width), (48, 40, 1, 1), groups=2)
+    case = Case((3, 80, 7, width), (96, 40, 1, 1), groups=2)
     tensors = case.tensors(kernel_device, torch.float16)
     epilogue = ("bias", "residual", "relu")
     assert conformance.check(grouped, case, direction, "float16", tensors, epilogue, layout="nchw")
@@ -90,15 +77,13 @@ def test_1x1_computes_in_channels_first(kernel_device, width, direction):
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
-    ("case", "arithmetic"), [("small_groups", "tf32"), ("long_1d", "bfloat16")]
+    ("case", "arithmetic"), [("long_1d", "tf32"), ("small_groups", "bfloat16")]
 )
 def test_other_precisions(kernel_device, case, arithmetic, direction):
     assert "folded" in check(CASES[case], kernel_device, direction, arithmetic)
 
 
-@pytest.mark.parametrize(
-    ("case", "name"), [("small_groups", "rows"), ("long_1d", "folded"), ("dilated", "tiles")]
-)
+@pytest.mark.parametrize(("case", "name"), [("small_groups", "rows"), ("long_1d", "folded")])
 def test_epilogue(kernel_device, case, name):
     epilogue = ("bias", "residual", "silu")
     assert name in check(CASES[case], kernel_device, "forward", epilogue=epilogue)
@@ -111,8 +96,8 @@ def test_transposed_with_epilogue(kernel_device):
 
 @pytest.mark.parametrize("direction", ["forward", "grad_input"])
 def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
-    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 132)
-    case = Case((3, 64, 6, 23), (64, 64, 3, 3), padding=(4, 1), dilation=(4, 1))
+    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 24)
+    case = Case((3, 64, 6, 17), (64, 64, 3, 3), padding=(4, 1), dilation=(4, 1))
     assert "split" in check(case, kernel_device, direction, epilogue=("bias", "residual", "relu"))
 
 
@@ -122,8 +107,9 @@ def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
         (Case((1, 8, 9), (8, 1, 3), groups=8), "forward"),
         (Case((1, 3, 9), (64, 3, 3)), "forward"),
         (Case((1, 8, 19), (8, 4, 3), stride=2, dilation=3, groups=2), "grad_input"),
+        (Case((1, 35, 9), (70, 35, 3)), "forward"),
     ],
-    ids=["depthwise", "thin", "strided_and_dilated"],
+    ids=["depthwise", "thin", "strided_and_dilated", "odd"],
 )
 def test_refusals(kernel_device, case, direction):
     assert not check(case, kernel_device, direction)

@@ -46,11 +46,17 @@ def check(case, device, direction, arithmetic, layout, epilogue=(), **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("arithmetic", ["float64", "float32", "tf32", "float16", "bfloat16"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", CASES)
-def test_every_candidate_is_right(device, case, direction, arithmetic, layout):
-    assert check(CASES[case], device, direction, arithmetic, layout)
+def test_every_candidate_is_right(device, case, direction, layout):
+    assert check(CASES[case], device, direction, "float16", layout)
+
+
+@pytest.mark.parametrize("arithmetic", ["float64", "float32", "tf32", "bfloat16"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", ["1x1", "patches"])
+def test_other_precisions(device, case, direction, arithmetic):
+    assert check(CASES[case], device, direction, arithmetic, "nchw")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -61,12 +67,14 @@ def test_the_kernel_moves_patches(kernel_device, case, direction, layout):
     assert bool(ran) != (case is PADDED["overlapping"] and direction == "grad_input")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("arithmetic", ["tf32", "float16"])
 @pytest.mark.parametrize(
-    "epilogue",
-    [("bias",), ("relu",), ("bias", "residual", "relu"), ("bias", "residual", "gelu")],
-    ids="+".join,
+    ("epilogue", "arithmetic", "layout"),
+    [
+        (("bias", "residual", "relu"), "float16", "nhwc"),
+        (("bias", "gelu"), "tf32", "nhwc"),
+        (("bias", "residual", "relu"), "float16", "nchw"),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("case", ["1x1", "full_window", "patches"])

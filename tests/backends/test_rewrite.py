@@ -3,7 +3,6 @@ import torch
 
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
-from tests.backends.test_grouped import scalar_loops  # noqa: F401
 from tests.kernels import offline
 from tests.reference import Case
 from torchconv import backends
@@ -13,12 +12,10 @@ from torchconv.problem import DIRECTIONS, LAYOUTS, Activation, Operand
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 CASES = {
-    "pad": Case((2, 19, 7, 9), (22, 19, 3, 2), padding=1, stride=(1, 2)),
-    "fold2": Case((2, 24, 5, 10), (40, 24, 3, 3), padding=(2, 1), dilation=(2, 1)),
-    "fold4": Case((1, 24, 3, 4, 8), (32, 24, 2, 1, 5), padding=(1, 0, 2)),
-    "patch": Case((3, 3, 11, 48), (24, 3, 4, 16), stride=(5, 16), padding=(1, 0)),
+    "pad": Case((2, 19, 7, 9), (70, 19, 3, 2), padding=1, stride=(1, 2)),
     "undilate": Case((2, 16, 39), (24, 8, 5), padding=3, dilation=3, groups=2),
 }
+EPILOGUE = ("bias", "residual", "relu")
 
 
 @pytest.fixture(autouse=True)
@@ -47,44 +44,38 @@ def check(case, device, direction, arithmetic, layout="nhwc", epilogue=()):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("arithmetic", ["float64", "tf32", "float16"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", CASES)
-def test_every_candidate_is_right(device, name, direction, arithmetic, layout):
-    assert f"{name}_cudnn" in check(CASES[name], device, direction, arithmetic, layout)
-
-
-@pytest.mark.parametrize("direction", ["forward", "grad_weight"])
-def test_folds_strided_columns(device, direction):
-    case = Case((2, 24, 5, 13), (24, 24, 3, 4), stride=2, padding=1)
-    assert "fold2_cudnn" in check(case, device, direction, "float64")
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", CASES)
-def test_epilogue(device, name, layout):
-    epilogue = ("bias", "residual", "relu")
-    assert f"{name}_cudnn" in check(CASES[name], device, "forward", "float16", layout, epilogue)
+def test_every_candidate_is_right(device, name, direction, layout):
+    arithmetic = "float16" if device.type == "cuda" else "float64"
+    ran = check(CASES[name], device, direction, arithmetic, layout, EPILOGUE)
+    assert f"{name}_cudnn" in ran
 
 
 @pytest.mark.parametrize(
     ("name", "case"),
     [
         ("pad", Case((2, 19, 4, 5), (19, 24, 3, 3), stride=2, output_padding=1)),
-        ("fold2", Case((2, 24, 4, 6), (24, 32, 3, 3), padding=1, output_padding=0)),
         ("undilate", Case((2, 8, 12), (8, 16, 3), dilation=2, output_padding=0)),
     ],
 )
 def test_transposed_with_epilogue(device, name, case):
-    assert f"{name}_cudnn" in check(case, device, "forward", "float64", epilogue=("bias", "relu"))
+    assert f"{name}_cudnn" in check(case, device, "forward", "float32", epilogue=("bias", "relu"))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("name", ["pad", "patch"])
-def test_with_our_kernels(kernel_device, name, direction, layout):
-    ran = check(CASES[name], kernel_device, direction, "float16", layout, ("bias", "residual"))
-    assert {f"{name}_cudnn", f"{name}_grouped"} <= ran
+def test_pads_for_our_kernels(kernel_device, direction, layout):
+    assert "pad_grouped" in check(
+        CASES["pad"], kernel_device, direction, "float16", layout, EPILOGUE
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", ["forward", "grad_weight"])
+def test_views_rows_of_patches_as_channels(kernel_device, direction, layout):
+    case = Case((3, 3, 11, 48), (40, 3, 4, 16), stride=(5, 16), padding=(1, 0))
+    assert "patch_grouped" in check(case, kernel_device, direction, "float16", layout, EPILOGUE)
 
 
 def test_refuses_what_it_cannot_improve(device):

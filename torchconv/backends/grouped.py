@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,24 +29,28 @@ if TYPE_CHECKING:
 
 NAME = "grouped"
 
-# (name, layout, effort, build)
-Offer = tuple[str, Layout, Effort, Callable[[], Plan]]
-
 _THIN = 16
-QUICK, EXHAUSTIVE = Effort.QUICK, Effort.EXHAUSTIVE
+_NARROW = 32
+
+
+class _Offer(NamedTuple):
+    name: str
+    build: Callable[[], Plan]
+    likely: bool = True
+    layout: Layout = "nhwc"
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     _check(problem, policy)
-    layouts = policy.layouts(problem)
     if problem.direction == "grad_weight":
         offers = [*_weight_offers(problem, policy)]
     else:
         offers = [*_row_offers(problem, policy), *_gemm_offers(problem, policy)]
-    offers = [offer for offer in offers if offer[1] in layouts]
+    offers = [offer for offer in offers if offer.layout in policy.layouts(problem)]
     if not offers:
         raise Refusal("for this shape it computes only in nhwc")
-    for name, layout, needed, build in offers:
+    for name, build, likely, layout in offers:
+        needed = Effort.QUICK if likely else Effort.EXHAUSTIVE
         yield Candidate(f"{NAME}:{name}", layout, needed, build)
 
 
@@ -62,12 +66,15 @@ def _check(problem: Problem, policy: Policy) -> None:
     steps = zip(geometry.stride, geometry.dilation, strict=True)
     if problem.direction == "grad_input" and any(s > 1 and d > 1 for s, d in steps):
         raise Refusal("its input gradient takes a stride or a dilation along an axis, not both")
+    sweep = _sweep(problem)
+    if sweep.inputs % 2 or (problem.direction == "grad_weight" and sweep.outputs % 2):
+        raise Refusal("it reads channels in pairs, and their number is odd")
     rules.require_arithmetic(problem, policy, tensor_cores=True)
     rules.require_32_bit_indexes(problem)
     kernels.require(problem.device)
 
 
-def _sweep(problem: Problem, channels: int = 32) -> Sweep:
+def _sweep(problem: Problem, channels: int = _NARROW) -> Sweep:
     """Bundles as many groups as have at most `channels`, if it can so that they load as vectors."""
     geometry = problem.geometry
     sides = geometry.weight[0] // geometry.groups, geometry.weight[1]
@@ -75,97 +82,95 @@ def _sweep(problem: Problem, channels: int = 32) -> Sweep:
     return Sweep.of(problem, max(fitting, key=lambda n: (math.gcd(n * math.gcd(*sides), 8), n)))
 
 
-def _row_offers(problem: Problem, policy: Policy) -> Iterator[Offer]:
+def _suits_cudnn(problem: Problem, multiple: int) -> bool:
+    """On dense, undilated shapes that fill its tiles, cuDNN's kernels are the faster."""
+    geometry = problem.geometry
+    full = all(channels % multiple == 0 and channels > _NARROW for channels in geometry.weight[:2])
+    return full and geometry.groups == max(geometry.dilation) == 1
+
+
+def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped.rows import Tiling
 
-    sweep = _sweep(problem)
+    sweep = _sweep(problem, _THIN)
     if (
         {*sweep.stride, *sweep.spread, sweep.dilation[1]} != {1}
         or sweep.filter[1] != 3
-        or max(sweep.inputs, sweep.outputs) > 64
         or sweep.taps > 27
-        or sweep.taps * sweep.inputs * sweep.outputs > 9 * 64 * 64
+        or max(sweep.inputs, sweep.outputs) > _NARROW
+        or sweep.inputs % 2
     ):
         return
     build = partial(_build_rows, problem, policy)
-    if sweep.taps * sweep.inputs * sweep.outputs > 9 * 32 * 32:
-        yield "rows", "nhwc", QUICK, partial(build, sweep, Tiling(128, 2, 1), "nhwc")
-        yield "rows_b", "nhwc", QUICK, partial(build, sweep, Tiling(64, 3, 1), "nhwc")
-        yield "rows_c", "nhwc", QUICK, partial(build, sweep, Tiling(128, 3, 1), "nhwc")
-        yield "rows_d", "nhwc", QUICK, partial(build, sweep, Tiling(64, 1, 2), "nhwc")
+    if sweep.taps * sweep.inputs > 9 * _NARROW:
+        yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 1, 4), "nhwc"))
+        yield _Offer("rows_b", partial(build, sweep, Tiling(64, 1, 2, 3), "nhwc"))
+        yield _Offer("rows_c", partial(build, sweep, Tiling(128, 2, 1, 3), "nhwc"))
         return
-    yield "rows", "nhwc", QUICK, partial(build, sweep, Tiling(64, 3, 3), "nhwc")
-    yield "rows_b", "nhwc", QUICK, partial(build, sweep, Tiling(128, 3, 2), "nhwc")
-    yield "rows_c", "nhwc", QUICK, partial(build, _sweep(problem, 16), Tiling(64, 3, 7), "nhwc")
-    yield "rows_d", "nhwc", QUICK, partial(build, sweep, Tiling(64, 2, 4), "nhwc")
-    yield "rows_e", "nhwc", QUICK, partial(build, sweep, Tiling(64, 1, 4), "nhwc")
-    yield "rows", "nchw", QUICK, partial(build, sweep, Tiling(64, 3, 2), "nchw")
-    yield "rows_c", "nchw", QUICK, partial(build, _sweep(problem, 16), Tiling(64, 3, 4), "nchw")
+    yield _Offer("rows", partial(build, sweep, Tiling(64, 4, 7), "nhwc"))
+    yield _Offer("rows_b", partial(build, sweep, Tiling(64, 3, 7, 5), "nhwc"))
+    yield _Offer("rows_c", partial(build, _sweep(problem), Tiling(64, 2, 4, 4), "nhwc"))
+    if "nhwc" not in policy.layouts(problem):
+        yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 4), "nchw"), layout="nchw")
 
 
-def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[Offer]:
+def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped.gemm import Tiling, blocks
 
     sweep = _sweep(problem)
     build = partial(_build_gemm, problem, policy, sweep)
-    yield "tiles", "nhwc", QUICK, partial(build, Tiling(), 1)
+    # Unlike cuDNN's fast kernels, these write a channels-first result without a further pass.
+    likely = not _suits_cudnn(problem, 8) or "nhwc" not in problem.result.layouts
     if sweep.taps == 1 and {*sweep.stride, *sweep.spread} == {1} and not any(sweep.padding):
-        yield "tiles", "nchw", QUICK, partial(build, Tiling(), 1, "nchw")
-        yield "tiles_b", "nchw", QUICK, partial(build, Tiling(64, 128, stages=4), 1, "nchw")
+        planar = "nhwc" not in problem.first.layouts
+        yield _Offer("tiles", partial(build, Tiling(), 1, "nchw"), planar, "nchw")
+
+    fold = min(sweep.filter[2] - 1, 4)
+    long = sweep.filter[2] >= 7 and sweep.outputs <= 64
+    if (
+        fold > 1
+        and sweep.dilation[2] == sweep.spread[2] == 1
+        and (long or sweep.outputs <= _NARROW)
+    ):
+        yield _Offer("folded", partial(build, Tiling(columns=256, fold=fold, stages=4)))
+
+    wide = Tiling(columns=256, stages=4)
+    processors, steps = kernels.multiprocessors(problem.device), sweep.taps * sweep.inputs // 64
+    if sweep.batch * math.prod(sweep.target) <= 512:
+        tiling = Tiling(64, 64, stages=4)
+        splits = min(processors // blocks(sweep, tiling), steps // 4)
+    else:
+        tiling, waves = (wide, 2) if sweep.outputs > 128 else (Tiling(), 4)
+        # Large tiles of partial sums take many steps to pay for.
+        splits = min(waves * processors // blocks(sweep, tiling), steps // 24)
+    split = splits > 1 and sweep.taps > 1 and max(sweep.spread) == 1
+    if split:
+        yield _Offer("split", partial(build, tiling, splits))
+
+    yield _Offer("tiles", partial(build, Tiling()), likely)
     if sweep.outputs > 128:
-        yield "tiles_b", "nhwc", QUICK, partial(build, Tiling(128, 256, stages=4), 1)
-    if sweep.outputs <= 128:
-        yield "tiles_b", "nhwc", QUICK, partial(build, Tiling(256, stages=4), 1)
-    fold = min(256 // sweep.outputs, sweep.filter[2] - 1, 4)
-    if fold > 1 and sweep.dilation[2] == sweep.spread[2] == 1:
-        yield "folded", "nhwc", QUICK, partial(build, Tiling(128, 256, fold, stages=4), 1)
-        if fold > 2:
-            yield "folded_b", "nhwc", QUICK, partial(build, Tiling(128, 256, 2), 1)
-    processors = kernels.multiprocessors(problem.device)
-    steps = sweep.taps * sweep.inputs // 64
-    small = sweep.batch * math.prod(sweep.target) <= 512
-    tilings = (Tiling(64, 64, stages=4), Tiling(64, 32, stages=5))
-    if not small:
-        tilings = (Tiling(), Tiling(128, 256, stages=4))
-    for name, tiling in zip(("split", "split_b"), tilings, strict=True):
-        splits = min(
-            (1 if small else 2)
-            * processors
-            * (1 + (tiling.columns == 128))
-            // blocks(sweep, tiling),
-            steps // 4,
-        )
-        if splits > 1 and sweep.taps > 1 and max(sweep.spread) == 1:
-            yield name, "nhwc", QUICK, partial(build, tiling, splits)
+        yield _Offer("wide", partial(build, wide), likely and not split and sweep.taps > 1)
 
 
-def _weight_offers(problem: Problem, policy: Policy) -> Iterator[Offer]:
+def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped.grad_weight import Tiling
 
     sweep = _sweep(problem)
-    build = partial(_build_grad_weight, problem, policy)
-    yield "tiles", "nhwc", QUICK, partial(build, sweep, Tiling(), 2)
-    if sweep.outputs <= 64:
-        yield "tiles_b", "nhwc", QUICK, partial(build, sweep, Tiling(64), 4)
-    if sweep.outputs >= 128:
-        yield (
-            "tiles_b",
-            "nhwc",
-            QUICK,
-            partial(build, sweep, Tiling(256 if sweep.outputs == 128 else 128, 256, stages=4), 1),
-        )
+    build = partial(_build_grad_weight, problem, policy, sweep)
+    likely = not _suits_cudnn(problem, 64) and (sweep.taps > 1 or problem.geometry.groups > 1)
     fold = min(288 // sweep.outputs, sweep.filter[2], 4)
     if fold > 1 and sweep.stride[2] == 1:
-        yield "folded", "nhwc", QUICK, partial(build, sweep, Tiling(128, 512, fold), 2)
-        yield "folded_b", "nhwc", QUICK, partial(build, sweep, Tiling(64, 512, fold), 3)
-        yield "folded_c", "nhwc", QUICK, partial(build, sweep, Tiling(128, 512, fold, 4), 1)
-        if _sweep(problem, 16) != sweep:
-            yield (
-                "folded_d",
-                "nhwc",
-                QUICK,
-                partial(build, _sweep(problem, 16), Tiling(64, 256, fold), 4),
-            )
+        window = math.prod(sweep.filter[:2]) * -(-sweep.filter[2] // fold) * sweep.inputs
+        if fold * sweep.outputs > 128:
+            tiling, resident = Tiling(columns=512, fold=fold, stages=4), 1
+        elif -window % 128 >= 64:
+            tiling, resident = Tiling(rows=64, fold=fold), 3
+        else:
+            tiling, resident = Tiling(fold=fold), 2
+        yield _Offer("folded", partial(build, tiling, resident), likely)
+    yield _Offer("tiles", partial(build, Tiling(), 2), likely)
+    if sweep.outputs > 128:
+        yield _Offer("wide", partial(build, Tiling(columns=256, stages=4), 1), likely)
 
 
 def _build_rows(

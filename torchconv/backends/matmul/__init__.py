@@ -26,11 +26,11 @@ from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
-from torchconv.problem import Activation, Geometry, Layout, Operand, Problem
+from torchconv.problem import ALIGNMENT, Activation, Geometry, Layout, Operand, Problem
 
 NAME = "matmul"
 
-_QUICK_SUGGESTIONS, _SUGGESTIONS = 3, 6
+_SUGGESTIONS = 3
 _CUBLAS_WORKSPACE = 32 << 20  # what NVIDIA recommends for Hopper
 _LARGEST_BATCH = 65535
 
@@ -42,12 +42,14 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         # A channels-first 1x1 is batched or nothing, so its flat form is the other layout's.
         likely = layout == layouts[0] or (layout == "nhwc" and _is_pointwise(geometry))
         for form in _forms(geometry, layout):
-            for rank in range(_SUGGESTIONS if problem.on_gpu else 1):
+            batched = form == "batched"
+            worthwhile = likely and (not batched or _suits_batches(problem))
+            for rank in range(_SUGGESTIONS if problem.on_gpu and worthwhile else 1):
                 yield Candidate(
                     f"{NAME}:{form}_{rank + 1}" if rank else f"{NAME}:{form}",
                     layout,
-                    Effort.QUICK if likely and rank < _QUICK_SUGGESTIONS else Effort.EXHAUSTIVE,
-                    partial(_build, problem, policy, layout, form == "batched", rank),
+                    Effort.QUICK if worthwhile else Effort.EXHAUSTIVE,
+                    partial(_build, problem, policy, layout, batched, rank),
                 )
 
 
@@ -82,6 +84,13 @@ def _is_pointwise(geometry: Geometry) -> bool:
 
 def _is_one_patch(geometry: Geometry) -> bool:
     return geometry.filter == geometry.input[2:] and not any(geometry.padding)
+
+
+def _suits_batches(problem: Problem) -> bool:
+    """cuBLAS's fast kernels need aligned rows, and gathered patches make partial sums large."""
+    aligned = math.prod(problem.geometry.output[2:]) * problem.first.dtype.itemsize % ALIGNMENT == 0
+    summed = problem.direction == "grad_weight" and not _is_pointwise(problem.geometry)
+    return (aligned or not problem.on_gpu) and not summed
 
 
 def _forms(geometry: Geometry, layout: Layout) -> list[str]:

@@ -6,7 +6,6 @@ as in `rewrite:pad_cudnn` and `rewrite:pad_cudnn_2`.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 
 from torchconv.backends import cudnn, grouped, rules
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
-from torchconv.backends.rewrite import folding, padding, views
+from torchconv.backends.rewrite import padding, views
 from torchconv.backends.rewrite.restatement import Restatement
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
@@ -25,7 +24,7 @@ NAME = "rewrite"
 
 Restate = Callable[[Problem, torch.dtype], Restatement]
 
-_RANKS = 4
+_RANKS = 2
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -36,7 +35,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         raise Refusal(f"it has no form for {problem.first.dtype}")
     rules.require_32_bit_indexes(problem)
     found, refusals = [], []
-    for name, restate, backend, likely in rewrites:
+    for name, restate, backend in rewrites:
         restated = restate(problem, policy.dtype)
         try:
             inner = _likeliest(backend, restated.problem, policy)
@@ -45,44 +44,37 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
             continue
         for rank, candidate in enumerate(inner):
             suffix = f"_{rank + 1}" if rank else ""
-            needed = Effort.QUICK if rank < likely else Effort.EXHAUSTIVE
             build = partial(_build, restated, candidate)
             full_name = f"{NAME}:{name}_{backend.NAME}{suffix}"
-            found.append(Candidate(full_name, restated.layout, needed, build))
+            found.append(Candidate(full_name, restated.layout, Effort.QUICK, build))
     if refusals and not found:
         raise refusals[0]
     yield from found
 
 
-def _rewrites(problem: Problem, policy: Policy) -> Iterator[tuple[str, Restate, Backend, int]]:
-    """Each with the backend that runs it, and how many of its candidates a quick search times."""
+def _rewrites(problem: Problem, policy: Policy) -> Iterator[tuple[str, Restate, Backend]]:
+    """Each with the backend that runs it."""
     layouts = policy.layouts(problem)
-    if view := views.patch_rows(problem.geometry, layouts[0]):
-        restate = partial(views.restate, view=view, layout=layouts[0])
-        yield "patch", restate, cudnn, 2
-        yield "patch", restate, grouped, 2
+    patches = views.patch_rows(problem.geometry, layouts[0])
+    # An input gradient would take one phase for each row of a patch.
+    if patches and problem.direction != "grad_input":
+        yield "patch", partial(views.restate, view=patches, layout=layouts[0]), grouped
     if "nhwc" not in layouts:
         return
-    if padding.applies(problem, result_too=True):
-        yield "pad", partial(padding.restate, result_too=True), cudnn, 2
     if padding.applies(problem, result_too=False):
-        yield "pad", partial(padding.restate, result_too=False), grouped, 2
-    for fold in (2, 4):
-        if folding.applies(problem, fold):
-            yield f"fold{fold}", partial(folding.restate, fold=fold), cudnn, 2
+        yield "pad", partial(padding.restate, result_too=False), grouped
+    if padding.applies(problem, result_too=True):
+        yield "pad", partial(padding.restate, result_too=True), cudnn
     if view := views.undilated(problem.geometry):
-        yield "undilate", partial(views.restate, view=view, layout="nhwc"), cudnn, 1
+        yield "undilate", partial(views.restate, view=view, layout="nhwc"), cudnn
 
 
 def _likeliest(backend: Backend, problem: Problem, policy: Policy) -> list[Candidate]:
     rules.require_32_bit_indexes(problem)
     unpinned = replace(policy, algorithm=None, layout="nhwc")
-    likely = (
-        candidate
-        for candidate in backend.candidates(problem, unpinned, Effort.QUICK)
-        if candidate.effort <= Effort.QUICK and not candidate.loses_precision
-    )
-    return list(itertools.islice(likely, _RANKS))
+    found = backend.candidates(problem, unpinned, Effort.QUICK)
+    exact = (candidate for candidate in found if not candidate.loses_precision)
+    return sorted(exact, key=lambda candidate: candidate.effort > Effort.QUICK)[:_RANKS]
 
 
 def _build(restated: Restatement, candidate: Candidate) -> Plan:

@@ -219,12 +219,15 @@ def _multiply(
         filters = _filter_tile(
             weight, column, offset, tap_w, in_window, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD
         )
-        total = tl.dot(x, filters, total)
+        # Every load comes before the first product. If two operands take turns at one place in
+        # shared memory, ptxas 12.8 may describe the second with a register that it never set.
         if TAIL > 0:
-            filters = _filter_tile(
+            tail_filters = _filter_tile(
                 weight, tail_column, offset, tap_w, in_window, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD
             )
-            tail = tl.dot(x, filters, tail)
+        total = tl.dot(x, filters, total)
+        if TAIL > 0:
+            tail = tl.dot(x, tail_filters, tail)
 
     channel_stride = volume if PLANAR_TARGET else None
     room = exists.to(tl.int32)

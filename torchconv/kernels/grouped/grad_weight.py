@@ -154,13 +154,17 @@ def _correlate(
         grad = _gradient_tile(
             grad_output, line, w + pixel_w, in_image, out_width, column, BUNDLES, OUTPUTS, DILATION
         )
-        total = tl.dot(x, rounded(grad, TF32), total)
+        grad = rounded(grad, TF32)
+        # Every load comes before the first product, for the reason that gemm.py gives.
         if TAIL > 0:
-            grad = _gradient_tile(
+            tail_grad = _gradient_tile(
                 grad_output, line, w + pixel_w, in_image, out_width, tail_column,
                 BUNDLES, OUTPUTS, DILATION,
             )  # fmt: skip
-            tail = tl.dot(x, rounded(grad, TF32), tail)
+            tail_grad = rounded(tail_grad, TF32)
+        total = tl.dot(x, grad, total)
+        if TAIL > 0:
+            tail = tl.dot(x, tail_grad, tail)
 
     FILTERS: tl.constexpr = OUTPUTS * FILTER[0] * FILTER[1] * FILTER[2] * (INPUTS // BUNDLE)
     target += (split * BUNDLES + bundle) * FILTERS

@@ -1,6 +1,6 @@
 """The forward pass and the input gradient of filters three rows high, on narrow bundles.
 
-With 64 channels or fewer, an implicit GEMM spends its time fetching the input once for each tap.
+With 32 channels or fewer, an implicit GEMM spends its time fetching the input once for each tap.
 Here a block keeps its bundle's filters in shared memory and walks down a strip of columns. Each
 row that it reads serves the three output rows that it touches, which cuts that traffic to a third.
 Memory bandwidth bounds small groups, and shared memory's bandwidth the rest.
@@ -60,12 +60,16 @@ def _window_part(
 
 
 @triton.jit
-def _add_part(
-    totals: tl.tuple, row: tl.tensor, exists: tl.tensor, part: tl.tuple, TF32: tl.constexpr
-) -> tl.tuple:
-    index, mask, upper, middle, lower = part
-    x = rounded(tl.load(row + index, mask & exists, 0.0), TF32)
+def _add_part(totals: tl.tuple, x: tl.tensor, part: tl.tuple) -> tl.tuple:
+    upper, middle, lower = part[2], part[3], part[4]
     return tl.dot(x, lower, totals[0]), tl.dot(x, middle, totals[1]), tl.dot(x, upper, totals[2])
+
+
+@triton.jit
+def _prefetch(pointer: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
+    )
 
 
 @triton.jit
@@ -95,6 +99,7 @@ def _walk(
     HEAD: tl.constexpr,
     TAIL: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
+    AHEAD: tl.constexpr,
     TF32: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
@@ -131,14 +136,26 @@ def _walk(
         place = ((sample * (BUNDLES * OUTPUTS) + channel) * out_depth + d) * out_height * out_width
         place = tl.max_contiguous(place + w, (STRIP, 1))
 
+    if AHEAD > 0:
+        # Shifted copies fill shared memory, which leaves too few rows in flight to hide DRAM.
+        below = (tl.minimum(sample, batch - 1) * depth + tl.minimum(d, depth - 1)) * height * line
+        below += (tl.minimum(w, width - 1) * BUNDLES + bundle) * INPUTS
+
     zeros = tl.zeros((STRIP, OUTPUT_TILE), tl.float32)
     this_row, next_row = zeros, zeros
     for h in range(top - 2, bottom):
         read = h + 2 - PADDING[1]
         row, exists = source + read * line, within(read, height)
-        totals = _add_part((this_row, next_row, zeros), row, exists, head, TF32)
+        # Every load comes before the first product, for the reason that gemm.py gives.
+        x = rounded(tl.load(row + head[0], head[1] & exists, 0.0), TF32)
         if TAIL > 0:
-            totals = _add_part(totals, row, exists, tail, TF32)
+            tail_x = rounded(tl.load(row + tail[0], tail[1] & exists, 0.0), TF32)
+        if AHEAD > 0:
+            later = tl.minimum(read + AHEAD, bottom + 1 - PADDING[1])
+            _prefetch(source + (tl.maximum(tl.minimum(later, height - 1), 0) * line + below))
+        totals = _add_part((this_row, next_row, zeros), x, head)
+        if TAIL > 0:
+            totals = _add_part(totals, tail_x, tail)
         index = place + h * out_line
         deliver(totals[0], bias, residual, target, index, writes & (h >= top), ACTIVATION, SLOPE)
         # A plain move of a sum that is still in flight makes ptxas serialise every product.
@@ -150,6 +167,7 @@ class Tiling(NamedTuple):
     strip: int = 64
     stages: int = 3
     blocks: int = 4  # for each multiprocessor, at most, unless the strips alone are more
+    ahead: int = 0  # rows of a channels-last source that are prefetched into L2
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Callable[..., None]:
@@ -185,6 +203,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Calla
             "HEAD": head,
             "TAIL": tail,
             "OUTPUT_TILE": max(triton.next_power_of_2(sweep.outputs), 16),
+            "AHEAD": 0 if kernels.interpreted() else tiling.ahead,
             "TF32": tf32,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
