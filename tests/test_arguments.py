@@ -72,3 +72,9 @@ def test_output_padding_beyond_the_stride():
 def test_integers_on_a_gpu():
     with pytest.raises(RuntimeError, match=r"input has dtype torch\.int32"):
         torchconv.conv2d(**{name: t.int() for name, t in arguments("cuda").items()})
+
+
+def test_a_stride_held_in_a_tensor_may_change():
+    good, stride = arguments("cpu"), torch.tensor(1)
+    assert torchconv.conv2d(**good, stride=stride).shape[-1] == 6
+    assert torchconv.conv2d(**good, stride=stride.add_(1)).shape[-1] == 3

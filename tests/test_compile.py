@@ -101,3 +101,14 @@ def test_tracers_keep_the_options(trace):
         result = traced(x)
     assert [call.layout for call in calls] == ["nhwc"]
     torch.testing.assert_close(result, model(x))
+
+
+def test_guards_on_the_keys_of_a_dict():
+    @torch.compile(backend="eager", fullgraph=True)
+    def compiled(x, w, pins):
+        return torchconv.conv2d(x, w, algorithm=pins)
+
+    x, w = leaves("cpu", (2, 4, 6, 6), (4, 4, 3, 3))
+    compiled(x, w, {"forward": "aten"}).sum().backward()
+    with pytest.raises(ValueError, match="names no backend"):
+        compiled(x, w, {"forward": "aten", "grad_input": "none:such"}).sum().backward()

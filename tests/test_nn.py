@@ -64,3 +64,7 @@ def test_a_model_pickled_by_release_0_1_still_runs(request):
 def test_bad_options_fail_at_construction():
     with pytest.raises(ValueError, match="layout='hw'"):
         torchconv.Conv2d(4, 4, 3, layout="hw")
+
+
+def test_skip_init():
+    assert nn.utils.skip_init(torchconv.Conv2d, 4, 4, 3, layout="nhwc").weight.is_cpu

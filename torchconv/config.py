@@ -83,7 +83,9 @@ def encode(given: Mapping[str, Any]) -> str:
 
 
 def _specialise(value: object) -> object:
-    """Dynamo may have made a number symbolic, and `_encode` needs its value."""
+    """Has Dynamo guard on all that `_encode` will read: a dict's keys, and a number's value."""
+    if isinstance(value, Mapping):
+        return {key: part for key, part in value.items()}  # noqa: C416
     if isinstance(value, (int, float)) and not isinstance(value, bool):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 

@@ -58,11 +58,19 @@ def convolve(
     if site is None:
         arguments.check_types(input, weight, bias, residual)
         call = _parse(spelled, activation, options)
-        spec = lowering.single_pass(input, weight, bias, residual, call) if kind else None
+        keyed = kind is not None and _is_immutable(spelled)
+        spec = lowering.single_pass(input, weight, bias, residual, call) if keyed else None
         if spec is None:
             return lowering.convolve(input, weight, bias, residual, call)
         site = sites.put(key, Site(spec))
     return ops.apply_at(site, input, weight, bias, residual)
+
+
+def _is_immutable(value: object) -> bool:
+    """A stride may be a tensor, which hashes by identity whatever it holds."""
+    return (
+        all(map(_is_immutable, value)) if isinstance(value, tuple) else not torch.is_tensor(value)
+    )
 
 
 def _parse(spelled: Spelled, activation: str | Activation | None, options: str) -> Arguments:

@@ -17,21 +17,29 @@ from torchconv.problem import Activation
 
 
 class _Configured(nn.modules.conv._ConvNd):
-    # Pickled models hold these two, so they are plain values that later releases must still read.
+    # Pickled models hold these, so they are plain values that later releases must still read.
     # The class-level defaults let `convert` change a layer's class and nothing else.
     _activation: tuple[str, float] = ("none", 0.0)
-    _options: str = ""
+    _options: str = ""  # in force
+    _own_options: str = ""  # from the constructor, which win over `convert`'s
 
     def __init__(
-        self, *args: Any, activation: str | nn.Module | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        device: Any = None,
+        activation: str | nn.Module | None = None,
+        **kwargs: Any,
     ) -> None:
+        # Named, since nn.utils.skip_init looks for it in the signature.
+        if device is not None:
+            kwargs["device"] = device
         options = {
             name: kwargs.pop(name) for name in config.Options.__annotations__ if name in kwargs
         }
         super().__init__(*args, **kwargs)
         name, slope = activations.parse(activation)
         self._activation = (name, slope)
-        self._options = config.encode(options)
+        self._options = self._own_options = config.encode(options)
 
     def _convolve(
         self,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchconv import config, recording, tuning
@@ -95,21 +96,35 @@ class Site:
         self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor:
         run = self._run or self._choose(first, second, bias, residual)
-        result = run(first, second, bias, residual)
+        try:
+            result = run(first, second, bias, residual)
+        except torch.OutOfMemoryError as error:
+            # The traceback holds on to whatever the plan had allocated.
+            result = self._run_in_less(error.with_traceback(None), (first, second, bias, residual))
         for calls in recording.of_this_thread():
             calls.append(self._call)
         return result
 
-    def _choose(
-        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Run:
-        problem = self.spec.problem(first, second, bias, residual)
-        policy = Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
-        choice, final = tuning.choose(problem, policy, (first, second, bias, residual))
+    def _choose(self, *operands: Any) -> Run:
+        problem, policy = self._pose(operands)
+        choice, final = tuning.choose(problem, policy, operands)
         self._call = _describe(problem, policy, choice)
         if final:
             self._run = choice.plan.run
         return choice.plan.run
+
+    def _run_in_less(self, error: torch.OutOfMemoryError, operands: tuple[Any, ...]) -> Tensor:
+        """The plan was chosen for the memory that was free then, often before a model filled it."""
+        problem, policy = self._pose(operands)
+        choice = self._call.workspace_bytes and tuning.choose_again(problem, policy, operands)
+        if not choice:
+            raise error
+        self._call, self._run = _describe(problem, policy, choice), choice.plan.run
+        return choice.plan.run(*operands)
+
+    def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
+        problem = self.spec.problem(*operands)
+        return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
 
 
 sites: Memo[Site] = Memo()

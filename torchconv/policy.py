@@ -20,18 +20,20 @@ class TorchFlags(NamedTuple):
 
     @staticmethod
     def read() -> TorchFlags:
-        precision, cudnn_deterministic, deterministic, _ = raw_torch_flags()
+        precision, cudnn_deterministic, deterministic, *_ = raw_torch_flags()
         return TorchFlags(precision == "tf32", cudnn_deterministic or deterministic)
 
 
-def raw_torch_flags() -> tuple[str, bool, bool, bool]:
+def raw_torch_flags() -> tuple[str, bool, bool, bool, bool]:
     """The switches as a cache key. Their public properties are too slow for a warm call."""
     state = torch._C
     return (
         state._get_fp32_precision_getter("cuda", "conv"),
         state._get_cudnn_deterministic(),
         state._get_deterministic_algorithms(),
+        # These two bear on the strides of PyTorch's result.
         state._get_cudnn_enabled(),
+        state._get_mkldnn_enabled(),
     )
 
 

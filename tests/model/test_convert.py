@@ -66,3 +66,9 @@ def test_a_subclass_keeps_its_own_behaviour():
     layer, x = Doubled(2, 2, 3), torch.randn(1, 2, 5)
     expected = layer(x)
     torch.testing.assert_close(torchconv.convert(layer)(x), expected)
+
+
+def test_a_layers_own_options_win():
+    model = make_model()
+    model.head = torchconv.Conv2d(4, 2, 3, layout="nchw")
+    assert layouts(torchconv.convert(model, layout="nhwc")) == ["nhwc", "nhwc", "nhwc", "nchw"]

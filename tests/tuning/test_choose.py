@@ -119,6 +119,16 @@ def test_survives_a_plan_that_runs_out_of_memory(backend):
         chosen(batch=3)
 
 
+def test_moves_on_when_the_chosen_plan_stops_fitting(backend):
+    full = []
+    backend.add("greedy", Effort.QUICK, 1e-6, lambda y: run_out_of_memory(y) if full else y, 100)
+    assert chosen() == chosen(algorithm="fake:greedy") == "greedy"
+    full.append(True)
+    assert chosen() == "fast"
+    with pytest.raises(torch.OutOfMemoryError):
+        chosen(algorithm="fake:greedy")
+
+
 def spoil_last(value, y):
     y[-1, -1, -1, -1] = value
     return y

@@ -60,7 +60,8 @@ def convert(
         if type(module) in _REPLACEMENTS:
             module.__class__ = _REPLACEMENTS[type(module)]
         if isinstance(module, layers._Configured):
-            for text in (common, *(text for selected, text in special if module in selected)):
+            matching = [text for selected, text in special if module in selected]
+            for text in (common, *matching, module._own_options):
                 module._options = config.merge(module._options, text)
     return model
 

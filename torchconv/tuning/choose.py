@@ -39,6 +39,14 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     return _choices.put((problem, policy), choice), True
 
 
+def choose_again(problem: Problem, policy: Policy, operands: measure.Operands) -> Choice | None:
+    """A new choice for one that has run out of memory, or None if none may take its place."""
+    capturing = problem.on_gpu and torch.cuda.is_current_stream_capturing()
+    if policy.algorithm or policy.deterministic or capturing:
+        return None
+    return _choices.put((problem, policy), _search(problem, policy, operands))
+
+
 def _search(problem: Problem, policy: Policy, operands: measure.Operands | None) -> Choice:
     """With no `operands`, nothing is run."""
     survey = Survey(problem, policy)
