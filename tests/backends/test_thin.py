@@ -143,7 +143,9 @@ def compile_thin():
             ("grad_weight", torch.float16, "nhwc"),
         ]
     ]
-    offline.compile_all([kernel for each in problems for kernel in offline.kernels_of(thin, each)])
+    offline.compile_all(
+        {k.name: k for each in problems for k in offline.kernels_of(thin, each)}.values()
+    )
 
 
 def test_compiles_for_ampere_and_hopper():

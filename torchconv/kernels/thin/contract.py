@@ -5,6 +5,9 @@ inputs. A block walks down a strip of the wide tensor's columns. It multiplies e
 filter row's taps at once, into one accumulator for each thin row that is still open. When a thin
 row is complete, its taps are shifted along the row and added. Taps along the depth lengthen the
 product, so they read the wide tensor again, from L2. Reading the wide tensor bounds it.
+
+The gaps that a stride or a dilation leaves among a filter's rows and planes are zero weights. A NaN
+or an infinity in the wide tensor therefore also reaches the thin rows in those gaps.
 """
 
 import math
@@ -67,7 +70,7 @@ def _weights(weight: tl.tensor, phase_z: tl.tensor, F: tl.constexpr, S: tl.const
     exists = (line < F.stride[1] * F.thin) & (reach % F.dilation[1] == 0) & (reach < F.extent[1])
     weight += F.weight_start + line % F.thin * F.weight_strides[1]
     weight += reach // F.dilation[1] * F.weight_strides[3] + tap_x * F.weight_strides[4]
-    found = ()
+    found = ()  # type: tuple
     for plane in tl.static_range(tl.constexpr(S.planes)):
         tap_z = phase_z + plane * F.stride[0]
         for chunk in tl.static_range(tl.constexpr(S.chunks)):
@@ -216,7 +219,7 @@ def _band(rows: int, open_rows: int, strips: int, resident: int) -> int:
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
-    """A function of (wide, weight, bias, residual, thin), and the bytes that it allocates."""
+    """A routine, and the bytes that it allocates."""
     filter, strip = layer.filter, describe(layer)
     batch, size, strides, wide = layer.batch, layer.thin_size, layer.thin_strides, layer.wide_size
     position = filter.wide if filter.channels_last else 1

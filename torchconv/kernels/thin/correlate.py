@@ -150,11 +150,7 @@ def prepare(
         [route.blocks * slices],
         {"thin": layer.dtype, "wide": layer.dtype, "partial": partial.dtype},
         {**route.scalars, **source.scalars},
-        {
-            "F": layer.filter,
-            "W": source.window,
-            "T": tiling.tile,
-        },
+        {"F": layer.filter, "W": source.window, "T": tiling.tile},
         divisors=route.divisors,
         warps=window.WARPS,
         stages=tiling.stages,

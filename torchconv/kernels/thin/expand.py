@@ -91,7 +91,7 @@ def _expand(
 
     sample, first = find(start, per_sample, positions, kind, T)
     loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
-    weights = ()
+    weights = ()  # type: tuple
     for chunk in tl.static_range(len(W.chunks)):
         column = W.chunks[chunk][0] + tl.arange(0, W.chunks[chunk][1])
         offset, exists = weight_offsets(column, F, W)
@@ -138,7 +138,7 @@ class Tiling(NamedTuple):
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
-    """A function of (thin, weight, bias, residual, wide), and the bytes that it allocates."""
+    """A routine, and the bytes that it allocates."""
     source = window.source(layer, window.describe(layer, tiling.padded))
     blocks = kernels.multiprocessors(layer.device) * tiling.blocks
     route = walk.plan(layer, tiling.tile, blocks, tiling.consecutive)

@@ -77,10 +77,14 @@ def for_contract(layer: Layer) -> dict[str, contract.Tiling]:
     if sums > 256 or lookups > 128 or strip.planes * strip.chunks > 16 or depth > 512:
         raise Refusal("its sums or its weights do not fit on the chip")
 
+    # Asynchronous copies move no less than an aligned word.
+    run = layer.filter.wide if layer.filter.channels_last else layer.wide_size[2]
+    in_words = run * itemsize % 4 == 0
+
     def tiling(columns: int, warps: int) -> contract.Tiling:
         fixed = depth * sums * itemsize + columns * strip.products * 4
         stage = depth * columns * itemsize
-        stages = min(max((160 * 1024 - fixed) // stage, 1), 3)
+        stages = min(max((160 * 1024 - fixed) // stage, 1), 3) if in_words else 1
         registers = 48 + columns * (sums + lookups) // (32 * warps) * 4 // 5
         resident = _resident(registers * warps // 4, fixed + stages * stage)
         return contract.Tiling(columns, warps, resident, stages)

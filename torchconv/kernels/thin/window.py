@@ -167,7 +167,7 @@ def gather(
     UNITS: tl.constexpr = W.vector // 2 if PAIRED else W.vector
     if PAIRED:
         thin = thin.to(tl.pointer_type(tl.int32))
-    loaded = ()
+    loaded = ()  # type: tuple
     for chunk in tl.static_range(len(W.chunks)):
         turn = tl.arange(0, W.chunks[chunk][1] // (4 * W.vector))[:, None, None]
         lane = tl.arange(0, 4)[None, None, :]
