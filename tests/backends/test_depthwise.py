@@ -1,12 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.backends import conformance
-from tests.backends.test_grouped import scalar_loops  # noqa: F401
+from tests.kernels import offline
 from tests.reference import Case
 from torchconv import backends
 from torchconv.backends import depthwise
-from torchconv.problem import DIRECTIONS, LAYOUTS
+from torchconv.backends.protocol import Effort
+from torchconv.errors import Refusal
+from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
+
+EPILOGUE = ("bias", "residual", "relu")
 
 
 @pytest.fixture(autouse=True)
@@ -23,56 +29,120 @@ def case(input, filter, **geometry):
     return Case(input, (input[1], 1, *filter), groups=input[1], **geometry)
 
 
-DIRECT = {
-    "3x3": case((2, 8, 9, 16), (3, 3), padding=1),
-    "strided": case((2, 6, 9, 11), (3, 4), stride=2, padding=(1, 2)),
-    "1d": case((3, 4, 24), (4,), padding=3),
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+CASES = {
+    "aligned": case((2, 4, 7, 16), (3, 3), padding=1),
+    "strided": case((2, 6, 7, 11), (3, 4), stride=2, padding=(1, 2)),
+    "dilated": case((3, 3, 8, 10), (2, 3), dilation=(3, 2), padding=(4, 1)),
+    "causal_1d": case((3, 4, 24), (4,), padding=3),
+    "long_1d": case((3, 2, 100), (31,), padding=15),
+    "upsampling_1d": case((2, 4, 9), (6,), stride=3, padding=2, output_padding=1),
     "3d": case((1, 2, 4, 3, 6), (3, 2, 2), stride=(2, 1, 1), padding=(1, 1, 0)),
-}
-
-
-def check(case, direction, arithmetic, device, layout, epilogue=()):
-    tensors = case.tensors(device, conformance.ARITHMETICS[arithmetic].dtype, layout)
-    return conformance.check(
-        depthwise, case, direction, arithmetic, tensors, epilogue, layout=layout
-    )
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("name", DIRECT)
-def test_direct(kernel_device, poisoned, name, direction, layout):
-    assert check(
-        DIRECT[name], direction, "float16", kernel_device, layout, ("bias", "residual", "relu")
-    )
-
-
-BANDED = {
+    "7x7": case((5, 6, 28, 28), (7, 7), padding=3),
     "narrow": case((3, 2, 9, 14), (13, 13), padding=6),
-    "wide": case((2, 2, 7, 88), (12, 11), padding=(4, 3)),
-    "1d": case((3, 2, 301), (129,), padding=20),
+    "wide": case((2, 1, 7, 88), (8, 11), padding=(2, 3)),
+    "31x31": case((9, 3, 40, 56), (31, 31), padding=15),
+    "longest_1d": case((3, 2, 301), (129,), padding=20),
 }
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("name", BANDED)
-def test_banded(kernel_device, poisoned, name, direction):
-    assert check(
-        BANDED[name], direction, "float16", kernel_device, "nchw", ("bias", "residual", "relu")
+def check(kind, name, direction, device, layout="nchw", arithmetic="float16", epilogue=EPILOGUE):
+    """Judges the candidates of one kind: the first alone in the interpreter, which is slow."""
+
+    def of_kind(*arguments):
+        found = [c for c in depthwise.candidates(*arguments) if f":{kind}_" in c.name]
+        return found if device.type == "cuda" else found[:1]
+
+    backend = SimpleNamespace(NAME=depthwise.NAME, candidates=of_kind)
+    tensors = CASES[name].tensors(device, conformance.ARITHMETICS[arithmetic].dtype, layout)
+    assert conformance.check(
+        backend, CASES[name], direction, arithmetic, tensors, epilogue, layout=layout
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("arithmetic", ["tf32", "bfloat16"])
-def test_banded_in_other_arithmetic(kernel_device, poisoned, arithmetic, direction):
-    assert check(BANDED["narrow"], direction, arithmetic, kernel_device, "nchw")
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "name", ["aligned", "strided", "dilated", "causal_1d", "upsampling_1d", "3d"]
+)
+def test_direct_is_right(kernel_device, poisoned, name, direction, layout):
+    check("direct", name, direction, kernel_device, layout)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", ["aligned", "strided", "dilated", "long_1d", "3d"])
+def test_stacked_is_right(kernel_device, poisoned, name, direction):
+    check("stacked", name, direction, kernel_device)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", ["narrow", "wide", "longest_1d", on_gpu("31x31")])
+def test_banded_is_right(kernel_device, poisoned, name, direction):
+    check("banded", name, direction, kernel_device)
+
+
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
-def test_direct_in_float32(kernel_device, poisoned, direction, layout):
-    assert check(
-        case((8, 8, 28, 28), (3, 3), padding=1), direction, "float32", kernel_device, layout
-    )
+@pytest.mark.parametrize(
+    ("kind", "name", "layout", "arithmetic"),
+    [
+        ("direct", "aligned", "nchw", "float32"),
+        ("direct", "aligned", "nhwc", "float32"),
+        on_gpu("direct", "aligned", "nhwc", "bfloat16"),
+        on_gpu("stacked", "7x7", "nchw", "bfloat16"),
+        on_gpu("stacked", "wide", "nchw", "tf32"),
+        on_gpu("banded", "wide", "nchw", "bfloat16"),
+        on_gpu("banded", "31x31", "nchw", "tf32"),
+    ],
+)
+def test_other_arithmetic(kernel_device, poisoned, kind, name, layout, arithmetic, direction):
+    check(kind, name, direction, kernel_device, layout, arithmetic, epilogue=())
+
+
+def square(input, side, outputs=None):
+    weight = (outputs or input[1], 1, side, side)
+    return Geometry(input, weight, (1, 1), (side // 2,) * 2, (1, 1), input[1])
+
+
+def kernels_of(geometry, direction="forward", layout="nchw", effort=Effort.QUICK, **options):
+    pytest.importorskip("triton")
+    problem = offline.problem_on_gpu(geometry, direction, torch.bfloat16, layout)
+    return offline.kernels_of(depthwise, problem, effort, **options)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "options", "reason"),
+    [
+        (square((2, 8, 9, 9), 3, outputs=16), {}, "one output channel"),
+        (square((1, 2, 32800, 32800), 3), {}, "32 bits"),
+        (square((2, 8, 9, 9), 3), {"accumulate": "float16"}, "accumulates"),
+        (square((2, 8, 40, 40), 31), {"tensor_cores": False}, "uses tensor cores"),
+        (square((2, 8, 9, 9), 3), {"tensor_cores": True, "layout": "nhwc"}, "does not use"),
+    ],
+)
+def test_refusals_give_their_cause(kernel_device, geometry, options, reason):
+    with pytest.raises(Refusal, match=reason):
+        kernels_of(geometry, **options)
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+@pytest.mark.parametrize("side", [3, 7, 31])
+def test_another_batch_and_size_need_no_new_kernel(kernel_device, side, direction):
+    first, second = (square(input, side) for input in [(8, 32, 72, 80), (3, 32, 101, 200)])
+    assert kernels_of(first, direction) == kernels_of(second, direction) != []
+
+
+def compile_one_of_each():
+    found = {}
+    for side, layout in ((3, "nchw"), (3, "nhwc"), (5, "nchw"), (31, "nchw")):
+        for direction in ("forward", "grad_weight"):
+            for kernel in kernels_of(square((8, 32, 56, 56), side), direction, layout):
+                found.setdefault(kernel.name, kernel)
+    assert len(found) == 8
+    offline.compile_all(list(found.values()))
+
+
+def test_compiles_for_ampere_and_hopper():
+    offline.in_fresh_process(compile_one_of_each)

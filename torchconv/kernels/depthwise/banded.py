@@ -1,8 +1,8 @@
 """Depthwise forward and input gradient on tensor cores, for large filters of stride 1 in NCHW.
 
 A block multiplies some patches' windows by their channel's banded matrix (see bands.py). That is
-never stored whole. Its columns are shifts of the filter's rows, so a first kernel writes each row at
-8 shifts, among which every column is an aligned run. Loads from L2 bound the speed.
+never stored whole. Its columns are shifts of the filter's rows, so a first kernel writes each row
+at 8 shifts, among which every column is an aligned run. Loads from L2 bound the speed.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,9 @@
 """The depthwise weight gradient on tensor cores, for large filters of stride 1 in NCHW.
 
 The gradient of a channel's banded matrix (see bands.py) is its windows, transposed, times its
-patches of the output gradient. A tap's gradient is the sum of that along the tap's diagonal. A block
-forms a few window rows' part of the product, over a share of the patches, and sums its diagonals.
-Loads from L2 bound the speed.
+patches of the output gradient. A tap's gradient is the sum of that along the tap's diagonal. A
+block forms a few window rows' part of the product, over a share of the patches, and sums its
+diagonals. Loads from L2 bound the speed.
 """
 
 import torch

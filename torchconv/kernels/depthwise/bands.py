@@ -8,6 +8,8 @@ The zeros outside the band are multiplied too, so a NaN or an infinity in the so
 patch whose window holds it into NaN.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import triton
@@ -28,8 +30,17 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def kind(self) -> str:
+        return "banded"
+
+    @property
+    def kernel(self) -> Tile:
+        """What two configurations have in common if they share their machine code."""
+        return self
+
     def __str__(self) -> str:
-        return f"{self.patches}x{self.rows}x{self.columns}k{self.chunk}w{self.warps}"
+        return f"{self.patches}x{self.rows}x{self.columns}k{self.chunk}"
 
 
 class Cut(NamedTuple):

@@ -2,7 +2,7 @@
 
 A thread keeps its channels' filters in registers and walks down a strip (see strips.py). It reads
 each source row once, adds it to all the target rows that it touches, and writes the one that is
-then complete. Memory bandwidth bounds filters of up to about 25 taps, and the rate of FMAs the rest.
+then complete. Memory bandwidth bounds filters of up to about 25 taps, and FMAs the rest.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,10 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.epilogue import activate
-from torchconv.problem import Layout, Problem
+from torchconv.problem import Problem
 
 
 @triton.jit
@@ -23,18 +22,11 @@ def _load_taps(
 ) -> tl.tuple:
     """A thread's filters, with the channels of a tap side by side."""
     weight += channel * (STRIP.channels * TAPS)
-    if STRIP.coalesce_taps and TAPS > 1:
-        pointers = rows.vector(weight, STRIP.padded_taps * STRIP.channels, STRIP.channels > 1)
-        mask = (
-            tl.arange(0, pointers.shape[1])[None, :] < pointers.shape[1] // STRIP.padded_taps * TAPS
-        )
-        values = rows.widen((tl.load(pointers, mask),), STRIP)
-    else:
-        values = ()
-        for i in tl.static_range(TAPS):
-            # A thread's filters lie end to end, and start at a multiple of its number of channels.
-            pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
-            values += rows.widen((tl.load(pointers),), STRIP)
+    values = ()
+    for i in tl.static_range(TAPS):
+        # A thread's filters lie end to end, and start at a multiple of its number of channels.
+        pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
+        values += rows.widen((tl.load(pointers),), STRIP)
     taps = ()
     for i in tl.static_range(TAPS):
         for j in tl.static_range(STRIP.channels):
@@ -107,19 +99,12 @@ def _retire(
                 1,
             )
             if residual is not None:
-                pointers, mask = _target_run(residual + offset, column, present, i, STRIP)
+                pointers, mask = rows.target_run(residual + offset, column, present, i, STRIP)
                 y += tl.load(pointers, mask).to(tl.float32)
-            pointers, mask = _target_run(target + offset, column, present, i, STRIP)
+            pointers, mask = rows.target_run(target + offset, column, present, i, STRIP)
             tl.store(pointers, activate(y, ACTIVATION, SLOPE), mask)
         pending += (fresh,)
     return pending[STRIP.target_rows :]
-
-
-@triton.jit
-def _target_run(
-    row: tl.tensor, column: tl.tensor, columns: tl.tensor, NTH: tl.constexpr, STRIP: tl.constexpr
-) -> tl.tuple:
-    return rows.run(row, column, columns, STRIP.target_runs[NTH], STRIP.target_grain, STRIP)
 
 
 @triton.jit
@@ -168,7 +153,7 @@ def _convolve(
         queue += (rows.load_source(source, reading, first_step + i, end_step, STRIP),)
     taps = _load_taps(weight, channel, STRIP.taps, STRIP)
     if bias is None:
-        initial = rows.repeat((tl.zeros((STRIP.threads, 1), tl.float32),), STRIP.channels)
+        initial = rows.repeat((tl.zeros((STRIP.per_block, 1), tl.float32),), STRIP.channels)
     else:
         initial = _load_taps(bias, channel, 1, STRIP)
     fresh = rows.repeat(initial, STRIP.target_columns)
@@ -189,11 +174,9 @@ def _convolve(
         step += 1
 
 
-def prepare(problem: Problem, layout: Layout, shape: strips.Shape) -> Callable[..., None]:
-    """A function of (first, weight, bias, residual, result), all packed in `layout`."""
-    strip, scalars, divisors = strips.cut(
-        problem, layout, shape, kernels.multiprocessors(problem.device)
-    )
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
+    """A function of (first, weight, bias, residual, result), and its scratch bytes."""
+    strip, scalars, divisors = strips.cut(problem, shape)
     in_channel = scalars["tiles"] * scalars["segments"] * scalars["target_depth"]
     operands = {
         "source": problem.first,
@@ -202,10 +185,10 @@ def prepare(problem: Problem, layout: Layout, shape: strips.Shape) -> Callable[.
         "residual": problem.residual,
         "target": problem.result,
     }
-    return launch.prepare(
+    routine = launch.prepare(
         _convolve,
         problem.device,
-        [triton.cdiv(scalars["positions"] * scalars["channels"], strip.threads)],
+        [triton.cdiv(scalars["positions"] * scalars["channels"], strip.per_block)],
         {name: operand and operand.dtype for name, operand in operands.items()},
         {"neighbours": 1 if strip.channels_last else in_channel, **scalars},
         {
@@ -214,6 +197,7 @@ def prepare(problem: Problem, layout: Layout, shape: strips.Shape) -> Callable[.
             "SLOPE": problem.activation.slope,
         },
         divisors=divisors,
-        warps=shape.warps,
+        warps=strips.WARPS,
         stages=1,
     )
+    return routine, 0

@@ -9,19 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import kernels
-from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.depthwise import partial_sums, rows, strips
-from torchconv.problem import Layout, Problem
-
-
-@triton.jit
-def _load_grad(grad: tl.tensor, view: tl.tuple, row: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
-    origin, own_rows, row_pitch, column, columns = view
-    pointers = grad + (origin + row * row_pitch)
-    present = tl.where(row < own_rows, columns, 0)
-    return rows.load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
+from torchconv.problem import Problem
 
 
 @triton.jit
@@ -100,29 +90,31 @@ def _correlate(
     queue, grads = (), ()
     for i in tl.static_range(STRIP.ahead):
         queue += (rows.load_source(source, of_source, first_step + i, end_step, STRIP),)
-        grads += (_load_grad(grad, of_grad, first_step + i, STRIP),)
-    zeros = rows.repeat((tl.zeros((STRIP.threads, 1), tl.float32),), STRIP.channels)
+        grads += (rows.load_target(grad, of_grad, first_step + i, STRIP),)
+    zeros = rows.repeat((tl.zeros((STRIP.per_block, 1), tl.float32),), STRIP.channels)
     sums = rows.repeat((rows.repeat(zeros, STRIP.column_taps),), STRIP.depth_taps * STRIP.row_taps)
     window = rows.repeat((rows.repeat(zeros, STRIP.target_columns),), STRIP.lag + 1)
     if STRIP.lag > 0:
         for row in range(first_step):
-            window = window[1:] + (rows.widen(_load_grad(grad, of_grad, row, STRIP), STRIP),)
+            window += (rows.widen(rows.load_target(grad, of_grad, row, STRIP), STRIP),)
+            window = window[1:]
 
     step = first_step
     while step < end_step:
         for _ in tl.static_range(STRIP.ahead):
             queue += (rows.load_source(source, of_source, step + STRIP.ahead, end_step, STRIP),)
-            grads += (_load_grad(grad, of_grad, step + STRIP.ahead, STRIP),)
-            window = window[1:] + (rows.widen(grads[0], STRIP),)
-            sums = _accumulate(sums, queue[0], window, STRIP)
-            queue, grads = queue[1:], grads[1:]
+            grads += (rows.load_target(grad, of_grad, step + STRIP.ahead, STRIP),)
+            window += (rows.widen(grads[0], STRIP),)
+            sums = _accumulate(sums, queue[0], window[1:], STRIP)
+            queue, grads, window = queue[1:], grads[1:], window[1:]
             step += 1
 
     if STRIP.channels_last:
-        group = tl.program_id(0) * STRIP.threads + tl.arange(0, STRIP.threads)[:, None]
+        group = tl.program_id(0) * STRIP.per_block + tl.arange(0, STRIP.per_block)[:, None]
     else:
         group = (
-            tl.program_id(0) * (STRIP.threads // 32) + tl.arange(0, STRIP.threads // 32)[:, None]
+            tl.program_id(0) * (STRIP.per_block // 32)
+            + tl.arange(0, STRIP.per_block // 32)[:, None]
         )
     part, channel = group // channels, group % channels
     partials += (part * STRIP.taps * channels + channel) * STRIP.channels
@@ -131,30 +123,26 @@ def _correlate(
         for tap in tl.static_range(STRIP.column_taps):
             total = rows.pack(sums[row], tap * STRIP.channels, STRIP.channels, 1)
             if not STRIP.channels_last:
-                total = tl.sum(total.reshape(STRIP.threads // 32, 32), 1, keep_dims=True)
+                total = tl.sum(total.reshape(STRIP.per_block // 32, 32), 1, keep_dims=True)
             tl.store(partials, total, part < parts)
             partials += channels * STRIP.channels
 
 
-def prepare(problem: Problem, layout: Layout, shape: strips.Shape) -> partial_sums.TwoPasses:
-    """For an output gradient and an input that are packed in `layout`."""
-    strip, scalars, divisors = strips.cut(
-        problem, layout, shape, kernels.multiprocessors(problem.device)
-    )
+def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
+    """For an output gradient and an input that are packed in the shape's layout."""
+    strip, scalars, divisors = strips.cut(problem, shape)
     neighbours = 1 if strip.channels_last else 32
     parts = triton.cdiv(scalars["positions"], neighbours)
     threads = parts * neighbours * scalars["channels"]
-    if threads > 2**30:
-        raise Refusal("its indexes have 32 bits")
     first_pass = launch.prepare(
         _correlate,
         problem.device,
-        [triton.cdiv(threads, strip.threads)],
+        [triton.cdiv(threads, strip.per_block)],
         {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
         {"neighbours": neighbours, "parts": parts, **scalars},
         {"STRIP": strip.for_triton()},
         divisors=divisors,
-        warps=shape.warps,
+        warps=strips.WARPS,
         stages=1,
     )
     return partial_sums.after(first_pass, problem, parts)

@@ -49,7 +49,7 @@ def after(first_pass: Callable[..., None], problem: Problem, parts: int) -> TwoP
     size, channels, device = problem.result.numel, problem.geometry.groups, problem.device
     if parts * size > 2**30:
         raise Refusal("its partial sums' indexes have 32 bits")
-    sums = 8 if size < 8192 else 128
+    sums = 8 if size < 8192 and parts > 64 else 32 if parts > 32 else 128
     add_up = launch.prepare(
         _add_up,
         device,

@@ -1,7 +1,7 @@
-"""How a thread of the direct kernels finds its strip and moves rows between memory and registers.
+"""Finds a block's strips (see strips.py) and moves their rows between memory and registers.
 
-Triton cannot shift a tensor within registers, so a row is a tuple of [threads, 1] tensors, one for
-each element, and shifting is indexing the tuple. A column's channels are neighbours in it.
+Triton cannot shift a tensor within registers, so a thread's row is a tuple of [threads, 1] tensors,
+one for each element, and shifting is indexing the tuple. A column's channels are neighbours in it.
 """
 
 import triton
@@ -17,17 +17,17 @@ def locate(
     target_pitches: tl.tuple,
     STRIP: tl.constexpr,
 ) -> tl.tuple:
-    """A thread's channel, and its views of the source and of the target.
+    """Each strip's channel, and its views of the source and of the target.
 
-    Consecutive threads take `neighbours` positions of one channel, then those of the next. Threads
+    Consecutive strips take `neighbours` positions of one channel, then those of the next. Strips
     beyond the last position see no rows.
     """
     neighbours, positions, channels, tiles, segments, segment = counts
-    thread = tl.program_id(0) * STRIP.threads + tl.arange(0, STRIP.threads)[:, None]
+    strip = tl.program_id(0) * STRIP.per_block + tl.arange(0, STRIP.per_block)[:, None]
     if STRIP.channels_last:
-        position, channel = _divmod(thread, channels)
+        position, channel = _divmod(strip, channels)
     else:
-        group, neighbour = _divmod(thread, neighbours)
+        group, neighbour = _divmod(strip, neighbours)
         part, channel = _divmod(group, channels)
         position = part * neighbours + neighbour
     live = position < positions
@@ -90,7 +90,7 @@ def _planes(
 @triton.jit
 def below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """0 <= index < size, in one comparison."""
-    return index.to(tl.uint32) < size.to(tl.uint32)
+    return tl.cast(index, tl.uint32) < tl.cast(size, tl.uint32)
 
 
 @triton.jit
@@ -113,6 +113,13 @@ def run(
     else:
         column += FIRST + tl.arange(0, LENGTH)[None, :] // GRAIN * GRAIN
         return vector(row, LENGTH, False), below(tl.max_constancy(column, (1, GRAIN)), columns)
+
+
+@triton.jit
+def target_run(
+    row: tl.tensor, column: tl.tensor, columns: tl.tensor, NTH: tl.constexpr, STRIP: tl.constexpr
+) -> tl.tuple:
+    return run(row, column, columns, STRIP.target_runs[NTH], STRIP.target_grain, STRIP)
 
 
 @triton.jit
@@ -148,6 +155,14 @@ def load_source(
 
 
 @triton.jit
+def load_target(target: tl.tensor, view: tl.tuple, row: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
+    origin, own_rows, row_pitch, column, columns = view
+    pointers = target + (origin + row * row_pitch)
+    present = tl.where(below(row, own_rows), columns, 0)
+    return load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
+
+
+@triton.jit
 def load_row(
     row: tl.tensor,
     column: tl.tensor,
@@ -158,7 +173,7 @@ def load_row(
 ) -> tl.tuple:
     vectors = ()
     for i in tl.static_range(len(RUNS)):
-        pointers, mask = run(row, column, columns, RUNS[i], GRAIN, STRIP, True)
+        pointers, mask = run(row, column, columns, RUNS[i], GRAIN, STRIP, not STRIP.stacked)
         vectors += (tl.load(pointers, mask, 0),)
     return vectors
 

@@ -1,7 +1,7 @@
-"""Cuts a depthwise convolution into strips, one for each thread of the direct kernels.
+"""Cuts a depthwise convolution into strips, for the direct and the stacked kernels.
 
-A strip is a few channels by a few columns of the target, and its thread walks down a segment of its
-rows. Which source element meets which tap in which target is worked out here, as tables that the
+A strip is a few channels by a few columns of the target, and a segment of its rows to walk
+down. Which source element meets which tap in which target is worked out here, as tables that the
 kernels unroll. So a stride, a dilation and a transposed convolution are all just other tables.
 """
 
@@ -14,31 +14,46 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.kernels.launch import divisor
 from torchconv.problem import ALIGNMENT, Layout, Problem, packed_strides
 
 # For each target, the (source, tap) pairs whose products it sums.
 Terms = tuple[tuple[tuple[int, int], ...], ...]
+# The (first column, length) of each vector of a row.
+Runs = tuple[tuple[int, int], ...]
 
-_MOST_TAPS = 128
+WARPS = 2  # of a block whose threads each have a strip
+_MOST_TAPS = 400
+_LONGEST_STRIDE = 8
+_MOST_BAND_ELEMENTS = 8192
 _MOST_PENDING_ROWS = 64
-_MOST_REGISTERS = 230
+_MOST_REGISTERS = 200
 _MOST_PRODUCTS = 1400  # unrolled in one loop; compiling more takes too long
 
 
 class Shape(NamedTuple):
-    """What a thread takes on."""
+    """How large the strips are, and who walks them."""
 
-    channels: int
+    layout: Layout
     columns: int
-    ahead: int  # how many steps its loads run ahead of its arithmetic
-    threads: int  # rows are cut into segments until a multiprocessor has about this many
-    warps: int = 2
-    coalesce: bool = False
+    ahead: int  # how many steps the loads run ahead of the arithmetic
+    strips: int  # rows are cut into segments until a multiprocessor has about this many strips
+    channels: int = 1
+    stacked: int = 0  # how many a warp multiplies at once on tensor cores; 0: one for each thread
+
+    @property
+    def kind(self) -> str:
+        return "stacked" if self.stacked else "direct"
+
+    @property
+    def kernel(self) -> Shape:
+        """What two configurations have in common if they share their machine code."""
+        return self._replace(strips=0)
 
     def __str__(self) -> str:
-        return f"c{self.channels}w{self.columns}a{self.ahead}t{self.threads}" + "x" * self.coalesce
+        return f"{self.stacked or self.channels}x{self.columns}a{self.ahead}s{self.strips}"
 
 
 @dataclass(frozen=True)
@@ -77,14 +92,13 @@ class Axis:
 class Strip:
     """All that a kernel is compiled for. It holds no size that may vary between calls."""
 
-    threads: int
+    per_block: int
+    stacked: bool
     channels: int
     channels_last: bool
     bfloat16: bool
     ahead: int
     taps: int
-    padded_taps: int
-    coalesce_taps: bool
 
     depth_taps: int
     depth_stride: int
@@ -94,6 +108,7 @@ class Strip:
 
     # A step reads `source_rows` rows and completes `target_rows`, which began `lag` steps before.
     row_taps: int
+    row_dilation: int
     source_rows: int
     target_rows: int
     first_row: int
@@ -101,12 +116,15 @@ class Strip:
     row_terms: Terms
 
     column_taps: int
+    column_stride: int
+    column_dilation: int
+    column_padding: int
     column_pitch: int
     source_columns: int
     target_columns: int
-    # The (first column, length) of each vector of a row, and how many columns share one bounds check.
-    source_runs: tuple[tuple[int, int], ...]
-    target_runs: tuple[tuple[int, int], ...]
+    source_runs: Runs
+    target_runs: Runs
+    # How many columns are in or out of bounds together, and so may be one aligned access.
     source_grain: int
     target_grain: int
     column_terms: Terms
@@ -128,20 +146,29 @@ class Cut(NamedTuple):
     divisors: dict[str, int]
 
 
-def cut(problem: Problem, layout: Layout, shape: Shape, multiprocessors: int) -> Cut:
-    """For a problem whose tensors are packed in `layout`."""
+def fits(problem: Problem, shape: Shape) -> bool:
+    try:
+        _strip(problem, shape)
+    except Refusal:
+        return False
+    return True
+
+
+def cut(problem: Problem, shape: Shape) -> Cut:
+    """For a problem whose tensors are packed in the shape's layout."""
     channels = problem.geometry.groups
-    if math.prod(problem.geometry.filter) > _MOST_TAPS or max(problem.geometry.stride) > 8:
-        raise Refusal("its filter or stride is too large for a thread's registers")
-    batch, channel, depth, rows, columns = _axes(problem, layout)
-    strip = _strip(depth, rows, columns, layout, shape, problem.first.dtype)
+    batch, channel, depth, rows, columns = _axes(problem, shape.layout)
+    strip = _strip(problem, shape)
 
     tiles = -(-columns.target_size // strip.target_columns)
     strips = batch.target_size * depth.target_size * tiles
     steps = -(-rows.target_size // strip.target_rows)
-    wanted = multiprocessors * shape.threads / (strips * channels // shape.channels)
-    segment = _segment(steps, wanted, strip)
+    room = kernels.multiprocessors(problem.device) * shape.strips
+    wanted = room / (strips * channels // shape.channels)
+    segment = _segment(steps, wanted, strip.lag, 1 if shape.stacked else shape.ahead)
     segments = -(-steps // segment)
+    if (strips * segments + strip.per_block) * channels > 2**31 - 2**10:
+        raise Refusal("its indexes have 32 bits")
     skipped, reading = 0, segment + strip.lag
     if segments == 1:
         # Steps that would only read padding are left out.
@@ -201,9 +228,11 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
     return none, channel, none, batch, spatial[0]
 
 
-def _strip(
-    depth: Axis, rows: Axis, columns: Axis, layout: Layout, shape: Shape, dtype: torch.dtype
-) -> Strip:
+def _strip(problem: Problem, shape: Shape) -> Strip:
+    taps, dtype = math.prod(problem.geometry.filter), problem.first.dtype
+    if taps > _MOST_TAPS or max(problem.geometry.stride) > _LONGEST_STRIDE:
+        raise Refusal("its filter or stride is too large for a thread's registers")
+    _, _, depth, rows, columns = _axes(problem, shape.layout)
     source_rows, target_rows = rows.period
     first_row, *_, last_row = rows.sources(target_rows) * 2
     lag = (last_row - first_row) // source_rows
@@ -216,62 +245,105 @@ def _strip(
     )
 
     periods = max(shape.columns // columns.period[1], 1) if columns.source_pitch else 1
+    row = (_matrix_row if shape.stacked else _thread_row)(problem, columns, periods, shape)
     source_columns, target_columns = (periods * n for n in columns.period)
-    source_grain = divisor(columns.source_size, source_columns, most=8)
-    target_grain = divisor(columns.target_size, target_columns, most=8)
-    vector = 1 if layout == "nhwc" else ALIGNMENT // dtype.itemsize
-    longest = vector if shape.coalesce else min(vector, source_grain)
-    # Lone 16-bit elements cost extra instructions, so whole words are loaded where they can be.
-    shortest = min(4 // dtype.itemsize, vector, source_grain)
-    source_runs = _runs(columns.sources(target_columns), shortest, longest)
-    target_runs = _runs(list(range(target_columns)), 1, divisor(target_columns, most=vector))
-    loaded = [first + i for first, length in source_runs for i in range(length)]
-    width = shape.channels
-    column_terms = tuple(
-        tuple((loaded.index(n) * width + i, tap * width + i) for n, tap in columns.reads(t))
-        for t in range(target_columns)
-        for i in range(width)
-    )
-
-    taps = depth.taps * rows.taps * columns.taps
-    in_flight = shape.ahead * depth.taps * source_rows * len(loaded) * dtype.itemsize / 4
-    registers = shape.channels * (taps + len(row_terms) * target_columns + in_flight)
-    products = shape.channels * shape.ahead * taps * periods
-    if registers > _MOST_REGISTERS or products > _MOST_PRODUCTS:
+    loaded = sum(length for _, length in row.source_runs)
+    words = depth.taps * source_rows * loaded * dtype.itemsize / 4  # that a strip loads in a step
+    pending = len(row_terms) * target_columns
+    if not shape.stacked:
+        registers = shape.channels * (taps + pending + shape.ahead * words)
+        too_large = shape.channels * shape.ahead * taps * periods > _MOST_PRODUCTS
+    else:
+        bands = depth.taps * rows.taps * loaded * target_columns
+        too_large = bands > _MOST_BAND_ELEMENTS
+        registers = shape.stacked * (pending + words) / 32
+        if problem.direction == "grad_weight":
+            registers = (bands + shape.stacked * (lag + 2) * words) / 32
+    if too_large or registers > _MOST_REGISTERS:
         raise Refusal("its filter is too large for a thread's registers")
     return Strip(
-        threads=32 * shape.warps,
+        per_block=shape.stacked or 32 * WARPS,
+        stacked=shape.stacked > 0,
         channels=shape.channels,
-        channels_last=layout == "nhwc",
+        channels_last=shape.layout == "nhwc",
         bfloat16=dtype == torch.bfloat16,
         ahead=shape.ahead,
         taps=taps,
-        padded_taps=1 << (taps - 1).bit_length(),
-        coalesce_taps=shape.coalesce and layout == "nhwc",
         depth_taps=depth.taps,
         depth_stride=depth.stride,
         depth_dilation=depth.dilation,
         depth_padding=depth.padding,
         transposed=depth.transposed,
         row_taps=rows.taps,
+        row_dilation=rows.dilation,
         source_rows=source_rows,
         target_rows=target_rows,
         first_row=first_row,
         lag=lag,
         row_terms=row_terms,
         column_taps=columns.taps,
+        column_stride=columns.stride,
+        column_dilation=columns.dilation,
+        column_padding=columns.padding,
         column_pitch=columns.source_pitch,
         source_columns=source_columns,
         target_columns=target_columns,
-        source_runs=source_runs,
-        target_runs=target_runs,
-        source_grain=source_grain,
-        target_grain=target_grain,
-        column_terms=column_terms,
+        **row._asdict(),
     )
 
 
-def _runs(columns: list[int], shortest: int, longest: int) -> tuple[tuple[int, int], ...]:
+class _Row(NamedTuple):
+    source_runs: Runs
+    target_runs: Runs
+    source_grain: int
+    target_grain: int
+    column_terms: Terms
+
+
+def _grains(columns: Axis, periods: int) -> tuple[int, int]:
+    return (
+        divisor(columns.source_size, periods * columns.period[0], most=8),
+        divisor(columns.target_size, periods * columns.period[1], most=8),
+    )
+
+
+def _thread_row(problem: Problem, columns: Axis, periods: int, shape: Shape) -> _Row:
+    """Just the columns that are read, in as few aligned vectors as hold them."""
+    targets, itemsize = periods * columns.period[1], problem.first.dtype.itemsize
+    source_grain, target_grain = _grains(columns, periods)
+    vector = 1 if shape.layout == "nhwc" else ALIGNMENT // itemsize
+    longest = min(vector, source_grain)
+    # Lone 16-bit elements cost extra instructions, so whole words are loaded where they can be.
+    source_runs = _runs(columns.sources(targets), min(4 // itemsize, longest), longest)
+    target_runs = _runs(list(range(targets)), 1, divisor(targets, most=vector))
+    loaded = [first + i for first, length in source_runs for i in range(length)]
+    width = shape.channels
+    terms = tuple(
+        tuple((loaded.index(n) * width + i, tap * width + i) for n, tap in columns.reads(target))
+        for target in range(targets)
+        for i in range(width)
+    )
+    return _Row(source_runs, target_runs, source_grain, target_grain, terms)
+
+
+def _matrix_row(problem: Problem, columns: Axis, periods: int, shape: Shape) -> _Row:
+    """One run of sources, whose length is a power of two, aligned as well as that allows."""
+    if periods * columns.period[1] != shape.columns:
+        raise Refusal("its stride does not divide a tile")
+    source_grain, target_grain = _grains(columns, periods)
+    first, *_, last = columns.sources(shape.columns) * 2
+    least = min(source_grain, 2)
+    length = max(1 << (last - first // least * least).bit_length(), 16)
+    while first // source_grain * source_grain + length <= last:
+        source_grain //= 2
+    if problem.direction == "grad_weight":
+        # Triton does not prefetch a second operand whose rows are one access each.
+        target_grain = min(target_grain, shape.columns // 2)
+    source_runs = ((first // source_grain * source_grain, length),)
+    return _Row(source_runs, ((0, shape.columns),), source_grain, target_grain, ())
+
+
+def _runs(columns: list[int], shortest: int, longest: int) -> Runs:
     """The shortest aligned vectors, one in every `longest` columns, that cover sorted `columns`."""
     runs = []
     for block in dict.fromkeys(column // longest for column in columns):
@@ -281,11 +353,11 @@ def _runs(columns: list[int], shortest: int, longest: int) -> tuple[tuple[int, i
     return tuple(runs)
 
 
-def _segment(steps: int, wanted: float, strip: Strip) -> int:
+def _segment(steps: int, wanted: float, lag: int, unrolled: int) -> int:
     """How many steps a thread completes, to make about `wanted` segments.
 
     Every segment repeats `lag` steps of its neighbour, so none is much shorter than that.
     """
-    segments = max(min(round(wanted), steps // max(strip.lag, 2)), 1)
+    segments = max(min(round(wanted), steps // max(lag, 2)), 1)
     segment = -(-steps // segments)
-    return segment if segments == 1 else segment + -(segment + strip.lag) % strip.ahead
+    return segment if segments == 1 else segment + -(segment + lag) % unrolled

@@ -1,0 +1,76 @@
+"""Convolutions in which every channel has one filter of its own.
+
+`direct` kernels hold the filter in registers and serve both layouts. In NCHW, tensor cores can take
+each of the filter's rows as a banded matrix: `stacked` kernels do so for middling filters, and
+`banded` ones for large filters. Both spread a NaN or an infinity beyond the filter's reach.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torchconv import kernels
+from torchconv.backends import rules, staging
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.errors import Refusal
+from torchconv.policy import Policy
+from torchconv.problem import Problem
+
+NAME = "depthwise"
+
+_QUICK_KERNELS = 3
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    geometry = problem.geometry
+    if not geometry.input[1] == geometry.weight[0] == geometry.groups:
+        raise Refusal("it needs one input channel and one output channel in each group")
+    kernels.require(problem.device)
+    rules.require_32_bit_indexes(problem)
+    from torchconv.backends.depthwise import configurations
+
+    allowed, refusal = [], Refusal("it has no kernel for this filter in this layout")
+    for layout in policy.layouts(problem):
+        inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
+        for configuration in configurations.likeliest_first(inner, layout):
+            try:
+                rules.require_arithmetic(problem, policy, configuration.kind != "direct")
+            except Refusal as error:
+                refusal = error
+            else:
+                allowed.append((layout, inner, configuration))
+    if not allowed:
+        raise refusal
+
+    compiled: list[object] = []
+    for layout, inner, configuration in allowed:
+        if configuration.kernel not in compiled:
+            compiled.append(configuration.kernel)
+        quick = configuration.kernel in compiled[:_QUICK_KERNELS]
+        yield Candidate(
+            f"{NAME}:{configuration.kind}_{configuration}",
+            layout,
+            Effort.QUICK if quick else Effort.EXHAUSTIVE,
+            partial(_build, problem, inner, configuration),
+        )
+
+
+def _build(problem: Problem, inner: Problem, configuration: Any) -> Plan:
+    from torchconv.kernels.depthwise import (
+        banded,
+        banded_grad_weight,
+        direct,
+        direct_grad_weight,
+        stacked,
+        stacked_grad_weight,
+    )
+
+    prepare: Any = {
+        "direct": (direct.prepare, direct_grad_weight.prepare),
+        "stacked": (stacked.prepare, stacked_grad_weight.prepare),
+        "banded": (banded.prepare, banded_grad_weight.prepare),
+    }[configuration.kind][problem.direction == "grad_weight"]
+    routine, workspace_bytes = prepare(inner, configuration)
+    return staging.plan(problem, inner, routine, workspace_bytes)

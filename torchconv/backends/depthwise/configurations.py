@@ -1,0 +1,90 @@
+"""Which kernels and tile sizes are worth timing for a depthwise problem."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+
+from torchconv.kernels.depthwise import strips
+from torchconv.kernels.depthwise.bands import Tile
+from torchconv.kernels.depthwise.strips import Shape
+from torchconv.kernels.launch import divisor
+from torchconv.problem import Layout, Problem
+
+_SMALL = 9  # taps, up to which FMAs keep up with memory
+_LARGE = 49  # taps, beyond which a banded matrix is full enough for large tiles
+
+
+def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
+    """For a problem whose tensors are packed in `layout`."""
+    shapes = _nhwc(problem) if layout == "nhwc" else _nchw(problem)
+    fitting = [shape for shape in dict.fromkeys(shapes) if strips.fits(problem, shape)]
+    direct = [shape for shape in fitting if not shape.stacked]
+    if math.prod(problem.geometry.filter) <= _LARGE:
+        # Twice the bytes leave FMAs time enough, so TF32 would lose precision for nothing.
+        return [*direct] if problem.first.dtype == torch.float32 else [*fitting]
+    if layout == "nhwc":
+        # Just one, so that a quick search also reaches tensor cores through a change of layout.
+        return [*direct[:1]]
+    stacked = [shape for shape in fitting if shape.stacked]
+    return [*stacked[:2], *_banded(problem), *direct[:1]]
+
+
+def _nhwc(problem: Problem) -> list[Shape]:
+    geometry, weight = problem.geometry, problem.direction == "grad_weight"
+    small = math.prod(geometry.filter) <= _SMALL
+
+    def shape(channels: int, columns: int, ahead: int, strips: int) -> Shape:
+        most = min(channels, 16 // problem.first.dtype.itemsize)
+        return Shape("nhwc", columns, ahead, strips, channels=divisor(geometry.groups, most=most))
+
+    if geometry.rank == 1 and small:
+        return [shape(4, 1, 8, 512), shape(4, 1, 8, 256)]
+    if geometry.rank == 1:
+        return [shape(2, 1, 4, 256), shape(1, 1, 8, 256)]
+    if small:
+        return [shape(4, 4, 2, 512), shape(4, 4, 2, 256), shape(4, 2, 3, 512), shape(4, 2, 3, 256)]
+    if weight:
+        return [shape(2, 4, 2, 256), shape(2, 2, 2, 256), shape(1, 4, 2, 384)]
+    return [shape(2, 4, 2, 384), shape(2, 2, 3, 384), shape(1, 4, 2, 512)]
+
+
+def _nchw(problem: Problem) -> list[Shape]:
+    geometry, weight = problem.geometry, problem.direction == "grad_weight"
+    small = math.prod(geometry.filter) <= _SMALL
+    shape = partial(Shape, "nchw")
+    if geometry.rank == 1 and small:
+        return [shape(8, 2, 1024), shape(4, 4, 2048)]
+    if geometry.rank == 1:
+        stacked = [shape(32, 3, 128, stacked=16), shape(16, 3, 256, stacked=32)]
+        return [shape(16, 1, 384), *stacked, shape(4, 2, 512)]
+    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 768, stacked=32)]
+    if small and weight:
+        return [shape(8, 3, 512), shape(8, 3, 1024), shape(4, 4, 1024), *stacked]
+    if small:
+        return [shape(4, 4, 4096), shape(8, 3, 4096), shape(8, 3, 512), *stacked]
+    wider = [shape(16, 4, 192, stacked=16), shape(16, 4, 384, stacked=16)]
+    lower = shape(8, 4, 384, stacked=16)
+    return [*stacked, shape(8, 2, 384), *wider, lower, shape(4, 2, 512)]
+
+
+def _banded(problem: Problem) -> list[Tile]:
+    geometry = problem.geometry.lifted(2)
+    if geometry.rank > 2 or {*geometry.stride, *geometry.dilation} != {1}:
+        return []
+    weight = problem.direction == "grad_weight"
+    if geometry.filter[0] == 1:
+        return [Tile(32, 1, 64, 64, 4, 3) if weight else Tile(128, 1, 64, 32, 4, 3)]
+    # A patch takes whole rows where it can. Otherwise narrow ones waste less of their window.
+    width = max(geometry.input[3], geometry.output[3])
+    columns = 16 if width <= 16 else 64 if 32 < width <= 64 else 32
+    if weight:
+        rows = 128 // columns
+        return [Tile(patches, rows, columns, columns, 4, 4 - patches // 64) for patches in (32, 64)]
+    chunk = min(columns, 128 // problem.first.dtype.itemsize)
+    return [
+        Tile(128, 256 // columns, columns, chunk, 8, 4),
+        Tile(128, 128 // columns, columns, chunk, 4, 3),
+    ]

@@ -1,0 +1,142 @@
+"""Depthwise forward and input gradient on tensor cores, for middling filters in NCHW.
+
+A block is one warp, which walks down a stack of one channel's strips (see strips.py) as a thread of
+direct.py walks down one. A row of the stack is a matrix, and each row of the filter is a small
+banded matrix that stays in shared memory. Memory bandwidth bounds it. As in bands.py, a NaN or an
+infinity in the source spreads across the strip.
+"""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+
+from torchconv.kernels import launch
+from torchconv.kernels.depthwise import rows, strips
+from torchconv.kernels.depthwise.bands import rounded
+from torchconv.kernels.epilogue import activate
+from torchconv.problem import Problem
+
+
+@triton.jit
+def _load_bands(weight: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
+    """For each row of the filter, the matrix that takes a strip's sources to its targets."""
+    source = tl.arange(0, STRIP.source_runs[0][1])[:, None] + STRIP.source_runs[0][0]
+    target = tl.arange(0, STRIP.target_columns)[None, :]
+    if STRIP.transposed:
+        shift = target - source * STRIP.column_stride + STRIP.column_padding
+    else:
+        shift = source - target * STRIP.column_stride + STRIP.column_padding
+    tap = shift // STRIP.column_dilation
+    in_band = rows.below(tap, STRIP.column_taps)
+    in_band &= tap * STRIP.column_dilation == shift
+    bands = ()
+    for row in tl.static_range(STRIP.depth_taps * STRIP.row_taps):
+        bands += (rounded(tl.load(weight + tap + row * STRIP.column_taps, in_band, 0.0)),)
+    return bands
+
+
+@triton.jit
+def _accumulate(
+    pending: tl.tuple, loaded: tl.tuple, bands: tl.tuple, STRIP: tl.constexpr
+) -> tl.tuple:
+    sums = ()
+    for r in tl.static_range(len(pending)):
+        total = pending[r]
+        for plane in tl.static_range(STRIP.depth_taps):
+            for i in tl.static_range(len(STRIP.row_terms[r])):
+                x = rounded(loaded[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]][0])
+                band = bands[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]]
+                total = tl.dot(x, band, total, input_precision="tf32")
+        sums += (total,)
+    return sums
+
+
+@triton.jit
+def _convolve(
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    neighbours: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    tiles: tl.tensor,
+    segments: tl.tensor,
+    segment: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    source_depth: tl.tensor,
+    source_rows: tl.tensor,
+    source_columns: tl.tensor,
+    source_batch_pitch: tl.tensor,
+    source_channel_pitch: tl.tensor,
+    source_depth_pitch: tl.tensor,
+    source_row_pitch: tl.tensor,
+    target_depth: tl.tensor,
+    target_rows: tl.tensor,
+    target_columns: tl.tensor,
+    target_batch_pitch: tl.tensor,
+    target_channel_pitch: tl.tensor,
+    target_depth_pitch: tl.tensor,
+    target_row_pitch: tl.tensor,
+    STRIP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    _channel, reading, writing = rows.locate(
+        (neighbours, positions, channels, tiles, segments, segment),
+        (source_depth, source_rows, source_columns),
+        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
+        (target_depth, target_rows, target_columns),
+        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
+        STRIP,
+    )
+    origin, own_rows, row_pitch, column, columns = writing
+    channel = tl.program_id(0) % channels
+    bands = _load_bands(weight + channel * STRIP.taps, STRIP)
+    fresh = tl.zeros((STRIP.per_block, STRIP.target_columns), tl.float32)
+    if bias is not None:
+        fresh += tl.load(bias + channel).to(tl.float32)
+    pending = rows.repeat((fresh,), (STRIP.lag + 1) * STRIP.target_rows)
+
+    for step in range(first_step, segment + STRIP.lag):
+        loaded = rows.load_source(source, reading, step, end_step, STRIP)
+        pending = _accumulate(pending, loaded, bands, STRIP)
+        for r in tl.static_range(STRIP.target_rows):
+            row = (step - STRIP.lag) * STRIP.target_rows + r
+            offset = origin + row * row_pitch
+            present = tl.where(rows.below(row, own_rows), columns, 0)
+            y = pending[r]
+            if residual is not None:
+                pointers, mask = rows.target_run(residual + offset, column, present, 0, STRIP)
+                y += tl.load(pointers, mask).to(tl.float32)
+            pointers, mask = rows.target_run(target + offset, column, present, 0, STRIP)
+            tl.store(pointers, activate(y, ACTIVATION, SLOPE), mask)
+        pending = pending[STRIP.target_rows :] + rows.repeat((fresh,), STRIP.target_rows)
+
+
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
+    """A function of (first, weight, bias, residual, result), and its scratch bytes."""
+    strip, scalars, divisors = strips.cut(problem, shape)
+    operands = {
+        "source": problem.first,
+        "weight": problem.second,
+        "bias": problem.bias,
+        "residual": problem.residual,
+        "target": problem.result,
+    }
+    activation = problem.activation
+    routine = launch.prepare(
+        _convolve,
+        problem.device,
+        [triton.cdiv(scalars["positions"], shape.stacked) * scalars["channels"]],
+        {name: operand and operand.dtype for name, operand in operands.items()},
+        {"neighbours": shape.stacked, **scalars},
+        {"STRIP": strip.for_triton(), "ACTIVATION": activation.name, "SLOPE": activation.slope},
+        divisors=divisors,
+        warps=1,
+        stages=shape.ahead + 1,
+    )
+    return routine, 0

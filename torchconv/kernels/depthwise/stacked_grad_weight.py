@@ -1,0 +1,118 @@
+"""The depthwise weight gradient on tensor cores, for middling filters in NCHW.
+
+A warp walks down a stack of strips as in stacked.py, and keeps a window of the input's rows. Each
+of them, transposed, times a row of the output gradient adds to the gradient of one banded matrix.
+The sums of its diagonals go to memory, for partial_sums.py to add up. Memory bandwidth bounds it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from torchconv.kernels import launch
+from torchconv.kernels.depthwise import partial_sums, rows, strips
+from torchconv.kernels.depthwise.bands import rounded
+from torchconv.problem import Problem
+
+
+@triton.jit
+def _transposed(x: tl.tensor) -> tl.tensor:
+    """x.T as a product, which Triton keeps in the registers that tensor cores read.
+
+    A load that is carried round a loop would go through shared memory at every use.
+    """
+    index = tl.arange(0, x.shape[1])
+    identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0).to(x.dtype)
+    return tl.dot(identity, rounded(x).T, input_precision="tf32").to(x.dtype)
+
+
+@triton.jit
+def _correlate(
+    grad: tl.tensor,
+    source: tl.tensor,
+    partials: tl.tensor,
+    neighbours: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    tiles: tl.tensor,
+    segments: tl.tensor,
+    segment: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    source_depth: tl.tensor,
+    source_rows: tl.tensor,
+    source_columns: tl.tensor,
+    source_batch_pitch: tl.tensor,
+    source_channel_pitch: tl.tensor,
+    source_depth_pitch: tl.tensor,
+    source_row_pitch: tl.tensor,
+    target_depth: tl.tensor,
+    target_rows: tl.tensor,
+    target_columns: tl.tensor,
+    target_batch_pitch: tl.tensor,
+    target_channel_pitch: tl.tensor,
+    target_depth_pitch: tl.tensor,
+    target_row_pitch: tl.tensor,
+    STRIP: tl.constexpr,
+    DIAGONALS: tl.constexpr,
+) -> None:
+    _channel, of_source, of_grad = rows.locate(
+        (neighbours, positions, channels, tiles, segments, segment),
+        (source_depth, source_rows, source_columns),
+        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
+        (target_depth, target_rows, target_columns),
+        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
+        STRIP,
+    )
+    LENGTH: tl.constexpr = STRIP.source_runs[0][1]
+    ROWS: tl.constexpr = (STRIP.lag + 1) * STRIP.source_rows
+    zeros = tl.zeros((LENGTH, STRIP.target_columns), tl.float32)
+    sums = rows.repeat((zeros,), STRIP.depth_taps * STRIP.row_taps)
+    padding = tl.zeros((LENGTH, STRIP.per_block), source.dtype.element_ty)
+    windows = rows.repeat((rows.repeat((padding,), ROWS),), STRIP.depth_taps)
+
+    for step in range(first_step, segment + STRIP.lag):
+        loaded = rows.load_source(source, of_source, step, end_step, STRIP)
+        g = rounded(rows.load_target(grad, of_grad, step - STRIP.lag, STRIP)[0])
+        moved, updated = (), ()
+        for plane in tl.static_range(STRIP.depth_taps):
+            window = ()
+            for i in tl.static_range(STRIP.source_rows, ROWS):
+                # Triton does not pipeline a loop that hands a value on untouched.
+                window += (windows[plane][i] + 0.0,)
+            for i in tl.static_range(STRIP.source_rows):
+                window += (_transposed(loaded[plane * STRIP.source_rows + i][0]),)
+            for tap in tl.static_range(STRIP.row_taps):
+                x, total = window[tap * STRIP.row_dilation], sums[plane * STRIP.row_taps + tap]
+                updated += (tl.dot(x, g, total, input_precision="tf32"),)
+            moved += (window,)
+        windows, sums = moved, updated
+
+    column_tap = tl.arange(0, DIAGONALS)
+    is_tap = column_tap < STRIP.column_taps
+    shift = column_tap * STRIP.column_dilation - (STRIP.column_padding + STRIP.source_runs[0][0])
+    along = shift[:, None] + tl.arange(0, STRIP.target_columns)[None, :] * STRIP.column_stride
+    along = tl.where(is_tap[:, None], along, 0)
+    part, channel = tl.program_id(0) // channels, tl.program_id(0) % channels
+    partials += (part * STRIP.taps + column_tap) * channels + channel
+    for row in tl.static_range(len(sums)):
+        tl.store(partials, tl.sum(tl.gather(sums[row], along, 0), 1), is_tap)
+        partials += channels * STRIP.column_taps
+
+
+def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
+    """For an output gradient and an input that are packed in the shape's layout."""
+    strip, scalars, divisors = strips.cut(problem, shape)
+    parts = triton.cdiv(scalars["positions"], shape.stacked)
+    first_pass = launch.prepare(
+        _correlate,
+        problem.device,
+        [parts * scalars["channels"]],
+        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"neighbours": shape.stacked, **scalars},
+        {"STRIP": strip.for_triton(), "DIAGONALS": triton.next_power_of_2(strip.column_taps)},
+        divisors=divisors,
+        warps=1,
+        stages=shape.ahead + 1,
+    )
+    return partial_sums.after(first_pass, problem, parts)
