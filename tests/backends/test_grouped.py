@@ -77,10 +77,11 @@ def test_1x1_computes_in_channels_first(kernel_device, width, direction):
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
-    ("case", "arithmetic"), [("long_1d", "tf32"), ("small_groups", "bfloat16")]
+    ("case", "arithmetic"),
+    [("long_1d", "tf32"), ("small_groups", "tf32"), ("small_groups", "bfloat16")],
 )
 def test_other_precisions(kernel_device, case, arithmetic, direction):
-    assert "folded" in check(CASES[case], kernel_device, direction, arithmetic)
+    assert {"folded", "rows"} & check(CASES[case], kernel_device, direction, arithmetic)
 
 
 @pytest.mark.parametrize(("case", "name"), [("small_groups", "rows"), ("long_1d", "folded")])

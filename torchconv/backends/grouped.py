@@ -89,27 +89,30 @@ def _suits_cudnn(problem: Problem, multiple: int) -> bool:
     return full and geometry.groups == max(geometry.dilation) == 1
 
 
+def _walks_rows(problem: Problem) -> bool:
+    sweep = _sweep(problem, _THIN)
+    return (
+        {*sweep.stride, *sweep.spread, sweep.dilation[1]} == {1}
+        and sweep.filter[1] == 3
+        and sweep.taps <= 27
+        and max(sweep.inputs, sweep.outputs) <= _NARROW
+        and sweep.inputs % 2 == 0
+    )
+
+
 def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped.rows import Tiling
 
-    sweep = _sweep(problem, _THIN)
-    if (
-        {*sweep.stride, *sweep.spread, sweep.dilation[1]} != {1}
-        or sweep.filter[1] != 3
-        or sweep.taps > 27
-        or max(sweep.inputs, sweep.outputs) > _NARROW
-        or sweep.inputs % 2
-    ):
+    if not _walks_rows(problem):
         return
+    sweep = _sweep(problem, _THIN)
     build = partial(_build_rows, problem, policy)
     if sweep.taps * sweep.inputs > 9 * _NARROW:
         yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 1, 4), "nhwc"))
         yield _Offer("rows_b", partial(build, sweep, Tiling(64, 1, 2, 3), "nhwc"))
-        yield _Offer("rows_c", partial(build, sweep, Tiling(128, 2, 1, 3), "nhwc"))
         return
-    yield _Offer("rows", partial(build, sweep, Tiling(64, 4, 7), "nhwc"))
-    yield _Offer("rows_b", partial(build, sweep, Tiling(64, 3, 7, 5), "nhwc"))
-    yield _Offer("rows_c", partial(build, _sweep(problem), Tiling(64, 2, 4, 4), "nhwc"))
+    yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 7, 5), "nhwc"))
+    yield _Offer("rows_b", partial(build, _sweep(problem), Tiling(64, 2, 4, 4), "nhwc"))
     if "nhwc" not in policy.layouts(problem):
         yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 4), "nchw"), layout="nchw")
 
@@ -127,11 +130,8 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
 
     fold = min(sweep.filter[2] - 1, 4)
     long = sweep.filter[2] >= 7 and sweep.outputs <= 64
-    if (
-        fold > 1
-        and sweep.dilation[2] == sweep.spread[2] == 1
-        and (long or sweep.outputs <= _NARROW)
-    ):
+    narrow = sweep.outputs <= _NARROW and not _walks_rows(problem)
+    if fold > 1 and sweep.dilation[2] == sweep.spread[2] == 1 and (long or narrow):
         yield _Offer("folded", partial(build, Tiling(columns=256, fold=fold, stages=4)))
 
     wide = Tiling(columns=256, stages=4)
@@ -148,8 +148,8 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
         yield _Offer("split", partial(build, tiling, splits))
 
     yield _Offer("tiles", partial(build, Tiling()), likely)
-    if sweep.outputs > 128:
-        yield _Offer("wide", partial(build, wide), likely and not split and sweep.taps > 1)
+    if sweep.outputs > 128 and sweep.taps > 1 and not split:
+        yield _Offer("wide", partial(build, wide), likely)
 
 
 def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
@@ -169,7 +169,7 @@ def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
             tiling, resident = Tiling(fold=fold), 2
         yield _Offer("folded", partial(build, tiling, resident), likely)
     yield _Offer("tiles", partial(build, Tiling(), 2), likely)
-    if sweep.outputs > 128:
+    if sweep.outputs > 128 and sweep.taps > 1:
         yield _Offer("wide", partial(build, Tiling(columns=256, stages=4), 1), likely)
 
 
