@@ -8,7 +8,6 @@ from tests.kernels import offline
 from tests.reference import Case
 from torchconv import backends
 from torchconv.backends import depthwise
-from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
@@ -106,10 +105,10 @@ def square(input, side, outputs=None):
     return Geometry(input, weight, (1, 1), (side // 2,) * 2, (1, 1), input[1])
 
 
-def kernels_of(geometry, direction="forward", layout="nchw", effort=Effort.QUICK, **options):
+def kernels_of(geometry, direction="forward", packed="nchw", **options):
     pytest.importorskip("triton")
-    problem = offline.problem_on_gpu(geometry, direction, torch.bfloat16, layout)
-    return offline.kernels_of(depthwise, problem, effort, **options)
+    problem = offline.problem_on_gpu(geometry, direction, torch.bfloat16, packed)
+    return offline.kernels_of(depthwise, problem, **options)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,7 @@ def compile_one_of_each():
         for direction in ("forward", "grad_weight"):
             for kernel in kernels_of(square((8, 32, 56, 56), side), direction, layout):
                 found.setdefault(kernel.name, kernel)
-    assert len(found) == 8
+    assert sum(".depthwise." in name for name in found) == 8
     offline.compile_all(list(found.values()))
 
 

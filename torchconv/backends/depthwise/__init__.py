@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from torchconv import kernels
 from torchconv.backends import rules, staging
@@ -17,6 +18,10 @@ from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
 from torchconv.problem import Problem
+
+if TYPE_CHECKING:
+    from torchconv.kernels.depthwise.bands import Tile
+    from torchconv.kernels.depthwise.strips import Shape
 
 NAME = "depthwise"
 
@@ -57,7 +62,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         )
 
 
-def _build(problem: Problem, inner: Problem, configuration: Any) -> Plan:
+def _build(problem: Problem, inner: Problem, configuration: Shape | Tile) -> Plan:
     from torchconv.kernels.depthwise import (
         banded,
         banded_grad_weight,
@@ -67,10 +72,11 @@ def _build(problem: Problem, inner: Problem, configuration: Any) -> Plan:
         stacked_grad_weight,
     )
 
-    prepare: Any = {
-        "direct": (direct.prepare, direct_grad_weight.prepare),
-        "stacked": (stacked.prepare, stacked_grad_weight.prepare),
-        "banded": (banded.prepare, banded_grad_weight.prepare),
-    }[configuration.kind][problem.direction == "grad_weight"]
-    routine, workspace_bytes = prepare(inner, configuration)
+    modules: dict[str, tuple[ModuleType, ModuleType]] = {
+        "direct": (direct, direct_grad_weight),
+        "stacked": (stacked, stacked_grad_weight),
+        "banded": (banded, banded_grad_weight),
+    }
+    module = modules[configuration.kind][problem.direction == "grad_weight"]
+    routine, workspace_bytes = module.prepare(inner, configuration)
     return staging.plan(problem, inner, routine, workspace_bytes)

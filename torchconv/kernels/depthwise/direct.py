@@ -5,6 +5,9 @@ each source row once, adds it to all the target rows that it touches, and writes
 then complete. Memory bandwidth bounds filters of up to about 25 taps, and FMAs the rest.
 """
 
+# Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
+# mypy: disable-error-code="assignment, misc"
+
 from collections.abc import Callable
 
 import triton

@@ -5,6 +5,9 @@ and a window of the output gradient's rows. Its sums go to memory, a warp's toge
 partial_sums.py to add up. The same limits bound it: memory for small filters, FMAs for large.
 """
 
+# Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
+# mypy: disable-error-code="assignment, misc"
+
 import torch
 import triton
 import triton.language as tl

@@ -4,6 +4,9 @@ Triton cannot shift a tensor within registers, so a thread's row is a tuple of [
 one for each element, and shifting is indexing the tuple. A column's channels are neighbours in it.
 """
 
+# Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -6,6 +6,9 @@ banded matrix that stays in shared memory. Memory bandwidth bounds it. As in ban
 infinity in the source spreads across the strip.
 """
 
+# Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Callable
 
 import triton

@@ -5,6 +5,9 @@ of them, transposed, times a row of the output gradient adds to the gradient of 
 The sums of its diagonals go to memory, for partial_sums.py to add up. Memory bandwidth bounds it.
 """
 
+# Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import torch
 import triton
 import triton.language as tl

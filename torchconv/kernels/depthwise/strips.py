@@ -202,7 +202,7 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
     if transposed:
         source, target = target, source
     batch, channel, *spatial = (
-        Axis(*fields, transposed=transposed)
+        Axis(*fields)
         for fields in zip(
             source,
             target,
@@ -212,6 +212,7 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
             (1, 1, *geometry.stride),
             (1, 1, *geometry.dilation),
             (0, 0, *geometry.padding),
+            [transposed] * len(source),
             strict=True,
         )
     )
