@@ -7,6 +7,7 @@ each of the filter's rows as a banded matrix: `stacked` kernels do so for middli
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
@@ -49,9 +50,12 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     if not allowed:
         raise refusal
 
+    large = math.prod(geometry.filter) > configurations.LARGE
     compiled: list[object] = []
     for layout, inner, configuration in allowed:
-        if configuration.kernel not in compiled:
+        # Only tensor cores can make up for a change of layout.
+        likely = layout == allowed[0][0] or (configuration.kind != "direct" and large)
+        if likely and configuration.kernel not in compiled:
             compiled.append(configuration.kernel)
         quick = configuration.kernel in compiled[:_QUICK_KERNELS]
         yield Candidate(

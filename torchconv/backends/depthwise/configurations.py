@@ -14,7 +14,7 @@ from torchconv.kernels.launch import divisor
 from torchconv.problem import Layout, Problem
 
 _SMALL = 9  # taps, up to which FMAs keep up with memory
-_LARGE = 49  # taps, beyond which a banded matrix is full enough for large tiles
+LARGE = 49  # taps, beyond which a banded matrix is full enough for large tiles
 
 
 def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
@@ -22,7 +22,7 @@ def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
     shapes = _nhwc(problem) if layout == "nhwc" else _nchw(problem)
     fitting = [shape for shape in dict.fromkeys(shapes) if strips.fits(problem, shape)]
     direct = [shape for shape in fitting if not shape.stacked]
-    if math.prod(problem.geometry.filter) <= _LARGE:
+    if math.prod(problem.geometry.filter) <= LARGE:
         # Twice the bytes leave FMAs time enough, so TF32 would lose precision for nothing.
         return [*direct] if problem.first.dtype == torch.float32 else [*fitting]
     if layout == "nhwc":
@@ -37,6 +37,8 @@ def _nhwc(problem: Problem) -> list[Shape]:
     small = math.prod(geometry.filter) <= _SMALL
 
     def shape(channels: int, columns: int, ahead: int, strips: int) -> Shape:
+        if geometry.rank > 1 and problem.direction != "grad_input":
+            ahead = math.ceil(ahead / geometry.stride[-2])  # A step loads that many rows.
         most = min(channels, 16 // problem.first.dtype.itemsize)
         return Shape("nhwc", columns, ahead, strips, channels=divisor(geometry.groups, most=most))
 
@@ -82,6 +84,15 @@ def _banded(problem: Problem) -> list[Tile]:
     columns = 16 if width <= 16 else 64 if 32 < width <= 64 else 32
     if weight:
         rows = 128 // columns
+        if (
+            problem.first.dtype == torch.float32
+            or divisor(geometry.input[3], geometry.output[3]) < 8
+        ):
+            # More and narrower loads take registers, which a thread gains by keeping fewer sums.
+            return [
+                Tile(32, rows // 2, columns, columns, 4, 3),
+                Tile(32, rows, columns, columns, 8, 3),
+            ]
         return [Tile(patches, rows, columns, columns, 4, 4 - patches // 64) for patches in (32, 64)]
     chunk = min(columns, 128 // problem.first.dtype.itemsize)
     return [
