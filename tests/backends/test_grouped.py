@@ -5,7 +5,6 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
-from torchconv import backends
 from torchconv.backends import grouped
 from torchconv.problem import DIRECTIONS, Geometry
 
@@ -26,16 +25,6 @@ CASES = {
     "dense_3d": Case((1, 24, 3, 5, 9), (20, 24, 2, 3, 2), padding=(1, 0, 3), dilation=(1, 1, 2)),
     "dilated": Case((2, 16, 9, 7), (136, 16, 3, 1), padding=(5, 0), dilation=5),
 }
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    absent = grouped not in backends.BACKENDS
-    if absent:
-        backends.BACKENDS.append(grouped)
-    yield
-    if absent:
-        backends.BACKENDS.remove(grouped)
 
 
 def check(case, device, direction, arithmetic="float16", layout="nhwc", epilogue=(), **options):

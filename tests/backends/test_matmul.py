@@ -8,7 +8,6 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case, relative_error
-from torchconv import backends
 from torchconv.backends import matmul
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
@@ -27,16 +26,6 @@ PADDED = {
     "rows": Case((2, 3, 3, 7, 16), (24, 3, 2, 3, 4), stride=(2, 3, 4), padding=(1, 1, 0)),
     "overlapping": Case((1, 16, 5, 4), (32, 16, 3, 3), padding=1),
 }
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    absent = matmul not in backends.BACKENDS
-    if absent:
-        backends.BACKENDS.append(matmul)
-    yield
-    if absent:
-        backends.BACKENDS.remove(matmul)
 
 
 def check(case, device, direction, arithmetic, layout, epilogue=(), **options):

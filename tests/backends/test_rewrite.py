@@ -5,7 +5,6 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
-from torchconv import backends
 from torchconv.backends import aten, rewrite
 from torchconv.problem import DIRECTIONS, LAYOUTS, Activation, Operand
 
@@ -16,16 +15,6 @@ CASES = {
     "undilate": Case((2, 16, 39), (24, 8, 5), padding=3, dilation=3, groups=2),
 }
 EPILOGUE = ("bias", "residual", "relu")
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    absent = rewrite not in backends.BACKENDS
-    if absent:
-        backends.BACKENDS.append(rewrite)
-    yield
-    if absent:
-        backends.BACKENDS.remove(rewrite)
 
 
 @pytest.fixture(autouse=True)

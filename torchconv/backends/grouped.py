@@ -108,13 +108,12 @@ def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     sweep = _sweep(problem, _THIN)
     build = partial(_build_rows, problem, policy)
     if sweep.taps * sweep.inputs > 9 * _NARROW:
-        yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 1, 4), "nhwc"))
-        yield _Offer("rows_b", partial(build, sweep, Tiling(64, 1, 2, 3), "nhwc"))
+        # Without a pipeline two blocks fit in shared memory, and prefetching stands in for it.
+        yield _Offer("rows", partial(build, sweep, Tiling(stages=1, blocks=2, ahead=3), "nhwc"))
         return
-    yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 7, 5), "nhwc"))
-    yield _Offer("rows_b", partial(build, _sweep(problem), Tiling(64, 2, 4, 4), "nhwc"))
+    yield _Offer("rows", partial(build, sweep, Tiling(blocks=7), "nhwc"))
     if "nhwc" not in policy.layouts(problem):
-        yield _Offer("rows", partial(build, sweep, Tiling(64, 3, 4), "nchw"), layout="nchw")
+        yield _Offer("rows", partial(build, sweep, Tiling(), "nchw"), layout="nchw")
 
 
 def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:

@@ -30,7 +30,7 @@ from torchconv.problem import ALIGNMENT, Activation, Geometry, Layout, Operand, 
 
 NAME = "matmul"
 
-_SUGGESTIONS = 3
+_SUGGESTIONS = 6
 _CUBLAS_WORKSPACE = 32 << 20  # what NVIDIA recommends for Hopper
 _LARGEST_BATCH = 65535
 
