@@ -7,7 +7,7 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case, in_layout
-from torchconv.backends import BACKENDS, thin
+from torchconv.backends import thin
 from torchconv.errors import Refusal
 from torchconv.problem import DIRECTIONS, Geometry
 
@@ -27,16 +27,6 @@ LARGER_CASES = {
     "nine_outputs": (Case((50, 80, 19, 19), (9, 80, 3, 3), padding=1), "nhwc"),
 }
 EPILOGUE = ("bias", "residual", "relu")
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    absent = thin not in BACKENDS
-    if absent:
-        BACKENDS.append(thin)
-    yield
-    if absent:
-        BACKENDS.remove(thin)
 
 
 def check(device, case, layout, direction, arithmetic="float16"):

@@ -17,9 +17,10 @@ _FEW_LOADS = 32
 
 
 def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
-    def tiling(padded: bool, tile: Tile, consecutive: bool = False) -> expand.Tiling:
+    def tiling(padded: bool, tile: Tile) -> expand.Tiling:
         registers = 40 + tile.positions * tile.channels // 128 + _held(layer, padded, tile)
-        return expand.Tiling(padded, tile, _resident(registers, 0), consecutive)
+        # A fifth block gains little, and costs a second wave if an epilogue takes its registers.
+        return expand.Tiling(padded, tile, min(_resident(registers, 0), 4), consecutive=False)
 
     if _held(layer, True, Tile(64, 64)) > 200:
         raise Refusal("a window does not fit in registers")
@@ -31,14 +32,13 @@ def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
     if elements > _FEW_LOADS:
         found = {"padded": padded, "padded_runs": padded._replace(consecutive=True)}
         return found | ({"direct": direct} if elements <= 3 * _FEW_LOADS else {})
-    found = {"direct": direct, "padded": padded, "direct_runs": direct._replace(consecutive=True)}
+    found = {"direct": direct, "padded": padded}
     if classes := _classes(layer, 16):
         tile = Tile(128, _power_of_2(layer.filter.wide // classes, 16, 64), classes)
         # The tiles at a sample's ends are slow, and many blocks even that out.
         found = {
-            "aligned": expand.Tiling(False, tile, 12, False),
-            "aligned_runs": expand.Tiling(False, tile, 12, True),
-            "direct": expand.Tiling(False, Tile(128, channels), 24, False),
+            "aligned": expand.Tiling(False, tile, 12, consecutive=False),
+            "direct": expand.Tiling(False, Tile(128, channels), 24, consecutive=False),
         }
     return found
 
