@@ -72,7 +72,7 @@ def test_direct_is_right(kernel_device, poisoned, name, direction, layout):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("name", ["aligned", "strided", "dilated", "long_1d", "3d"])
+@pytest.mark.parametrize("name", ["strided", "long_1d", "3d", "7x7"])
 def test_stacked_is_right(kernel_device, poisoned, name, direction):
     check("stacked", name, direction, kernel_device)
 
@@ -91,13 +91,17 @@ def test_banded_is_right(kernel_device, poisoned, name, direction):
         ("direct", "aligned", "nhwc", "float32"),
         on_gpu("direct", "aligned", "nhwc", "bfloat16"),
         on_gpu("stacked", "7x7", "nchw", "bfloat16"),
-        on_gpu("stacked", "wide", "nchw", "tf32"),
         on_gpu("banded", "wide", "nchw", "bfloat16"),
         on_gpu("banded", "31x31", "nchw", "tf32"),
     ],
 )
 def test_other_arithmetic(kernel_device, poisoned, kind, name, layout, arithmetic, direction):
     check(kind, name, direction, kernel_device, layout, arithmetic, epilogue=())
+
+
+@pytest.mark.gpu
+def test_stacked_forward_in_tf32(kernel_device, poisoned):
+    check("stacked", "wide", "forward", kernel_device, arithmetic="tf32", epilogue=())
 
 
 def square(input, side, outputs=None):

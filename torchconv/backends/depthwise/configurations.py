@@ -29,6 +29,8 @@ def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
         # Just one, so that a quick search also reaches tensor cores through a change of layout.
         return [*direct[:1]]
     stacked = [shape for shape in fitting if shape.stacked]
+    if problem.direction == "grad_weight" and problem.first.dtype == torch.float32:
+        stacked = []  # Its window of rows would take twice the registers.
     return [*stacked[:2], *_banded(problem), *direct[:1]]
 
 
@@ -45,12 +47,12 @@ def _nhwc(problem: Problem) -> list[Shape]:
     if geometry.rank == 1 and small:
         return [shape(4, 1, 8, 512), shape(4, 1, 8, 256)]
     if geometry.rank == 1:
-        return [shape(2, 1, 4, 256), shape(1, 1, 8, 256)]
+        return [shape(2, 1, 4 if weight else 8, 256), shape(1, 1, 8, 256)]
     if small:
-        return [shape(4, 4, 2, 512), shape(4, 4, 2, 256), shape(4, 2, 3, 512), shape(4, 2, 3, 256)]
+        return [shape(4, 4, 2, 512), shape(4, 4, 2, 256), shape(4, 2, 3, 256)]
     if weight:
         return [shape(2, 4, 2, 256), shape(2, 2, 2, 256), shape(1, 4, 2, 384)]
-    return [shape(2, 4, 2, 384), shape(2, 2, 3, 384), shape(1, 4, 2, 512)]
+    return [shape(2, 4, 2, 384), shape(1, 4, 2, 512)]
 
 
 def _nchw(problem: Problem) -> list[Shape]:
@@ -60,16 +62,16 @@ def _nchw(problem: Problem) -> list[Shape]:
     if geometry.rank == 1 and small:
         return [shape(8, 2, 1024), shape(4, 4, 2048)]
     if geometry.rank == 1:
-        stacked = [shape(32, 3, 128, stacked=16), shape(16, 3, 256, stacked=32)]
-        return [shape(16, 1, 384), *stacked, shape(4, 2, 512)]
-    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 768, stacked=32)]
+        return [shape(32, 3, 128, stacked=16), shape(16, 1, 384), shape(4, 2, 512)]
     if small and weight:
-        return [shape(8, 3, 512), shape(8, 3, 1024), shape(4, 4, 1024), *stacked]
+        return [shape(8, 3, 512), shape(8, 3, 1024), shape(4, 4, 1024)]
     if small:
-        return [shape(4, 4, 4096), shape(8, 3, 4096), shape(8, 3, 512), *stacked]
-    wider = [shape(16, 4, 192, stacked=16), shape(16, 4, 384, stacked=16)]
-    lower = shape(8, 4, 384, stacked=16)
-    return [*stacked, shape(8, 2, 384), *wider, lower, shape(4, 2, 512)]
+        return [shape(8, 3, 4096), shape(8, 3, 512), shape(4, 4, 4096)]
+    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 768, stacked=32)]
+    lighter = [shape(8, 4, 384, stacked=16), shape(4, 2, 512)]
+    if geometry.rank == 3:
+        return [shape(8, 2, 384), *stacked, *lighter]
+    return [*stacked, shape(8, 2, 384), *lighter]
 
 
 def _banded(problem: Problem) -> list[Tile]:
@@ -84,16 +86,11 @@ def _banded(problem: Problem) -> list[Tile]:
     columns = 16 if width <= 16 else 64 if 32 < width <= 64 else 32
     if weight:
         rows = 128 // columns
-        if (
-            problem.first.dtype == torch.float32
-            or divisor(geometry.input[3], geometry.output[3]) < 8
-        ):
-            # More and narrower loads take registers, which a thread gains by keeping fewer sums.
-            return [
-                Tile(32, rows // 2, columns, columns, 4, 3),
-                Tile(32, rows, columns, columns, 8, 3),
-            ]
-        return [Tile(patches, rows, columns, columns, 4, 4 - patches // 64) for patches in (32, 64)]
+        aligned = divisor(geometry.input[3], geometry.output[3]) >= 8
+        if aligned and problem.first.dtype != torch.float32:
+            return [Tile(32, rows, columns, columns, 4, 4)]
+        # More and narrower loads take registers, which a thread gains by keeping fewer sums.
+        return [Tile(32, rows, columns, columns, 8, 3), Tile(32, rows // 2, columns, columns, 4, 3)]
     chunk = min(columns, 128 // problem.first.dtype.itemsize)
     return [
         Tile(128, 256 // columns, columns, chunk, 8, 4),
