@@ -82,7 +82,7 @@ def _byte_count(name: str, value: object) -> str | int:
     if word in ("auto", "unlimited"):
         return word
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
-        return "unlimited" if math.isinf(value) else math.floor(value)
+        return "unlimited" if math.isinf(value) else int(float(value))
     if size := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?", word):
         number, prefix, binary = size.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
@@ -91,7 +91,7 @@ def _byte_count(name: str, value: object) -> str | int:
 
 
 def _per_direction(parse_one: Parser) -> Parser:
-    def parse(name: str, value: object) -> dict[str, str]:
+    def parse(name: str, value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             word = parse_one(name, value)
             return dict.fromkeys(DIRECTIONS if word == "auto" else ["forward"], word)

@@ -6,22 +6,11 @@ import torch
 from tests.backends import conformance
 from tests.kernels import offline
 from tests.reference import Case
-from torchconv import backends
 from torchconv.backends import depthwise
 from torchconv.errors import Refusal
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
 EPILOGUE = ("bias", "residual", "relu")
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    absent = depthwise not in backends.BACKENDS
-    if absent:
-        backends.BACKENDS.append(depthwise)
-    yield
-    if absent:
-        backends.BACKENDS.remove(depthwise)
 
 
 def case(input, filter, **geometry):
