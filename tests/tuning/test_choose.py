@@ -76,6 +76,17 @@ def test_each_kind_of_search(backend, options, winner, timed):
     assert backend.timed == timed
 
 
+def test_a_search_that_is_out_of_time_still_tries_every_backend(backend, monkeypatch):
+    other = FakeBackend(seconds=backend.seconds)
+    other.NAME = "other"
+    other.add("late", Effort.QUICK, 1e-6)
+    other.add("later", Effort.QUICK, 1e-7)
+    survey.BACKENDS.append(other)
+    monkeypatch.setattr(measure, "_QUICK_SECONDS", 0)
+    assert chosen() == "late"
+    assert backend.timed == {"likely", "late"}
+
+
 def test_a_choice_is_made_once_per_problem(backend):
     chosen()
     backend.timed.clear()

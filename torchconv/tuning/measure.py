@@ -24,7 +24,8 @@ _logger = logging.getLogger("torchconv")
 # Two searches at once would time each other's kernels.
 _timing = threading.RLock()
 
-# A quick search tries no further plans after this many seconds of running them.
+# After this many seconds of running plans, a quick search tries only the likeliest that each
+# backend has in each layout. One slow plan must not keep another backend from being tried.
 _QUICK_SECONDS = 2.0
 _FINALISTS, _FINAL_ROUNDS = 6, 3
 _MOST_COPIES = 32
@@ -74,6 +75,9 @@ def _first_round(
     seconds = _QUICK_SECONDS if survey.policy.search == "quick" else math.inf
     deadline = time.perf_counter() + seconds
     for choice in choices:
+        represented = any((c.backend, c.layout) == (choice.backend, choice.layout) for c in timings)
+        if represented and time.perf_counter() > deadline:
+            continue
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
             timing = time_plan(choice.plan, [operands])
@@ -81,8 +85,6 @@ def _first_round(
                 timing = time_plan(choice.plan, [operands], min(timing.host, 300e-6))
             _logger.debug("%s in %s: %s", choice.name, choice.layout, timing)
             timings[choice], best = timing, min(best, timing.device)
-        if timings and time.perf_counter() > deadline:
-            break
     return timings
 
 
