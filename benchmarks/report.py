@@ -121,10 +121,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(title=_TITLES[mode], ylim=(len(names) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
-    most = max((speedup(rows, name, mode) for name in names for mode in MODES), key=_or_zero)
-    axes.set_xlim(0.6, 2 * max(_or_zero(most), 1))
+    drawn = [speedup(rows, name, mode) for name in names for mode in MODES]
+    drawn = [1, *filter(math.isfinite, drawn)]
+    axes.set_xlim(min(drawn) / 2.5, max(drawn) * 2.5)
     figure.savefig(path, dpi=110)
-
-
-def _or_zero(ratio: float) -> float:
-    return 0 if math.isnan(ratio) else ratio
