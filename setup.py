@@ -15,7 +15,7 @@ HEADERS = ("cudnn.h", "cublasLt.h", "cuda.h", "cuda_runtime_api.h", "crt/host_de
 def header_folders() -> list[Path]:
     """Where headers may lie: NVIDIA's pip packages first, then a toolkit or the system."""
     folders = [path for root in sys.path for path in sorted(Path(root).glob("nvidia/*/include"))]
-    roots = (os.environ.get("CUDNN_HOME"), CUDA_HOME, sys.prefix, "/usr")
+    roots = (os.environ.get("CUDNN_HOME"), CUDA_HOME, sys.prefix, "/usr/local/cuda", "/usr")
     return [*folders, *(Path(root, "include") for root in roots if root)]
 
 
