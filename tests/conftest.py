@@ -1,5 +1,7 @@
 import importlib.util
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,13 @@ from torchconv.problem import Operand
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# Tests leave the user's cache alone and pass no choices to each other. Compiled kernels are no
+# choice and take long to make, so they stay where Triton would keep them.
+_CACHE = tempfile.TemporaryDirectory(prefix="torchconv-tests-")
+os.environ["TORCHCONV_CACHE"] = "0"
+os.environ["TORCHCONV_CACHE_DIR"] = _CACHE.name
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
 
 if HAS_TRITON and not HAS_GPU:
     # Triton decides at import whether its own library is interpreted. The variable is then unset,
@@ -26,7 +35,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
+        if not HAS_GPU and any(map(item.get_closest_marker, ("gpu", "large"))):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
