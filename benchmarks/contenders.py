@@ -5,10 +5,12 @@ Each contender has a process of its own, since PyTorch's plan cache ignores `cud
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,24 +19,52 @@ from torch import Tensor
 
 import torchconv
 from benchmarks import timing
-from benchmarks.workloads import MODES, Workload
+from benchmarks.workloads import Workload
 from torchconv.problem import LAYOUTS, Layout
 
 STOCK = ("default", "cudnn.benchmark")
-CONTENDERS = (*STOCK, "torchconv")
+COMPILED = "max-autotune"
+CONTENDERS = (*STOCK, COMPILED, "torchconv")
 
 Samples = list[Tensor]
 _SAMPLED = 2**16
 
 
-def set_up(contender: str) -> None:
+def set_up(contender: str, autotuning: Any = None) -> None:
+    """`autotuning` is a lock, held by whichever compiling process is timing its kernels."""
+    os.environ["TORCHCONV_CACHE"] = "0"
     torch.backends.cudnn.benchmark = contender == "cudnn.benchmark"
     torch.backends.cudnn.benchmark_limit = 0
     torch.cuda.init()
+    if contender == COMPILED:
+        from torch._inductor import config
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        config.compile_threads = 1
+        torch._dynamo.config.recompile_limit = 256
+        unlocked = benchmarker.benchmark
+
+        def locked(*arguments: Any, **keywords: Any) -> float:
+            with autotuning:
+                return unlocked(*arguments, **keywords)
+
+        benchmarker.benchmark = locked  # type: ignore[method-assign]
 
 
-def _call(
-    ours: bool,
+def _with_relu(conv: Any, x: Tensor, w: Tensor, b: Tensor, steps: dict[str, Any]) -> Tensor:
+    return conv(x, w, b, **steps).relu_()
+
+
+@cache
+def _compiled() -> Any:
+    # CUDA graphs would save only host time, which is not counted, and would copy the inputs.
+    return torch.compile(
+        _with_relu, mode="max-autotune-no-cudagraphs", fullgraph=True, dynamic=False
+    )
+
+
+def call(
+    contender: str,
     workload: Workload,
     mode: str,
     layout: Layout,
@@ -42,7 +72,7 @@ def _call(
     **options: Any,
 ) -> timing.Call:
     x, w, b, grad = (t.detach() for t in tensors)
-    geometry = workload.geometry
+    geometry, ours = workload.geometry, contender == "torchconv"
     if geometry.rank == 1 and layout == "nhwc":
         # PyTorch's conv1d knows no channels-last, so it gets the same memory as a 2D problem.
         if ours:
@@ -50,16 +80,23 @@ def _call(
         else:
             geometry = geometry.lifted(2)
             x, w, grad = (t.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for t in (x, w, grad))
-    steps = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
-    conv = getattr(torchconv if ours else F, f"conv{geometry.rank}d")
+    steps = {name: getattr(geometry, name) for name in ("stride", "padding", "dilation", "groups")}
+    name = f"conv{'_transpose' if workload.transposed else ''}{geometry.rank}d"
+    conv = getattr(torchconv if ours else F, name)
     if mode == "forward":
-        return partial(conv, x, w, None, *steps, **options)
+        return partial(conv, x, w, **steps, **options)
     if mode == "bias_relu" and ours:
-        return partial(conv, x, w, b, *steps, activation="relu", **options)
+        return partial(conv, x, w, b, **steps, activation="relu", **options)
     if mode == "bias_relu":
-        return lambda: conv(x, w, b, *steps).relu_()
-    y = conv(x.requires_grad_(), w.requires_grad_(), None, *steps, **options)
+        return partial(_compiled() if contender == COMPILED else _with_relu, conv, x, w, b, steps)
+    y = conv(x.requires_grad_(), w.requires_grad_(), **steps, **options)
     return partial(torch.autograd.grad, y, (x, w), grad, retain_graph=True)
+
+
+def compile_ahead(workload: Workload) -> None:
+    for layout in LAYOUTS:
+        call(COMPILED, workload, "bias_relu", layout, workload.tensors(layout))()
+    torch.cuda.empty_cache()
 
 
 def _sample(results: Any) -> Samples:
@@ -73,11 +110,11 @@ def _sample(results: Any) -> Samples:
     return samples
 
 
-def reference(workload: Workload) -> dict[str, Samples]:
+def reference(workload: Workload, modes: Sequence[str]) -> dict[str, Samples]:
     """Samples of each mode's results in full float32, from PyTorch."""
     tensors = [t.float() for t in workload.tensors("nchw")]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        samples = {m: _sample(_call(False, workload, m, "nchw", tensors)()) for m in MODES}
+        samples = {m: _sample(call("default", workload, m, "nchw", tensors)()) for m in modes}
     del tensors
     torch.cuda.empty_cache()
     return samples
@@ -105,8 +142,8 @@ def _check_and_time(
 
 def _rotation(workload: Workload, layout: Layout) -> list[list[Tensor]]:
     """Enough sets of tensors that each has left the L2 cache before its next turn."""
-    cache = torch.cuda.get_device_properties().L2_cache_size
-    count = min(math.ceil(2 * cache / workload.nbytes) + 1, 32)
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    count = min(math.ceil(2 * l2_bytes / workload.nbytes) + 1, 32)
     return [workload.tensors(layout, seed) for seed in range(count)]
 
 
@@ -114,20 +151,23 @@ def measure(
     contender: str, workload: Workload, expected: dict[str, Samples]
 ) -> list[dict[str, Any]]:
     rows = []
+    torch.backends.cudnn.deterministic = workload.deterministic
     for layout in LAYOUTS:
         sets = _rotation(workload, layout)
-        for mode in MODES:
-            with torchconv.record() as ran:
-                calls = [_call(contender not in STOCK, workload, mode, layout, t) for t in sets]
+        for mode in expected:
+            ours = contender == "torchconv"
+            with torchconv.record() if ours else contextlib.nullcontext([]) as ran:
+                calls = [call(contender, workload, mode, layout, t) for t in sets]
                 row = _check_and_time(calls, expected[mode], workload.dtype)
             row |= {
                 "workload": workload.name,
+                "suite": workload.suite,
                 "kind": workload.kind,
                 "mode": mode,
                 "contender": contender,
                 "layout": layout,
                 "floor_us": workload.floor_us(mode),
-                "plans": {call.direction: f"{call.algorithm} in {call.layout}" for call in ran},
+                "plans": {one.direction: f"{one.algorithm} in {one.layout}" for one in ran},
             }
             rows.append(row)
     del sets, calls
@@ -138,7 +178,7 @@ def measure(
 def precisions(workload: Workload) -> dict[str, float | None]:
     """GPU time on float32 NCHW tensors under each precision, casts and copies included."""
     workload = Workload(workload.name, workload.kind, workload.geometry, torch.float32)
-    expected, sets = reference(workload)["forward"], _rotation(workload, "nchw")
+    expected, sets = reference(workload, ["forward"])["forward"], _rotation(workload, "nchw")
     times = {}
     for precision, layout in (("float32", "auto"), ("tf32", "auto"), ("float16", "nhwc")):
         options: dict[str, Any] = {"precision": precision, "layout": layout}
@@ -159,3 +199,10 @@ def host_times(workload: Workload) -> dict[str, dict[str, float]]:
             calls = [partial(conv, x, weight, b, *steps) for conv in (F.conv2d, torchconv.conv2d)]
             times[label] = dict(zip(("stock", "torchconv"), timing.host_us(*calls), strict=True))
     return times
+
+
+# Further measurements, each made on one workload, with their keys in the results.
+EXTRAS: dict[str, tuple[str, Any]] = {
+    "resnet_3x3_7_b1": ("host", host_times),
+    "resnet_3x3_14": ("precisions", precisions),
+}

@@ -2,63 +2,97 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.contenders import STOCK
-from benchmarks.workloads import MODES
+from benchmarks.contenders import COMPILED, CONTENDERS, STOCK
+from benchmarks.workloads import MODES, SUITES
+from torchconv.problem import LAYOUTS
 
 Rows = Sequence[dict[str, Any]]
 
-_TITLES = {"forward": "Forward", "backward": "Backward", "bias_relu": "With bias and ReLU"}
+_TITLES = {"forward": "Forward", "backward": "Backward", "bias_relu": "Bias and ReLU"}
+OURS = ("torchconv",)
+
+# A column of a summary: the mode, the layout that both sides must use, and whom we are up against.
+_COLUMNS = {
+    "Forward": ("forward", None, STOCK),
+    "Backward": ("backward", None, STOCK),
+    "Forward and backward": ("training", None, STOCK),
+    "Bias and ReLU": ("bias_relu", None, STOCK),
+    "Bias and ReLU, over max-autotune": ("bias_relu", None, (COMPILED,)),
+    "NCHW forward": ("forward", "nchw", STOCK),
+    "NCHW forward and backward": ("training", "nchw", STOCK),
+}
 
 
-def best_us(rows: Rows, workload: str, mode: str, ours: bool, layout: str | None = None) -> float:
-    """The fastest right result. A training step keeps one layout and contender for both passes."""
-    totals: dict[tuple[str, str], float] = {}
+def best_us(
+    rows: Rows, workload: str, mode: str, side: Sequence[str], layout: str | None = None
+) -> float | None:
+    """The fastest right result: infinite if all were wrong, and None if none was measured.
+
+    A training step keeps one layout and contender for both passes.
+    """
+    modes = ("forward", "backward") if mode == "training" else (mode,)
+    times = defaultdict(list)
     for row in rows:
-        wanted = row["mode"] in (("forward", "backward") if mode == "training" else (mode,))
-        mine = row["workload"] == workload and (row["contender"] not in STOCK) == ours
-        if wanted and mine and layout in (None, row["layout"]):
-            key = row["contender"], row["layout"]
-            totals[key] = totals.get(key, 0) + (row["us"] or math.inf)
-    return min(totals.values())
+        mine = row["workload"] == workload and row["contender"] in side
+        if mine and row["mode"] in modes and layout in (None, row["layout"]):
+            times[row["contender"], row["layout"]].append(row["us"] or math.inf)
+    return min((sum(parts) for parts in times.values() if len(parts) == len(modes)), default=None)
 
 
-def speedup(rows: Rows, workload: str, mode: str, layout: str | None = None) -> float:
-    stock, ours = (best_us(rows, workload, mode, ours, layout) for ours in (False, True))
-    return stock / ours if math.isfinite(stock) and math.isfinite(ours) else math.nan
+def speedup(
+    rows: Rows, workload: str, mode: str, layout: str | None = None, rivals: Sequence[str] = STOCK
+) -> float | None:
+    """NaN if a side was wrong."""
+    theirs, ours = (best_us(rows, workload, mode, side, layout) for side in (rivals, OURS))
+    if theirs is None or ours is None:
+        return None
+    return theirs / ours if math.isfinite(theirs + ours) else math.nan
+
+
+def cell(value: float | None, digits: int = 2) -> str:
+    return "" if value is None else f"{value:.{digits}f}" if math.isfinite(value) else "wrong"
+
+
+def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Leaves out the columns that have no figure."""
+    kept = [i for i in range(len(header)) if any(line[i] for line in lines)]
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(line[i] for i in kept)} |" for line in (header, rule, *lines))
 
 
 def _kinds(rows: Rows) -> dict[str, str]:
     return {row["workload"]: row["kind"] for row in rows}
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+def _suites(rows: Rows) -> dict[str, Rows]:
+    return {name: found for name in SUITES if (found := [r for r in rows if r["suite"] == name])}
 
 
 def summary(rows: Rows) -> str:
     kinds = _kinds(rows)
-    columns = {title: (mode, None) for mode, title in _TITLES.items()}
-    columns["Forward and backward"] = ("training", None)
-    nchw = {"NCHW forward": ("forward", "nchw"), "NCHW forward and backward": ("training", "nchw")}
     groups = {kind: [name for name in kinds if kinds[name] == kind] for kind in kinds.values()}
 
-    def line(label: str, names: Sequence[str], combine: Any) -> list[str]:
-        ratios = ([speedup(rows, n, *how) for n in names] for how in (columns | nchw).values())
-        return [label, *("wrong" if math.isnan(sum(r)) else f"{combine(r):.2f}" for r in ratios)]
+    def combined(names: Sequence[str], column: Any, combine: Any) -> float | None:
+        ratios: list[Any] = [speedup(rows, name, *column) for name in names]
+        if None in ratios:
+            return None
+        return math.nan if math.isnan(sum(ratios)) else combine(ratios)
 
-    lines = [line(kind, names, geometric_mean) for kind, names in groups.items()]
-    lines += [
-        line("**all**", list(kinds), geometric_mean),
-        line("worst workload", list(kinds), min),
+    parts: list[Any] = [(kind, names, geometric_mean) for kind, names in groups.items()]
+    parts += [("**all**", list(kinds), geometric_mean), ("worst workload", list(kinds), min)]
+    lines = [
+        [label, *(cell(combined(names, column, combine)) for column in _COLUMNS.values())]
+        for label, names, combine in parts
     ]
-    return _table(["Speed-up over best stock", *columns, *nchw], lines)
+    return table(["Speed-up over best stock", *_COLUMNS], lines)
 
 
 def workloads(rows: Rows) -> str:
@@ -70,50 +104,59 @@ def workloads(rows: Rows) -> str:
         floor = min(row["floor_us"] for row in rows if row["workload"] == name)
         cells = [name, f"{floor:.0f}"]
         for mode in MODES:
-            cells += [f"{best_us(rows, name, mode, ours):.0f}" for ours in (False, True)]
-            cells.append(f"{speedup(rows, name, mode):.2f}")
-        lines.append(cells)
-    return _table(header, lines)
+            cells += [cell(best_us(rows, name, mode, side), 0) for side in (STOCK, OURS)]
+            cells.append(cell(speedup(rows, name, mode)))
+        lines.append([*cells, cell(best_us(rows, name, "bias_relu", (COMPILED,)), 0)])
+    return table([*header, COMPILED], lines)
 
 
 def details(rows: Rows, mode: str) -> str:
     """Every contender in every layout."""
-    rows = [row for row in rows if row["mode"] == mode]
-    columns = dict.fromkeys(f"{row['contender']}, {row['layout']}" for row in rows)
-    lines = {row["workload"]: [row["workload"], f"{row['floor_us']:.0f}"] for row in rows}
-    for row in rows:
-        lines[row["workload"]].append("wrong" if row["us"] is None else f"{row['us']:.1f}")
-    return _table([_TITLES[mode], "Floor", *columns], list(lines.values()))
+    columns = list(itertools.product(CONTENDERS, LAYOUTS))
+    floors = {row["workload"]: row["floor_us"] for row in rows if row["mode"] == mode}
+    lines = [
+        [
+            name,
+            f"{floor:.0f}",
+            *(cell(best_us(rows, name, mode, [c], way), 1) for c, way in columns),
+        ]
+        for name, floor in floors.items()
+    ]
+    return table([_TITLES[mode], "Floor", *map(", ".join, columns)], lines) if lines else ""
+
+
+def summaries(rows: Rows) -> str:
+    return "\n\n".join(f"Suite: {name}\n\n{summary(own)}" for name, own in _suites(rows).items())
 
 
 def markdown(results: dict[str, Any]) -> str:
     rows = results["rows"]
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
-    precisions = [[k, f"{us:.1f}" if us else "wrong"] for k, us in results["precisions"].items()]
-    host = [
-        [label, *(f"{us:.1f}" for us in pair.values()), f"{pair['torchconv'] / pair['stock']:.2f}"]
-        for label, pair in results["host"].items()
-    ]
-    parts = [
-        f"{machine}. Times are in microseconds.",
-        summary(rows),
-        workloads(rows),
-        _table(["resnet_3x3_14 on float32 tensors", "GPU time"], precisions),
-        _table(["Host time of a warm call with bias", "F.conv2d", "torchconv", "Ratio"], host),
-        *(details(rows, mode) for mode in MODES),
-    ]
-    return "\n\n".join(parts) + "\n"
+    parts = [f"{machine}. Times are in microseconds.", summaries(rows)]
+    parts += map(workloads, _suites(rows).values())
+    if "precisions" in results:
+        lines = [[label, cell(us or math.inf, 1)] for label, us in results["precisions"].items()]
+        parts.append(table(["resnet_3x3_14 on float32 tensors", "GPU time"], lines))
+    if "host" in results:
+        lines = [
+            [label, *(cell(us, 1) for us in pair.values()), cell(pair["torchconv"] / pair["stock"])]
+            for label, pair in results["host"].items()
+        ]
+        header = ["Host time of a warm call with bias", "F.conv2d", "torchconv", "Ratio"]
+        parts.append(table(header, lines))
+    parts += (details(rows, mode) for mode in MODES)
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = results["rows"]
+    rows = next(iter(_suites(results["rows"]).values()))
     names = list(_kinds(rows))
     figure = Figure(figsize=(11, 1.4 + 0.24 * len(names)), layout="constrained")
     figure.suptitle(f"Speed-up over best stock PyTorch, {results['machine']['GPU']}")
     for axes, mode in zip(figure.subplots(1, 3, sharex=True, sharey=True), MODES, strict=True):
-        ratios = [speedup(rows, name, mode) for name in names]
+        ratios = [speedup(rows, name, mode) or math.nan for name in names]
         bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color="#2a78b5")
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=7)
         axes.axvline(1, color="black", linewidth=0.8)
@@ -121,7 +164,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(title=_TITLES[mode], ylim=(len(names) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
-    drawn = [speedup(rows, name, mode) for name in names for mode in MODES]
+    drawn = [speedup(rows, name, mode) or 1 for name in names for mode in MODES]
     drawn = [1, *filter(math.isfinite, drawn)]
     axes.set_xlim(min(drawn) / 2.5, max(drawn) * 2.5)
     figure.savefig(path, dpi=110)

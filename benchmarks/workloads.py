@@ -6,6 +6,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,19 @@ PEAK_FLOPS, PEAK_BYTES_PER_SECOND = 800e12, 3e12
 # "bias_relu" is a forward pass with both; "backward" computes the input and weight gradients.
 MODES = ("forward", "backward", "bias_relu")
 
+# "more" holds shapes from other models, and "hard" those on which PyTorch is known to be slow.
+SUITES = ("main", "more", "hard")
+
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     kind: str
-    geometry: Geometry
+    geometry: Geometry  # of a transposed convolution: its output is this one's input
     dtype: torch.dtype
+    suite: str = "main"
+    transposed: bool = False
+    deterministic: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +46,8 @@ class Workload:
         """Input, weight, bias and output gradient. A seed gives the same values in any process."""
         generator = torch.Generator("cuda").manual_seed(seed)
         geometry = self.geometry
-        shapes = (geometry.input, geometry.weight, geometry.weight[:1], geometry.output)
+        input, output = (geometry.input, geometry.output)[:: -1 if self.transposed else 1]
+        shapes = (input, geometry.weight, output[1:2], output)
         values = [torch.randn(shape, device="cuda", generator=generator) for shape in shapes]
         values[1] /= math.sqrt(math.prod(geometry.weight[1:]))
         return [
@@ -48,10 +56,29 @@ class Workload:
 
 
 def load() -> dict[str, Workload]:
-    workloads = {}
-    for entry in json.loads(Path(__file__).with_name("workloads.json").read_text()):
-        x, w, *steps = (tuple(entry[key]) for key in ("x", "w", "stride", "padding", "dilation"))
-        geometry = Geometry(x, w, steps[0], steps[1], steps[2], entry["groups"])
-        dtype = getattr(torch, entry["dtype"])
-        workloads[entry["name"]] = Workload(entry["name"], entry["kind"], geometry, dtype)
-    return workloads
+    """Every suite's workloads."""
+    return {
+        **read("workloads.json", "main"),
+        **read("more_workloads.json", "more"),
+        **read("hard_cases.json", "hard", kind="slow"),
+    }
+
+
+def read(file: str, suite: str, kind: str | None = None) -> dict[str, Workload]:
+    entries = json.loads(Path(__file__).with_name(file).read_text())
+    return {e["name"]: _workload(e, suite) for e in entries if kind in (None, e["kind"])}
+
+
+def _workload(entry: dict[str, Any], suite: str) -> Workload:
+    x, w, *steps = (tuple(entry[key]) for key in ("x", "w", "stride", "padding", "dilation"))
+    transposed, groups = entry.get("transposed", False), entry["groups"]
+    if transposed:
+        axes = zip(x[2:], w[2:], *steps, strict=True)
+        x = (
+            x[0],
+            w[1] * groups,
+            *((n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in axes),
+        )
+    geometry = Geometry(x, w, steps[0], steps[1], steps[2], groups)
+    dtype, deterministic = getattr(torch, entry["dtype"]), "deterministic" in entry["name"]
+    return Workload(entry["name"], entry["kind"], geometry, dtype, suite, transposed, deterministic)

@@ -5,13 +5,14 @@ from benchmarks import report, workloads
 
 def test_floors():
     known = workloads.load()
-    assert len(known) == 30
+    assert sum(workload.suite == "main" for workload in known.values()) == 30
+    assert known["upsample_depthwise_1d"].geometry.output == (16, 512, 32)
     assert round(known["full_window_7x7"].floor_us("forward")) == 578  # bound by TF32 arithmetic
     assert round(known["resnet_stem"].floor_us("backward")) == 81  # bound by memory
 
 
 def make_rows(times):
-    shared = {"workload": "w", "kind": "dense", "floor_us": 1.0}
+    shared = {"workload": "w", "suite": "main", "kind": "dense", "floor_us": 1.0}
     return [
         shared | {"contender": contender, "layout": layout, "mode": mode, "us": us}
         for (contender, layout), three in times.items()
@@ -37,8 +38,23 @@ def test_speed_up_is_over_the_best_right_result(mode, layout, ratio):
     assert report.speedup(ROWS, "w", mode, layout) == ratio
 
 
+def test_the_compiled_peer_is_reported_apart_from_stock():
+    rows = [*ROWS, ROWS[2] | {"contender": "max-autotune", "us": 30}]
+    assert "| dense | 2.00 | 2.00 | 4.00 | 5.00 | 3.00 | 2.00 | 1.50 |" in report.summary(rows)
+
+
+def test_a_pass_that_was_not_measured_does_not_count_as_free():
+    rows = [
+        row for row in ROWS if (row["contender"], row["mode"]) != ("cudnn.benchmark", "backward")
+    ]
+    assert report.speedup(rows, "w", "training") == 4
+    assert (
+        report.speedup([row for row in rows if row["mode"] == "forward"], "w", "training") is None
+    )
+
+
 def test_writes_a_table_and_a_chart(tmp_path):
-    results = {"machine": {"GPU": "none"}, "rows": ROWS, "precisions": {}, "host": {}}
+    results = {"machine": {"GPU": "none"}, "rows": ROWS}
     assert "| w | 1 | 10 | 5 | 2.00 | 20 | 10 | 2.00 | 50 | 10 | 5.00 |" in report.markdown(results)
     assert "| w | 1 | 50.0 | wrong | 25.0 | 10.0 |" in report.markdown(results)
     report.chart(results, tmp_path / "chart.png")
