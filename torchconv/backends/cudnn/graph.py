@@ -30,6 +30,10 @@ _NAME = re.compile(r"cudnn:(fused_)?eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,9})*)")
 _UNTIMED = 3
 # Mode B mostly reorders mode A's list. Its head matters where that list is empty.
 _QUICK_FROM_MODE_B = 4
+# Engine 0 gives each element of the result to one thread, and can take 10,000 times as long as the
+# best. Other engines without tensor cores take up to 100 times. Past these operation counts, that
+# is most of a search's time.
+_MANY_FOR_ENGINE_0, _MANY_WITHOUT_TENSOR_CORES = 1e8, 1e10
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -94,8 +98,7 @@ class _Graph:
                 needed = Effort.EXHAUSTIVE
             else:
                 loses_precision = notes.fft or notes.winograd
-                if self.fused and notes.compiles:
-                    # These take 1 to 3 s to compile, and gain little over a second pass.
+                if self._slow_to_try(config, notes):
                     needed = Effort.EXHAUSTIVE
                 elif needed == Effort.QUICK and untimed and not loses_precision and self._safe():
                     needed, untimed = Effort.HEURISTIC, untimed - 1
@@ -139,6 +142,19 @@ class _Graph:
         engine, knobs = config
         settings = "".join(f"_k{knob}={value}" for knob, value in sorted(knobs.items()))
         return f"cudnn:{'fused_' if self.fused else ''}eng{engine}{settings}"
+
+    def _slow_to_try(self, config: Config, notes: Any) -> bool:
+        if self.fused and notes.compiles:
+            # These take 1 to 3 s to compile, and gain little over a second pass.
+            return True
+        if not self.fused and self._is_pytorchs(config):
+            return False
+        geometry, policy = self.problem.geometry, self.policy
+        if config[0] == 0:
+            return geometry.flops > _MANY_FOR_ENGINE_0
+        depthwise = geometry.groups > 1 and geometry.weight[1] == 1
+        outclassed = policy.may_use_tensor_cores and policy.precision != "float64" and not depthwise
+        return outclassed and not notes.tensor_cores and geometry.flops > _MANY_WITHOUT_TENSOR_CORES
 
     def _safe(self) -> bool:
         """Whether it can be taken untimed. Fusing is free only on dense shapes in NHWC."""
