@@ -79,6 +79,15 @@ def _per_axis(name: str, sizes: Sizes, rank: int) -> Shape:
     return values if len(values) == rank else values * rank
 
 
+def is_known(condition: bool | torch.SymBool) -> bool:
+    """Its value, or False while a tracer cannot tell, as for a size that depends on data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def check_types(input: object, weight: object, bias: object, residual: object) -> None:
     tensors = {"input": input, "weight": weight, "bias": bias, "residual": residual}
     for name, tensor in tensors.items():
@@ -184,7 +193,8 @@ def _output_size(input: Tensor, weight: Tensor, call: Arguments) -> Shape:
             size, filter, call.stride, call.padding, call.dilation, call.output_padding, strict=True
         )
         result = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
-    if any(n < 1 for n in result):
+    least = 1 if call.output_padding is None else 0
+    if any(n < least for n in result):
         raise RuntimeError(
             f"input of shape {tuple(input.shape)} is too small for weight of shape "
             f"{tuple(weight.shape)} with padding={call.padding} and dilation={call.dilation}"

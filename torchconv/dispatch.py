@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchconv import activations, arguments, config, lowering, ops
+from torchconv import activations, arguments, autocast, config, lowering, ops
 from torchconv.arguments import Arguments, Sizes
-from torchconv.passes import Site, fingerprint, sites
+from torchconv.passes import Site, fingerprint, has_memory, sites
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Activation
 
@@ -32,9 +32,10 @@ def convolve(
         return _watched(input, weight, bias, residual, _parse(spelled, activation, options))
 
     kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
-    if kind and torch.is_autocast_enabled(kind):
-        input, weight = lowering.autocast(input, kind), lowering.autocast(weight, kind)
-        bias, residual = lowering.autocast(bias, kind), lowering.autocast(residual, kind)
+    if kind and torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        input, residual = autocast.cast(input, dtype), autocast.cast(residual, dtype)
+        weight, bias = autocast.cast_parameter(weight, dtype), autocast.cast_parameter(bias, dtype)
     try:
         key = (
             spelled,
@@ -58,10 +59,11 @@ def convolve(
     if site is None:
         arguments.check_types(input, weight, bias, residual)
         call = _parse(spelled, activation, options)
-        keyed = kind is not None and _is_immutable(spelled)
-        spec = lowering.single_pass(input, weight, bias, residual, call) if keyed else None
+        tensors = (input, weight, bias, residual)
+        keyed = kind is not None and _is_immutable(spelled) and all(map(has_memory, tensors))
+        spec = lowering.single_pass(*tensors, call) if keyed else None
         if spec is None:
-            return lowering.convolve(input, weight, bias, residual, call)
+            return lowering.convolve(*tensors, call)
         site = sites.put(key, Site(spec))
     return ops.apply_at(site, input, weight, bias, residual)
 
@@ -82,6 +84,4 @@ def _watched(
 ) -> Tensor:
     if not torch.compiler.is_dynamo_compiling():
         arguments.check_types(input, weight, bias, residual)
-        if ops.is_transformed():
-            return lowering.convolve(input, weight, bias, residual, call)
     return torch.ops.torchconv.convolution(input, weight, bias, residual, *call)

@@ -5,13 +5,16 @@ It is also the body of torch.ops.torchconv.convolution, which tracers record who
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from torchconv import activations, arguments, config, ops
+from torchconv import activations, arguments, autocast, config, ops
 from torchconv.arguments import Arguments
 from torchconv.passes import Pass
 from torchconv.problem import Activation, Layout, Shape
@@ -24,19 +27,17 @@ ops.library.define(
 )
 
 
-def autocast(tensor: Any, device_type: str) -> Any:
-    """A tensor, or None, as autocast would hand it to a convolution."""
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device_type))
-
-
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
 ) -> Tensor:
     kind = input.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        input, weight, bias, residual = (autocast(t, kind) for t in (input, weight, bias, residual))
+        dtype, tensors = torch.get_autocast_dtype(kind), (input, weight, bias, residual)
+        input, weight, bias, residual = (autocast.cast(tensor, dtype) for tensor in tensors)
+    if any(_needs_pytorch(tensor, call) for tensor in (input, weight, bias)) or (
+        input.is_meta and not call.options
+    ):
+        return _finish(_with_pytorch(input, weight, bias, call), residual, call)
     spec = single_pass(input, weight, bias, residual, call)
     if spec is None:
         return _rewrite(input, weight, bias, residual, call)
@@ -52,7 +53,7 @@ def single_pass(
     if (
         input.dim() == call.rank + 1
         or input.is_complex()
-        or _is_empty(input, weight)
+        or _is_empty(input.shape, weight.shape, shape)
         or any(uneven)
         or any(_overhang(call))
     ):
@@ -83,15 +84,16 @@ def _rewrite(
         residual = None if residual is None else residual.unsqueeze(0)
         return convolve(input.unsqueeze(0), weight, bias, residual, call).squeeze(0)
 
-    padding, uneven = _padding(weight, call)
-    if _is_empty(input, weight) or input.is_complex():
-        if any(uneven):
-            input = _pad_ends(input, uneven)
-        call = call._replace(padding=padding)
-        result = (_empty if _is_empty(input, weight) else _complex)(input, weight, bias, call)
-        result = result if residual is None else result + residual
-        return activations.apply(Activation(call.activation_name, call.slope), result)
+    shape = arguments.check(input, weight, bias, residual, call)
+    if _is_empty(input.shape, weight.shape):
+        return _finish(_with_pytorch(input, weight, bias, call), residual, call)
+    if _is_empty(shape):
+        # Only some of PyTorch's kernels allow it, but all allow an empty batch.
+        return _finish(_with_pytorch(input[:0], weight, bias, call).view(shape), residual, call)
+    if input.is_complex():
+        return _finish(_complex(input, weight, bias, call), residual, call)
 
+    padding, uneven = _padding(weight, call)
     if any(uneven):
         call = call._replace(padding=padding)
         return convolve(_pad_ends(input, uneven), weight, bias, residual, call)
@@ -119,18 +121,32 @@ def _pad_ends(input: Tensor, amounts: Shape) -> Tensor:
     return F.pad(input, [side for amount in reversed(amounts) for side in (0, amount)])
 
 
-def _is_empty(input: Tensor, weight: Tensor) -> bool:
-    return bool(input.numel() == 0 or weight.numel() == 0)
+def _is_empty(*shapes: Sequence[int]) -> bool:
+    return any(arguments.is_known(size == 0) for shape in shapes for size in shape)
 
 
-def _aten_arguments(padding: Shape | None, call: Arguments) -> tuple[Any, ...]:
-    transposed, extra = call.output_padding is not None, call.output_padding or (0,) * call.rank
-    return call.stride, padding, call.dilation, transposed, extra, call.groups
+def _needs_pytorch(tensor: Tensor | None, call: Arguments) -> bool:
+    """Whether it is of a kind that knows only PyTorch's operators, such as a DTensor."""
+    if tensor is None or isinstance(tensor, (FakeTensor, FunctionalTensor)):
+        return False
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return tensor.is_mkldnn
+    # PyTorch would ignore the options, so with any the subclass is asked to run our operator.
+    return config.decode(call.options).keys() <= {"search"}
 
 
-def _empty(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
-    """There is nothing to multiply, so no option applies."""
-    return torch.convolution(input, weight, bias, *_aten_arguments(call.padding, call))
+def _with_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
+    if call.output_padding is None:
+        padding = "same" if call.padding is None else call.padding
+        function = getattr(F, f"conv{call.rank}d")
+        return function(input, weight, bias, call.stride, padding, call.dilation, call.groups)
+    steps = (call.stride, call.padding, call.output_padding, call.groups, call.dilation)
+    return getattr(F, f"conv_transpose{call.rank}d")(input, weight, bias, *steps)
+
+
+def _finish(result: Tensor, residual: Tensor | None, call: Arguments) -> Tensor:
+    activation = Activation(call.activation_name, call.slope)
+    return activations.apply(activation, result if residual is None else result + residual)
 
 
 def _complex(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
@@ -148,7 +164,12 @@ def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Argumen
     if input.is_meta:
         return "nchw"
     state: Any = torch._C
-    backend = state._select_conv_backend(input, weight, None, *_aten_arguments(padding, call))
+    if _depends_on_data(input.shape[0]):
+        # PyTorch's choice would ask for the batch size, so any stands in.
+        input = input.new_empty_strided((2, *input.shape[1:]), input.stride())
+    transposed, extra = call.output_padding is not None, call.output_padding or (0,) * call.rank
+    steps = (call.stride, padding, call.dilation, transposed, extra, call.groups)
+    backend = state._select_conv_backend(input, weight, None, *steps)
     if call.rank == 1:
         # PyTorch makes a 1D input contiguous and goes on in 2D, where the weight still has a say.
         input, weight = (
@@ -159,6 +180,10 @@ def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Argumen
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 
 
+def _depends_on_data(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.has_hint()
+
+
 def _convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
 ) -> Tensor:
@@ -166,6 +191,6 @@ def _convolution(
     return convolve(input, weight, bias, residual, call)
 
 
-# Under the autocast keys too, since autocast is off by the time a mode expands the operator.
-for _key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"):
+# Autocast is off by the time a mode expands the operator, and vmap would call it in a loop.
+for _key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched"):
     ops.library.impl("convolution", _convolution, _key)

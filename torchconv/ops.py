@@ -7,16 +7,17 @@ two passes. Both routes share those formulas, and they can be differentiated aga
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
-from torchconv import activations, recording
-from torchconv.passes import Pass, Site, site_of
+from torchconv import activations, batching, flops, recording
+from torchconv.passes import Pass, Site, has_memory, site_of
 from torchconv.problem import Direction, Layout, packed_strides
 
 library = torch.library.Library("torchconv", "DEF")
@@ -40,22 +41,9 @@ def is_plain(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tenso
         and (residual is None or type(residual) in _PLAIN)
         and not _state._len_torch_dispatch_stack()
         and not _state._is_torch_function_mode_enabled()
-        and not _state._get_tracing_state()
-        and not is_transformed()
-    )
-
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode AD is at work."""
-    return _state._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def needs_grad(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        first.requires_grad
-        or second.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (residual is not None and residual.requires_grad)
+        and not _state._is_tracing()
+        and not _state._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
     )
 
 
@@ -68,25 +56,36 @@ def apply(
 ) -> Tensor:
     """Runs a pass by the cheapest route that whoever is watching can follow."""
     tensors = (first, second, bias, residual)
-    transformed = is_transformed()
-    if activations.needs_its_input(spec.activation) and (transformed or needs_grad(*tensors)):
-        return activations.apply(spec.activation, apply(spec.without_activation(), *tensors))
-    if transformed:
-        return _TransformedPass.apply(*tensors, *spec)
-    if is_plain(*tensors) and all(t is None or _state._has_storage(t) for t in tensors):
+    if is_plain(*tensors) and all(map(has_memory, tensors)):
         return apply_at(site_of(spec, *tensors), *tensors)
-    return torch.ops.torchconv.run_pass(*tensors, *spec)
+    if _state._len_torch_dispatch_stack():
+        flops.register()
+    return torch.ops.torchconv.run_pass.default(*tensors, *spec)
 
 
 def apply_at(
     site: Site, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> Tensor:
     """As `apply`, for plain tensors whose site is known."""
-    if not needs_grad(first, second, bias, residual):
+    if not (
+        _state.is_grad_enabled()
+        and (
+            second.requires_grad
+            or first.requires_grad
+            or (bias is not None and bias.requires_grad)
+            or (residual is not None and residual.requires_grad)
+        )
+    ):
         return site.run(first, second, bias, residual)
-    if activations.needs_its_input(site.spec.activation):
-        return apply(site.spec, first, second, bias, residual)
+    if site.gradients is None:
+        if activations.needs_its_input(site.spec.activation):
+            return _unfused(site.spec, first, second, bias, residual)
+        site.gradients = _gradient_passes(site.spec, first, second)
     return _apply_eager(first, second, bias, residual, site)
+
+
+def _unfused(spec: Pass, *tensors: Any) -> Tensor:
+    return activations.apply(spec.activation, apply(spec.without_activation(), *tensors))
 
 
 # For each direction, how to get the gradients of its first and second operands: the pass to run,
@@ -115,42 +114,45 @@ def _layout_of(tensor: Tensor) -> Layout:
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 
 
-def _save(
-    ctx: Any,
-    spec: Pass,
-    gradients: tuple[Pass, Pass],
-    first: Tensor,
-    second: Tensor,
-    result: Tensor,
-) -> None:
-    ctx.spec, ctx.gradients, ctx.records = spec, gradients, recording.of_this_thread()
-    needs_first, needs_second = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(
-        first if needs_second else None,
-        second if needs_first else None,
-        None if spec.activation_name == "none" else result,
+def _save(ctx: Any, site: Site, first: Tensor, second: Tensor, result: Tensor) -> None:
+    ctx.origin = site, recording.thread.records
+    # What `save_for_backward` does, less a call.
+    ctx.to_save = (
+        first if second.requires_grad else None,
+        second if first.requires_grad else None,
+        None if site.spec.activation_name == "none" else result,
     )
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradients(ctx, grad, ctx.needs_input_grad)
-
-
-def _gradients(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    """Those of the first operand, the second, the bias and the residual."""
+    (site, records), needed = ctx.origin, ctx.needs_input_grad
+    if needed[0] and needed[1] and not torch.compiler.is_compiling():
+        # `autograd.grad(y, x)` wants no weight gradient, though the weight requires one.
+        (of_first, _), (of_second, _), *_ = ctx.next_functions
+        needed = (_is_awaited(of_first), _is_awaited(of_second), *needed[2:])
     first, second, result = ctx.saved_tensors
     if result is not None:
-        grad = activations.chain(ctx.spec.activation, grad, result)
+        grad = activations.chain(site.spec.activation, grad, result)
     tensors = {"first": first, "second": second, "grad": grad}
-    grads: list[Tensor | None] = [None] * len(needed)
-    with recording.following(ctx.records) if ctx.records else contextlib.nullcontext():
-        for i, (_, left, right) in enumerate(_GRADIENTS[ctx.spec.direction]):
+    grads: list[Tensor | None] = [None] * 4
+    with recording.following(records) if records else contextlib.nullcontext():
+        for i, (_, left, right) in enumerate(_GRADIENTS[site.spec.direction]):
             if needed[i]:
-                grads[i] = apply(ctx.gradients[i], tensors[left], tensors[right])
+                grads[i] = apply(site.gradients[i], tensors[left], tensors[right])
     if needed[2]:
         grads[2] = grad.sum([0, *range(2, grad.dim())])
     if needed[3]:
         grads[3] = grad
-    return tuple(grads)
+    return grads
+
+
+def _is_awaited(node: Any) -> bool:
+    try:
+        return _state._will_engine_execute_node(node)
+    except RuntimeError:
+        # Raised for a leaf that `autograd.grad` was asked for, and outside a backward pass.
+        return True
 
 
 class _EagerPass(torch.autograd.Function):
@@ -166,87 +168,105 @@ class _EagerPass(torch.autograd.Function):
         site: Site,
     ) -> Tensor:
         result = site.run(first, second, bias, residual)
-        if site.gradients is None:
-            site.gradients = _gradient_passes(site.spec, first, second)
-        _save(ctx, site.spec, site.gradients, first, second, result)
+        _save(ctx, site, first, second, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        if needed[0] and needed[1] and not torch.compiler.is_compiling():
-            # `autograd.grad(y, x)` wants no weight gradient, though the weight requires one.
-            (of_first, _), (of_second, _), *_ = ctx.next_functions
-            needed = (_is_awaited(of_first), _is_awaited(of_second), *needed[2:])
-        return _gradients(ctx, grad, needed)
+        return *_gradients(ctx, grad), None
 
 
 # Past Function.apply's Python wrapper, which serves only torch.func and costs a third of the call.
 _apply_eager = super(torch.autograd.Function, _EagerPass).apply  # type: ignore[misc]
 
 
-def _is_awaited(node: Any) -> bool:
-    try:
-        return _state._will_engine_execute_node(node)
-    except RuntimeError:
-        # Raised for a leaf that `autograd.grad` was asked for, and outside a backward pass.
-        return True
+class _OperatorPass(torch.autograd.function._SingleLevelFunction):
+    """The operator's derivatives. As a built-in's do, they serve one level of torch.func at a time.
+
+    `torch.library.register_autograd` knows neither torch.func nor forward mode.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        first: Tensor,
+        second: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        spec: Pass,
+        below: Callable[[], Tensor],
+    ) -> Tensor:
+        result, site = below(), Site(spec)
+        site.gradients = _gradient_passes(spec, first, second)
+        _save(ctx, site, first, second, result)
+        ctx.save_for_forward(first, second, result)
+        ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * 6 if grad is None else (*_gradients(ctx, grad), None, None)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        of_first, of_second, of_bias, of_residual = tangents[:4]
+        spec = ctx.origin[0].spec
+        # Autograd switches forward mode off here, which would zero an enclosing jvp's derivative.
+        with forward_ad._set_fwd_grad_enabled(True):
+            first, second, result = (torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors)
+            tangent = of_residual
+            for left, right in ((of_first, second), (first, of_second)):
+                if left is not None and right is not None:
+                    tangent = apply(spec.without_activation(), left, right, of_bias, tangent)
+                    of_bias = None
+            if of_first is None and of_second is None:
+                tangent = torch.zeros_like(result) if tangent is None else tangent.clone()
+            if of_bias is not None:
+                tangent = tangent + of_bias[(..., *[None] * len(spec.stride))]
+            if spec.activation_name == "none":
+                return tangent
+            return activations.chain(spec.activation, tangent, result)
 
 
-def _pass_of(arguments: tuple[Any, ...]) -> Pass:
+def _pass_of(arguments: Sequence[Any]) -> Pass:
     """The dispatcher hands over lists where a Pass has tuples."""
     return Pass._make(tuple(value) if isinstance(value, list) else value for value in arguments)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    first, second, spec = inputs[0], inputs[1], _pass_of(inputs[4:])
+def _differentiable_pass(keys: Any, *arguments: Any) -> Tensor:
+    tensors, backward_mode = arguments[:4], torch.is_grad_enabled()
+    forward_mode = _state._is_fwd_grad_enabled()
+
+    def below() -> Tensor:
+        # A Function's forward runs with both modes off, but outer transforms still need them.
+        with (
+            torch.set_grad_enabled(backward_mode),
+            forward_ad._set_fwd_grad_enabled(forward_mode),
+            _state._AutoDispatchBelowAutograd(),
+        ):
+            operator = torch.ops.torchconv.run_pass.default
+            return operator.redispatch(keys & _state._after_autograd_keyset, *arguments)
+
+    transformed = forward_ad._current_level >= 0 or _state._are_functorch_transforms_active()
+    if not (transformed or (backward_mode and _state._any_requires_grad(*tensors))):
+        return below()
+    spec = _pass_of(arguments[4:])
     if activations.needs_its_input(spec.activation):
-        raise RuntimeError(
-            f"this graph fused activation={spec.activation_name!r} because it was traced without "
-            "gradients. Trace it again with gradients enabled."
-        )
-    _save(ctx, spec, _gradient_passes(spec, first, second), first, second, output)
+        return _unfused(spec, *tensors)
+    with enable_single_level_autograd_function():
+        return _OperatorPass.apply(*tensors, spec, below)  # type: ignore[attr-defined]
 
 
-class _TransformedPass(torch.autograd.Function):
-    """For torch.func and forward-mode AD, which cannot see an operator's registered gradient."""
-
-    @staticmethod
-    def forward(*arguments: Any) -> Tensor:
-        return torch.ops.torchconv.run_pass(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _setup_context(ctx, inputs, output)
-        ctx.save_for_forward(inputs[0], inputs[1], output)
-
-    backward = staticmethod(_backward)  # type: ignore[assignment]
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        first, second, result = ctx.saved_tensors
-        of_first, of_second, of_bias, of_residual = tangents[:4]
-        linear = ctx.spec.without_activation()
-        tangent = apply(linear, of_first, second, of_bias, of_residual)
-        tangent = tangent + apply(linear, first, of_second)
-        if ctx.spec.activation_name == "none":
-            return tangent
-        return activations.chain(ctx.spec.activation, tangent, result)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-        spec = _pass_of(arguments[4:])
-        mapped = list(zip(arguments[:4], dims, strict=False))
-        results = [
-            apply(spec, *(t if dim is None else t.select(dim, i) for t, dim in mapped))
-            for i in range(info.batch_size)
-        ]
-        return torch.stack(results), 0
+def _mapped_pass(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+    return batching.run(apply, _pass_of(arguments[4:]), arguments[:4], dims[:4]), 0
 
 
 def _run_pass(
     first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, *arguments: Any
 ) -> Tensor:
+    if first.numel() == 0 or second.numel() == 0:
+        # A batch whose size depends on data is only now known to be empty.
+        return _fake_pass(first, second, bias, residual, *arguments).zero_()
     site = site_of(_pass_of(arguments), first, second, bias, residual)
     if records := recording.of_compiled_backward():
         with recording.following(records):
@@ -261,7 +281,6 @@ def _fake_pass(first: Tensor, *arguments: Any) -> Tensor:
 
 
 library.impl("run_pass", _run_pass, "CompositeExplicitAutograd")
+library.impl("run_pass", _differentiable_pass, "Autograd", with_keyset=True)
 torch.library.register_fake("torchconv::run_pass", _fake_pass, lib=library)
-torch.library.register_autograd(
-    "torchconv::run_pass", _backward, setup_context=_setup_context, lib=library
-)
+torch.library.register_vmap("torchconv::run_pass", _mapped_pass, lib=library)

@@ -101,7 +101,7 @@ class Site:
         except torch.OutOfMemoryError as error:
             # The traceback holds on to whatever the plan had allocated.
             result = self._run_in_less(error.with_traceback(None), (first, second, bias, residual))
-        for calls in recording.of_this_thread():
+        for calls in recording.thread.records:
             calls.append(self._call)
         return result
 
@@ -139,9 +139,14 @@ def fingerprint(tensor: Tensor | None) -> Hashable:
         tensor.stride(),
         tensor.dtype,
         tensor.device,
-        tensor.data_ptr() % ALIGNMENT,
+        (tensor.data_ptr() or -1) % ALIGNMENT,
         tensor.is_neg(),
     )
+
+
+def has_memory(tensor: Tensor | None) -> bool:
+    """Not so for an empty tensor, a wrapper, or the lazy zeros that some derivatives are."""
+    return tensor is None or (torch._C._has_storage(tensor) and tensor.data_ptr() != 0)
 
 
 def site_of(

@@ -41,7 +41,7 @@ class _Thread(threading.local):
         self.records: tuple[Record, ...] = ()
 
 
-_thread = _Thread()
+thread = _Thread()
 # Every open record, by id.
 _open: dict[int, Record] = {}
 
@@ -64,16 +64,12 @@ def record() -> Iterator[list[Call]]:
 @contextlib.contextmanager
 def following(records: Sequence[Record]) -> Iterator[None]:
     """Adds this thread's passes to `records` as well."""
-    outer = _thread.records
-    _thread.records = tuple({id(calls): calls for calls in (*outer, *records)}.values())
+    outer = thread.records
+    thread.records = tuple({id(calls): calls for calls in (*outer, *records)}.values())
     try:
         yield
     finally:
-        _thread.records = outer
-
-
-def of_this_thread() -> tuple[Record, ...]:
-    return _thread.records
+        thread.records = outer
 
 
 def of_compiled_backward() -> tuple[Record, ...]:
@@ -82,4 +78,4 @@ def of_compiled_backward() -> tuple[Record, ...]:
     Such a pass goes to every open record.
     """
     in_backward = _open and torch._C._current_graph_task_id() != -1
-    return tuple(_open.values()) if in_backward and not _thread.records else ()
+    return tuple(_open.values()) if in_backward and not thread.records else ()
