@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -15,10 +16,10 @@ _instances: weakref.WeakSet[Memo[Any]] = weakref.WeakSet()
 class Memo(Generic[_Value]):
     """When full it drops its oldest entry, so that inputs of ever new sizes don't fill memory."""
 
-    def __init__(self, capacity: int = 4096) -> None:
+    def __init__(self, capacity: int | None = 4096) -> None:
         self._entries: dict[Hashable, _Value] = {}
-        self._capacity = capacity
-        self._lock = threading.Lock()
+        self._capacity = capacity or math.inf
+        self._lock = threading.RLock()
         self.get: Callable[[Hashable], _Value | None] = self._entries.get
         _instances.add(self)
 
@@ -29,12 +30,21 @@ class Memo(Generic[_Value]):
             self._entries[key] = value
         return value
 
+    def put_if_absent(self, key: Hashable, value: _Value) -> _Value:
+        """Returns the value that the key has afterwards."""
+        with self._lock:
+            return self.put(key, self._entries.get(key, value))
+
+    def values(self) -> list[_Value]:
+        with self._lock:
+            return list(self._entries.values())
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
 
 
 def clear_all() -> None:
-    """Forgets every choice, and every shortcut to one."""
+    """Forgets every choice that is in memory, and every shortcut to one."""
     for memo in list(_instances):
         memo.clear()

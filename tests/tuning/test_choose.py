@@ -1,6 +1,5 @@
-"""The search, driven by a backend whose plans have made-up times, needs and faults."""
+"""The search, driven by a fake backend."""
 
-from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
@@ -8,57 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import torchconv
-from torchconv.backends.protocol import Candidate, Effort, Plan
-from torchconv.errors import Refusal, WrongResultWarning
-from torchconv.tuning import measure, survey
-
-
-@dataclass
-class FakeBackend:
-    NAME = "fake"
-    offered: list = field(default_factory=list)
-    seconds: dict = field(default_factory=dict)
-    timed: set = field(default_factory=set)
-
-    def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, **traits):
-        def run(x, w, bias, residual):
-            return spoil(F.conv2d(x, w))
-
-        def build(refusal):
-            if refusal:
-                raise Refusal(refusal)
-            return Plan(run, workspace)
-
-        self.seconds[run] = name, seconds
-        build = partial(build, traits.pop("refusal", None))
-        self.offered.append(Candidate(f"fake:{name}", "nchw", effort, build, **traits))
-
-    def candidates(self, problem, policy, effort):
-        return iter(self.offered)
-
-    def time_plan(self, plan, sets, host=0.0):
-        plan.run(*sets[0])
-        name, seconds = self.seconds[plan.run]
-        self.timed.add(name)
-        return measure.Timing(seconds, 0.0)
-
-
-@pytest.fixture
-def backend(monkeypatch):
-    fake = FakeBackend()
-    fake.add("likely", Effort.HEURISTIC, 3e-3)
-    fake.add("fast", Effort.QUICK, 2e-3)
-    fake.add("fastest", Effort.EXHAUSTIVE, 1e-3)
-    monkeypatch.setattr(survey, "BACKENDS", [fake])
-    monkeypatch.setattr(measure, "time_plan", fake.time_plan)
-    return fake
-
-
-def chosen(batch=2, **options):
-    x, w = torch.randn(batch, 4, 9, 9), torch.randn(8, 4, 3, 3)
-    with torchconv.record() as calls:
-        assert torch.equal(torchconv.conv2d(x, w, **options), F.conv2d(x, w))
-    return calls[0].algorithm.removeprefix("fake:")
+from tests.tuning.fake import FakeBackend, chosen
+from torchconv.backends.protocol import Effort
+from torchconv.errors import WrongResultWarning
+from torchconv.tuning import measure, survey, verify
 
 
 @pytest.mark.parametrize(
@@ -93,7 +45,7 @@ def test_a_choice_is_made_once_per_problem(backend):
     chosen()
     chosen(stride=(1, 1), search="QUICK")
     assert not backend.timed
-    chosen(batch=3)
+    chosen(batch=30)
     assert backend.timed
 
 
@@ -127,7 +79,7 @@ def test_survives_a_plan_that_runs_out_of_memory(backend):
     assert chosen() == "fast"
     del backend.offered[:-1]
     with pytest.raises(torch.OutOfMemoryError):
-        chosen(batch=3)
+        chosen(batch=30)
 
 
 def test_moves_on_when_the_chosen_plan_stops_fitting(backend):
@@ -159,6 +111,13 @@ def test_a_wrong_plan_is_dropped_with_a_warning(backend, fault, search):
     backend.offered.reverse()
     with pytest.warns(WrongResultWarning, match="fake:wrong"):
         assert chosen(search=search) != "wrong"
+
+
+def test_with_no_room_for_test_data_a_plan_is_checked_on_the_callers(backend, monkeypatch):
+    monkeypatch.setattr(verify, "relative_error", lambda *_: run_out_of_memory(_))
+    backend.add("wrong", Effort.QUICK, 1e-6, FAULTS["border"])
+    with pytest.warns(WrongResultWarning, match="fake:wrong"):
+        assert chosen() == "fast"
 
 
 def test_an_imprecise_plan_is_passed_over(backend):

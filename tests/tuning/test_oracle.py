@@ -14,8 +14,10 @@ CASES = {
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("case", CASES)
-def test_every_element_matches_pytorch(case, direction, monkeypatch):
-    monkeypatch.setattr(oracle, "_CHUNK", 1000)
+@pytest.mark.parametrize("chunk", [5, 1000])
+def test_every_element_matches_pytorch(case, direction, chunk, monkeypatch):
+    monkeypatch.setattr(oracle, "_CHUNK", chunk)
+    monkeypatch.setattr(oracle, "_SLAB", chunk)
     case = CASES[case]
     x, w, b, y = tensors = case.tensors("cpu")
     exact = case.exact(direction, tensors, ["bias", "residual", "silu"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from torchconv.problem import Layout, Problem
 
 # (first, second, bias, residual) -> result. The tensors match the problem's operands.
 Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+# (first, second, bias, residual, result): writes every element of `result`, and nothing beside it.
+Routine = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], object]
 
 
 class Effort(enum.IntEnum):
@@ -24,11 +26,21 @@ class Effort(enum.IntEnum):
     EXHAUSTIVE = 2
 
 
+class Excerpt(NamedTuple):
+    """A typical part of a long plan, which is quicker to time. Its result is of no use."""
+
+    run: Run
+    share: float  # of the whole plan's work
+
+
 @dataclass(frozen=True)
 class Plan:
     run: Run
     # All scratch memory at its peak, casts and layout copies included. None when unknown.
     workspace_bytes: int | None
+    # As `run`, into a result that the caller brings. Without it, such a caller has to copy.
+    write: Routine | None = None
+    excerpt: Excerpt | None = None
 
 
 @dataclass(frozen=True)
@@ -57,3 +69,8 @@ class Backend(Protocol):
         `policy.layouts` are offered.
         """
         ...
+
+
+def backend_name(algorithm: str) -> str:
+    """The backend that a name belongs to. A bare name is cuDNN's, unless it is "aten"."""
+    return algorithm.partition(":")[0] if ":" in algorithm or algorithm == "aten" else "cudnn"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchconv.backends.protocol import Plan
+from torchconv.policy import Policy
 from torchconv.problem import Operand
 from torchconv.tuning.survey import Choice, Survey
 
@@ -46,6 +47,11 @@ class Timing(NamedTuple):
         return self.device + _HOST_WEIGHT * self.host
 
 
+def is_allowed(policy: Policy) -> bool:
+    """Whether a choice may rest on timing, which differs from run to run."""
+    return policy.search != "heuristic" and not policy.deterministic
+
+
 def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[Choice]:
     """The plans that ran, fastest first. Each runs twice, and the close ones several times more."""
     with _timing, torch.no_grad():
@@ -58,7 +64,7 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
         finalists = dict.fromkeys(close[:_FINALISTS], math.inf)
         if len(finalists) == 1 or best > 0.05:
             return ranked
-        sets = _rotation(operands)
+        sets = rotation(operands)
         sets *= math.ceil(min(300e-6 / best, 10) / len(sets))
         for _, choice in itertools.product(range(_FINAL_ROUNDS), finalists):
             with survey.trying(choice):
@@ -80,15 +86,23 @@ def _first_round(
             continue
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
-            timing = time_plan(choice.plan, [operands])
+            timing = _sample(choice.plan, operands)
             if timing.device - timing.host < 2 * best + 200e-6 or not operands[0].is_cuda:
-                timing = time_plan(choice.plan, [operands], min(timing.host, 300e-6))
+                timing = _sample(choice.plan, operands, min(timing.host, 300e-6))
             _logger.debug("%s in %s: %s", choice.name, choice.layout, timing)
             timings[choice], best = timing, min(best, timing.device)
     return timings
 
 
-def _rotation(operands: Operands) -> list[Operands]:
+def _sample(plan: Plan, operands: Operands, host: float = 0.0) -> Timing:
+    """One run, or an estimate from an excerpt where the plan has one."""
+    if plan.excerpt is None:
+        return time_plan(plan, [operands], host)
+    run, share = plan.excerpt
+    return Timing(*(part / share for part in time_plan(Plan(run, None), [operands], host)))
+
+
+def rotation(operands: Operands) -> list[Operands]:
     """Copies of small operands to take turns on. In a model, a layer's weight is not in L2."""
     first, second, bias, residual = operands
     sets = [operands]

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchconv import activations
 from torchconv.problem import Problem, Shape
 
-# Products held in memory at once.
-_CHUNK = 2**21
+# Products held in memory at once: when gathered by index, and when sliced.
+_CHUNK, _SLAB = 2**21, 2**25
 
 
 def reduction_shape(problem: Problem) -> Shape:
@@ -29,7 +29,10 @@ def values(problem: Problem, operands: Sequence[Tensor | None], positions: Tenso
     """The result at `positions`, which has a row per dimension and a column per element."""
     first, second, bias, residual = operands
     assert first is not None and second is not None
-    per_chunk = max(_CHUNK // math.prod(reduction_shape(problem)), 1)
+    terms = math.prod(reduction_shape(problem))
+    if problem.direction == "grad_weight" and terms > _CHUNK:
+        return torch.stack([_long_sum(problem, first, second, at) for at in positions.T.tolist()])
+    per_chunk = max(_CHUNK // terms, 1)
     result = torch.cat([_sums(problem, first, second, at) for at in positions.split(per_chunk, 1)])
     if bias is not None:
         result += bias[positions[1]]
@@ -67,6 +70,24 @@ def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) ->
         left = _take(second, summed, outer // outputs * inputs + channel, reads(across, place))
         right = first[(summed, outer, *across)]
     return (left.double() * right).flatten(1).sum(1)
+
+
+def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[int]) -> Tensor:
+    """One element of a weight gradient, from slices: indexes would outgrow the operands."""
+    geometry, (output, channel, *taps) = problem.geometry, position
+    group = output // (geometry.weight[0] // geometry.groups)
+    grad, input = grad[:, output], input[:, group * geometry.weight[1] + channel]
+    axes = zip(taps, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    for dim, (tap, s, p, d) in enumerate(axes, 1):
+        skipped = max(-((tap * d - p) // s), 0)  # Outputs whose tap lies in the padding.
+        before = (slice(None),) * dim
+        grad = grad[(*before, slice(skipped, None))]
+        input = input[(*before, slice(skipped * s + tap * d - p, None, s))]
+        common = min(grad.shape[dim], input.shape[dim])
+        grad, input = grad.narrow(dim, 0, common), input.narrow(dim, 0, common)
+    dim = grad.shape.index(max(grad.shape))
+    slabs = (tensor.chunk(grad.numel() // _SLAB + 1, dim) for tensor in (grad, input))
+    return torch.stack([(a.double() * b).sum() for a, b in zip(*slabs, strict=True)]).sum()
 
 
 def _take(tensor: Tensor, sample: Tensor, channel: Tensor, place: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from torchconv import extension
 from torchconv.backends import BACKENDS
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
-from torchconv.errors import OverLimit, Refusal
+from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 
@@ -103,6 +103,21 @@ class Survey:
                 pool.shutdown(cancel_futures=True)
         return [choice for choice in built if choice]
 
+    def rebuild(self, algorithm: str, layout: Layout) -> Choice | None:
+        """The plan that a search once chose, if it still exists and keeps to the policy."""
+        if self.policy.algorithm not in (None, algorithm):
+            return None
+        try:
+            offers = Survey(self.problem, replace(self.policy, algorithm=algorithm)).offers(
+                Effort.EXHAUSTIVE
+            )
+        except ValueError as error:  # A name from another release.
+            offers = []
+            self.refusals.append((algorithm, Refusal(str(error))))
+        exact = (o for o in offers if self.policy.algorithm or not o.candidate.loses_precision)
+        offer = next((offer for offer in exact if offer.candidate.layout == layout), None)
+        return offer and self.build(offer, self.workspace_limit())
+
     def likeliest(self, limit: float = math.inf) -> Iterator[Choice]:
         """The plans that build, in an order that rests on no timing and so never changes."""
         offers = (offer for round in self.rounds(Effort.HEURISTIC) for offer in round)
@@ -119,7 +134,7 @@ class Survey:
             self.out_of_memory = str(error)
         except (Refusal, *self._library_errors) as error:
             # cuDNN checks some things only when it runs a plan, before it launches anything.
-            self.refusals.append((f"{choice.name} in {choice.layout}", Refusal(str(error))))
+            self.refusals.append((f"{choice.name} in {choice.layout}", cudnn_refusal(error)))
 
     def workspace_limit(self) -> float:
         problem, policy = self.problem, self.policy
@@ -128,11 +143,21 @@ class Survey:
         if policy.algorithm or not problem.on_gpu:
             return math.inf
         if policy.deterministic:
-            return torch.cuda.get_device_properties(problem.device).total_memory // 8
+            return self._fixed_limit()
         free, _ = torch.cuda.mem_get_info(problem.device)
         stats = torch.cuda.memory_stats_as_nested_dict(problem.device)
         cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
         return max(free + cached - problem.result.nbytes, 0) // 2
+
+    def was_cramped(self) -> bool:
+        """Whether a plan was lost to a shortage of memory that another process may not have."""
+        wants = [refusal.wanted for _, refusal in self.refusals if isinstance(refusal, OverLimit)]
+        automatic = self.policy.workspace_limit is None and self.problem.on_gpu
+        modest = automatic and any(wanted <= self._fixed_limit() for wanted in wants)
+        return modest or self.out_of_memory is not None
+
+    def _fixed_limit(self) -> int:
+        return torch.cuda.get_device_properties(self.problem.device).total_memory // 8
 
 
 def backend_of(algorithm: str) -> Backend:

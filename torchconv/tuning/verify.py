@@ -9,9 +9,12 @@ from __future__ import annotations
 import math
 import warnings
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from torchconv.errors import Refusal, WrongResultWarning
 from torchconv.policy import Policy
@@ -37,6 +40,7 @@ _TRANSFORM_BOUNDS = {
     "bfloat16": 8e-2,
 }
 _TRUE_HALF_BOUND = 2e-2
+_MOST_TRUNCATION = 5e-3
 
 _MOST_SAMPLES, _LEAST_SAMPLES, _MOST_PRODUCTS = 512, 16, 2**26
 # Fewer distinct samples tell a wrong result from a right one, but not one rounding from two.
@@ -44,12 +48,39 @@ _SAMPLES_TO_JUDGE_ROUNDING = 64
 
 
 def check(problem: Problem, policy: Policy, choice: Choice) -> None:
-    """Raises Refusal if the plan is less precise than it should be, and warns if it is wrong."""
-    terms = math.prod(oracle.reduction_shape(problem))
-    samples = min(max(_MOST_PRODUCTS // terms, _LEAST_SAMPLES), _MOST_SAMPLES)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        error = _measure(problem, policy, choice, terms, samples)
+    judge(problem, policy, choice, relative_error(problem, policy, choice))
 
+
+@torch.no_grad()
+def check_on(
+    operands: Sequence[Tensor | None], problem: Problem, policy: Policy, choice: Choice
+) -> None:
+    """For when test data does not fit. The caller's shows a wrong plan, but not a sloppy one."""
+    first, second, bias, residual = operands
+    assert first is not None and second is not None
+    terms, samples = _counts(problem)
+    wide = torch.promote_types(first.dtype, torch.float32)
+    sizes = [vector_norm(t, dtype=wide).item() / math.sqrt(t.numel()) for t in (first, second)]
+    with torch._C._DisableAutocast():
+        positions = _positions(problem.result.shape, samples, 0).to(problem.device)
+        exact = oracle.values(problem, operands, positions)
+        found = choice.plan.run(first, second, bias, residual)[tuple(positions)]
+    # Real data can cancel, so the error is set against the size that the terms have.
+    scale = exact.norm().item() + math.sqrt(samples * terms) * math.prod(sizes)
+    if 0 < scale < math.inf and not found.isinf().any():
+        error = (found - exact).norm().item() / scale
+        judge(problem, policy, replace(choice, loses_precision=True), error)
+
+
+def relative_error(problem: Problem, policy: Policy, choice: Choice) -> float:
+    """On generated data, at sampled positions. NaN if any element of the result is not finite."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return _measure(problem, policy, choice, *_counts(problem))
+
+
+def judge(problem: Problem, policy: Policy, choice: Choice, error: float) -> None:
+    """Raises Refusal if the plan is less precise than it should be, and warns if it is wrong."""
+    terms, samples = _counts(problem)
     result_format = str(problem.result.dtype).removeprefix("torch.")
     coarsest = max(policy.precision, result_format, key=_ROUNDING.__getitem__)
     usual = _usual_error(problem, policy, coarsest, terms)
@@ -71,6 +102,12 @@ def check(problem: Problem, policy: Policy, choice: Choice) -> None:
         raise Refusal(f"its relative error on test data is {error:.1e}, and {bound:.1e} is allowed")
 
 
+def _counts(problem: Problem) -> tuple[int, int]:
+    """The terms in one element's sum, and the elements to compare."""
+    terms = math.prod(oracle.reduction_shape(problem))
+    return terms, min(max(_MOST_PRODUCTS // terms, _LEAST_SAMPLES), _MOST_SAMPLES)
+
+
 def _usual_error(problem: Problem, policy: Policy, coarsest: str, terms: int) -> float:
     """A little under twice PyTorch's error, which rounds again for each step of an epilogue."""
     single = policy.accumulate == "float32"
@@ -78,9 +115,8 @@ def _usual_error(problem: Problem, policy: Policy, coarsest: str, terms: int) ->
     summing = 0.28 * 2**-24 * math.sqrt(terms) if single else 0
     error = math.hypot(_ROUNDING[coarsest], summing) * (3.2 if problem.has_epilogue else 1.8)
     # Tensor cores truncate as they add, so their error grows with the length of the sum itself.
-    return error + (
-        2**-30 * terms if single and problem.on_gpu and policy.may_use_tensor_cores else 0
-    )
+    truncating = single and problem.on_gpu and policy.may_use_tensor_cores
+    return error + (min(2**-30 * terms, _MOST_TRUNCATION) if truncating else 0)
 
 
 def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, samples: int) -> float:

@@ -1,0 +1,119 @@
+"""A choice as plain data: what was chosen, for which problem, under which options and on what."""
+
+from __future__ import annotations
+
+import functools
+import math
+import platform
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import torchconv
+from torchconv.policy import Policy
+from torchconv.problem import Layout, Operand, Problem
+
+# A choice also serves inputs up to this many times larger or smaller. It is under 4, so that the
+# levels of a U-Net or a feature pyramid each get a search of their own.
+_REACH = 3
+_OPERANDS = ("first", "second", "result", "bias", "residual")
+
+
+@dataclass(frozen=True)
+class Question:
+    """All that a choice depends on."""
+
+    device: str
+    cudnn: int | None
+    problem: dict[str, Any]
+    options: dict[str, Any]
+
+    @staticmethod
+    def of(problem: Problem, policy: Policy) -> Question:
+        return Question(*_machine(problem.device), _describe(problem), _demands(policy))
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return _frozen([self.device, self.cudnn, self.problem, self.options])
+
+    @functools.cached_property
+    def layer(self) -> Hashable:
+        """The key without what changes from one input to the next."""
+        problem = self.problem | {"input": len(self.problem["input"])}
+        for name in _OPERANDS:
+            if isinstance(operand := problem.get(name), dict) and "strides" in operand:
+                problem[name] = operand | {"strides": None}
+        return _frozen([self.device, self.cudnn, problem, self.options])
+
+    def is_near(self, other: Question) -> bool:
+        """For two questions about one layer."""
+        pairs = zip(self.problem["input"], other.problem["input"], strict=True)
+        ratios = [mine / theirs for mine, theirs in pairs]
+        return all(1 / _REACH <= ratio <= _REACH for ratio in (*ratios, math.prod(ratios)))
+
+
+@dataclass(frozen=True)
+class Entry(Question):
+    algorithm: str
+    layout: Layout
+    search: str  # the kind that chose it
+    software: str  # what it was checked with
+
+
+def answer(question: Question, algorithm: str, layout: Layout, search: str) -> Entry:
+    asked = question.device, question.cudnn, question.problem, question.options
+    return Entry(*asked, algorithm, layout, search, software())
+
+
+def software() -> str:
+    return f"torchconv {torchconv.__version__}, torch {torch.__version__}"
+
+
+@functools.cache
+def _machine(device: torch.device) -> tuple[str, int | None]:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device), torch.backends.cudnn.version()
+    if device.type == "cpu":
+        return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
+    return device.type, None
+
+
+def _describe(problem: Problem) -> dict[str, Any]:
+    geometry = problem.geometry
+    shapes = ("input", "weight", "stride", "padding", "dilation")
+    operands = {name: getattr(problem, name) for name in _OPERANDS}
+    return {
+        "direction": problem.direction,
+        "transposed": problem.transposed,
+        **{name: list(getattr(geometry, name)) for name in shapes},
+        "groups": geometry.groups,
+        **{name: _describe_operand(operand) for name, operand in operands.items() if operand},
+        "activation": problem.activation.name,
+        "slope": problem.activation.slope if math.isfinite(problem.activation.slope) else None,
+    }
+
+
+def _describe_operand(operand: Operand) -> dict[str, Any]:
+    dtype = str(operand.dtype).removeprefix("torch.")
+    if layouts := operand.layouts:
+        return {"dtype": dtype, "layout": layouts[0] if len(layouts) == 1 else "both"}
+    return {"dtype": dtype, "strides": list(operand.strides), "aligned": operand.addressable}
+
+
+def _demands(policy: Policy) -> dict[str, Any]:
+    names = ("algorithm", "layout", "precision", "accumulate", "tensor_cores", "workspace_limit")
+    values = {name: getattr(policy, name) for name in names}
+    return {
+        name: "unlimited" if value == math.inf else value
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def _frozen(value: Any) -> Hashable:
+    """Equal however an editor orders the keys or writes the numbers."""
+    if isinstance(value, dict):
+        return tuple(sorted((name, _frozen(part)) for name, part in value.items()))
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,71 @@
+"""The timed choices that this process knows: its own, the cache's, and those of loaded files."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from torchconv.memo import Memo
+from torchconv.policy import Policy
+from torchconv.tuning import cache, measure
+from torchconv.tuning.entries import Entry, Question
+
+# For each layer, its entries by key, oldest first. Sizes borrow from each other, so these are few.
+_Layers = Memo[dict[Hashable, Entry]]
+_loaded: _Layers = Memo(capacity=None)
+_searched: _Layers = Memo(capacity=None)
+
+
+class Lead(NamedTuple):
+    entry: Entry
+    # Whether this software has checked this plan's results on this very problem.
+    checked: bool
+
+
+def leads(question: Question, policy: Policy) -> Iterator[Lead]:
+    """The entries that may spare a search, in the order in which to try them."""
+    for entry in _serving(_loaded, question, policy):
+        yield Lead(entry, checked=False)
+    if not measure.is_allowed(policy):
+        return
+    tried = _serving(_searched, question, policy)
+    yield from (Lead(entry, entry.key == question.key) for entry in tried)
+    # Another process may have searched in the meantime.
+    _insert(_searched, cache.for_layer(question), replacing=False)
+    for entry in _serving(_searched, question, policy):
+        if entry not in tried:
+            yield Lead(entry, entry.key == question.key)
+
+
+def remember(entry: Entry, lasting: bool) -> None:
+    _insert(_searched, [entry])
+    if lasting:
+        cache.offer(entry)
+
+
+def load(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        (_searched.get(entry.layer) or {}).pop(entry.key, None)
+    _insert(_loaded, entries)
+
+
+def everything() -> list[Entry]:
+    """Of entries with one key the searched one comes last, as the loaded one did not serve."""
+    layers = (*_loaded.values(), *_searched.values())
+    return [entry for layer in layers for entry in list(layer.values())]
+
+
+def _insert(layers: _Layers, entries: Iterable[Entry], replacing: bool = True) -> None:
+    for entry in entries:
+        layer = layers.put_if_absent(entry.layer, {})
+        if replacing or entry.key not in layer or entry.search == "exhaustive":
+            layer[entry.key] = entry
+
+
+def _serving(layers: _Layers, question: Question, policy: Policy) -> list[Entry]:
+    """The exact entry, then neighbours. The oldest leads, so later searches change no choice."""
+    known = list((layers.get(question.layer) or {}).values())
+    exact = [entry for entry in known if entry.key == question.key]
+    if policy.search == "exhaustive" and not policy.deterministic:
+        return [entry for entry in exact if entry.search == "exhaustive"]
+    return exact + [entry for entry in known if entry not in exact and entry.is_near(question)]
