@@ -87,7 +87,7 @@ def run(
         def process(name: str, index: int) -> ProcessPoolExecutor:
             return pools[name][index % len(pools[name])]
 
-        started = [process(name, 0).submit(int) for name in names]
+        started: list[Any] = [process(name, 0).submit(int) for name in names]
         for index, workload in enumerate(chosen if COMPILED in names else ()):
             started.append(process(COMPILED, index).submit(contenders.compile_ahead, workload))
         for job in started:

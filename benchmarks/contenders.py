@@ -5,7 +5,6 @@ Each contender has a process of its own, since PyTorch's plan cache ignores `cud
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import time
@@ -155,8 +154,7 @@ def measure(
     for layout in LAYOUTS:
         sets = _rotation(workload, layout)
         for mode in expected:
-            ours = contender == "torchconv"
-            with torchconv.record() if ours else contextlib.nullcontext([]) as ran:
+            with torchconv.record() as ran:
                 calls = [call(contender, workload, mode, layout, t) for t in sets]
                 row = _check_and_time(calls, expected[mode], workload.dtype)
             row |= {
