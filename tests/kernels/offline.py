@@ -56,8 +56,7 @@ def compile_all(specialisations):
     for specialisation in specialisations:
         for capability in (80, 90):
             compiled = specialisation.compile(capability)
-            passed = sum(kind != "constexpr" for _, kind in specialisation.signature)
-            assert launch.parameter_count(compiled) == passed + launch.HIDDEN_PARAMETERS
+            assert launch.parameter_count(compiled) == specialisation.parameters
             assert not compiled.metadata.global_scratch_size
             assert not miscompiles.find(compiled)
 

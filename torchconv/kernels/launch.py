@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +22,15 @@ from triton.compiler import ASTSource
 
 from torchconv import extension, kernels
 from torchconv.errors import Refusal
-from torchconv.kernels import miscompiles
+from torchconv.kernels import cache, miscompiles
 from torchconv.problem import ALIGNMENT
 
 _POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 # Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
 HIDDEN_PARAMETERS = 2
+
+Scalar = int | float | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,61 @@ class Specialisation:
 
     kernel: Any = field(compare=False)
     name: str
-    signature: tuple[tuple[str, str], ...]
+    signature: tuple[tuple[str, str | tuple[str, ...]], ...]
     constants: tuple[tuple[str, Any], ...]
     divisors: tuple[tuple[str, int], ...]
     warps: int
     stages: int
 
+    @property
+    def parameters(self) -> int:
+        """How many values a launch passes."""
+        kinds = _flat(kind for _, kind in self.signature)
+        return sum(kind != "constexpr" for kind in kinds) + HIDDEN_PARAMETERS
+
     def compile(self, capability: int) -> Any:
-        """Needs no GPU. Triton keeps the result on disk."""
-        position = self.kernel.arg_names.index
-        source = ASTSource(
-            self.kernel,
-            dict(self.signature),
-            dict(self.constants),
-            {(position(name),): [["tt.divisibility", n]] for name, n in self.divisors},
-        )
+        """Needs no GPU."""
+        signature, attributes = dict(self.signature), {}
+        for name, divisor in self.divisors:
+            kind, place = signature[name], self.kernel.arg_names.index(name)
+            paths = [(place,)] if isinstance(kind, str) else [(place, i) for i in range(len(kind))]
+            attributes |= {path: [["tt.divisibility", divisor]] for path in paths}
+        source = ASTSource(self.kernel, signature, dict(self.constants), attributes)
         options = {"num_warps": self.warps, "num_stages": self.stages}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+    def binary(self, capability: int) -> cache.Binary:
+        """Machine code that is fit to launch, from disk if it is there. Raises Refusal."""
+        constants = [f"{name}={value}" for name, value in self.constants]
+        compiled_for = (
+            capability,
+            self.signature,
+            constants,
+            self.divisors,
+            self.warps,
+            self.stages,
+        )
+        description = f"{self.name} {self.kernel.src} {compiled_for}"
+        return cache.fetch(description, functools.partial(self._checked, capability))
+
+    def _checked(self, capability: int) -> cache.Binary:
+        compiler = f"Triton {triton.__version__}"
+        try:
+            compiled = self.compile(capability)
+            faults = miscompiles.find(compiled)
+        except Exception as error:
+            raise Refusal(f"{compiler} did not compile it: {error}") from error
+        if faults:
+            raise Refusal(f"the assembler made faulty code for it: {faults}")
+        metadata = compiled.metadata
+        if parameter_count(compiled) > self.parameters or metadata.global_scratch_size:
+            raise Refusal(f"{compiler} gave it parameters that torchconv doesn't pass")
+        return cache.Binary(
+            compiled.kernel, metadata.name, 32 * metadata.num_warps, metadata.shared
+        )
+
+
+_compiling: dict[Specialisation, threading.Lock] = {}
 
 
 def prepare(
@@ -60,7 +101,7 @@ def prepare(
     device: torch.device,
     grid: Sequence[int],
     tensors: Mapping[str, torch.dtype | None],
-    scalars: Mapping[str, int | float],
+    scalars: Mapping[str, Scalar],
     constants: Mapping[str, Any],
     *,
     divisors: Mapping[str, int] | None = None,
@@ -71,18 +112,19 @@ def prepare(
 
     The kernel's parameters are its `tensors`, then its `scalars`, then its `constants`. A tensor is
     aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
-    promise a power of two that divides it, which is what lets Triton vectorise.
+    promise a power of two that divides it, which is what lets Triton vectorise. A tuple of scalars
+    is one parameter, whose divisor holds for them all.
     """
     divisors = divisors or {}
     if list(kernel.arg_names[: len(tensors) + len(scalars)]) != [*tensors, *scalars]:
         raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}, in that order")
-    if any(scalars[name] % divisor for name, divisor in divisors.items()):
+    if any(n % divisor for name, divisor in divisors.items() for n in _flat([scalars[name]])):
         raise ValueError(f"{divisors} do not divide {scalars}")
     if any(size > most for size, most in zip(grid, _MAX_GRID, strict=False)):
         raise Refusal(f"a grid of {tuple(grid)} blocks is more than a GPU launches")
 
     present = {name: dtype for name, dtype in tensors.items() if dtype is not None}
-    types = {name: _POINTERS[dtype] for name, dtype in present.items()}
+    types: dict[str, Any] = {name: _POINTERS[dtype] for name, dtype in present.items()}
     types |= {name: _scalar_type(value) for name, value in scalars.items()}
     specialisation = Specialisation(
         kernel,
@@ -100,7 +142,7 @@ def bind(
     specialisation: Specialisation,
     device: torch.device,
     grid: Sequence[int],
-    scalars: Mapping[str, int | float],
+    scalars: Mapping[str, Scalar],
 ) -> Callable[..., None]:
     if kernels.interpreted():
         constants = {name: value for name, value in specialisation.constants if value is not None}
@@ -108,9 +150,11 @@ def bind(
         return lambda *tensors: interpret(*tensors, **scalars, **constants)
 
     index, stream = device.index, extension.current_stream
-    pointers = sum(kind.startswith("*") for _, kind in specialisation.signature)
-    slots = [*map(_slot, scalars.values()), *[0] * HIDDEN_PARAMETERS]
-    loaded = _load(specialisation, index)
+    slots = [*map(_slot, _flat(scalars.values())), *[0] * HIDDEN_PARAMETERS]
+    pointers = specialisation.parameters - len(slots)
+    # Candidates that share a kernel are built at the same time, and one of them compiles it.
+    with _compiling.setdefault(specialisation, threading.Lock()):
+        loaded = _load(specialisation, index)
     run = extension.load().Launch(loaded, (*grid, 1, 1)[:3], pointers, slots).run
 
     def launch(*tensors: Tensor | None) -> None:
@@ -134,28 +178,25 @@ def parameter_count(compiled: Any) -> int:
 @functools.cache
 def _load(specialisation: Specialisation, device_index: int) -> Any:
     properties: Any = torch.cuda.get_device_properties(device_index)
-    try:
-        compiled = specialisation.compile(10 * properties.major + properties.minor)
-        faults = miscompiles.find(compiled)
-    except Exception as error:
-        raise Refusal(f"Triton {triton.__version__} did not compile it: {error}") from error
-    if faults:
-        raise Refusal(f"the assembler made faulty code for it: {faults}")
-    metadata = compiled.metadata
-    passed = sum(kind != "constexpr" for _, kind in specialisation.signature) + HIDDEN_PARAMETERS
-    if parameter_count(compiled) > passed or metadata.global_scratch_size:
-        raise Refusal(f"Triton {triton.__version__} gave it parameters that torchconv doesn't pass")
-    if metadata.shared > properties.shared_memory_per_block_optin:
-        raise Refusal(f"it needs {metadata.shared:,} bytes of shared memory, more than the GPU has")
+    binary = specialisation.binary(10 * properties.major + properties.minor)
+    if binary.shared_bytes > properties.shared_memory_per_block_optin:
+        raise Refusal(
+            f"it needs {binary.shared_bytes:,} bytes of shared memory, more than the GPU has"
+        )
     module = extension.load()
     try:
-        threads = 32 * metadata.num_warps
-        return module.Kernel(device_index, compiled.kernel, metadata.name, threads, metadata.shared)
+        return module.Kernel(device_index, *binary)
     except module.LibraryError as error:
         raise Refusal(str(error)) from error
 
 
-def _scalar_type(value: int | float) -> str:
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+
+
+def _scalar_type(value: Scalar) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_scalar_type, value))
     if isinstance(value, float):
         return "fp32"
     return "i32" if -(2**31) <= value < 2**31 else "i64"

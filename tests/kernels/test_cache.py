@@ -1,0 +1,100 @@
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.kernels import offline
+from torchconv.backends import depthwise
+from torchconv.problem import Geometry
+
+
+@pytest.fixture
+def cache(kernel_device, monkeypatch, tmp_path):
+    from torchconv.kernels import cache
+
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TORCHCONV_CACHE_DIR", str(tmp_path / "ours"))
+    return cache
+
+
+def fetch(cache, description, code):
+    """What comes back if compiling would give `code`."""
+    return cache.fetch(description, lambda: cache.Binary(code, "kernel", 64, 128))
+
+
+def files(folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file()]
+
+
+def test_a_kernel_is_compiled_once_for_each_description(cache, tmp_path):
+    assert fetch(cache, "a", b"first\n") == fetch(cache, "a", b"second")
+    assert fetch(cache, "b", b"third") == (b"third", "kernel", 64, 128)
+    assert len(files(tmp_path / "ours" / "kernels")) == len(files(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("length", [0, 20, -1])
+def test_a_damaged_file_is_replaced(cache, tmp_path, length):
+    fetch(cache, "a", b"first")
+    (path,) = files(tmp_path)
+    path.write_bytes(path.read_bytes()[:length])
+    assert fetch(cache, "a", b"second").code == fetch(cache, "a", b"third").code == b"second"
+
+
+def test_it_works_where_nothing_can_be_written(cache, tmp_path):
+    (tmp_path / "ours").write_text("a file, where a folder should be")
+    assert [fetch(cache, "a", code).code for code in (b"first", b"second")] == [b"first", b"second"]
+
+
+@pytest.mark.parametrize(("named", "used"), [("mine", "mine"), ("inductor/triton/0", "ours")])
+def test_only_a_folder_that_the_user_named_is_followed(cache, monkeypatch, tmp_path, named, used):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / named))
+    fetch(cache, "a", b"first")
+    assert files(tmp_path / used) == files(tmp_path) != []
+
+
+def test_other_threads_keep_tritons_folder(cache, tmp_path):
+    from triton import knobs
+    from triton.runtime.cache import get_cache_manager
+
+    used = []
+
+    def note():
+        used.append(Path(get_cache_manager("ab").cache_dir).is_relative_to(tmp_path / "home"))
+
+    def compile():
+        note()
+        other = threading.Thread(target=note)
+        other.start()
+        other.join()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        cache.fetch("a", compile)
+    note()
+    assert used == [False, True, True]
+    assert knobs.cache.manager_class is None
+
+
+def compile_without_a_home():
+    import triton
+
+    geometry = Geometry((2, 8, 16), (8, 1, 2), (1,), (0,), (1,), 8)
+    problem = offline.problem_on_gpu(geometry, "forward", torch.float16, "nchw")
+    kernel = offline.kernels_of(depthwise, problem)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        del os.environ["TRITON_CACHE_DIR"]
+        os.environ.update(TRITON_HOME=os.devnull, TORCHCONV_CACHE_DIR=folder)
+        binary = kernel.binary(90)
+        assert binary.code.startswith(b"\x7fELF")
+        triton.compile = None
+        assert kernel.binary(90) == binary
+
+
+def test_a_real_kernel_comes_back_without_the_compiler():
+    offline.in_fresh_process(compile_without_a_home)

@@ -1,0 +1,130 @@
+"""Keeps machine code on disk, one file for each kernel.
+
+Triton's own cache has one folder for the whole process, keeps every stage of a compilation, and
+hashes all of Triton before its first look-up. So while one of our kernels compiles, that thread
+gets a temporary folder, unless the user has named one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from triton import knobs
+from triton.runtime.cache import FileCacheManager, triton_key
+
+from torchconv import folders
+
+_lock = threading.Lock()
+_scratch: dict[int, str] = {}  # a folder for each thread that is compiling for us
+
+
+class Binary(NamedTuple):
+    code: bytes
+    name: str
+    threads: int
+    shared_bytes: int
+
+
+def fetch(description: str, compile: Callable[[], Binary]) -> Binary:
+    """The kept kernel of this description, or else a new one. Without a disk it still works."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
+    key = _digest(f"{triton.__version__} {settings} {_sources()} {description}".encode())
+    # Python raises RuntimeError where it finds no home.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+        return _read(_folder() / key)
+    with _apart():
+        binary = compile()
+    with contextlib.suppress(OSError, RuntimeError):
+        _write(_folder() / key, binary)
+    return binary
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+@functools.cache
+def _sources() -> str:
+    return _digest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
+
+
+def _read(path: Path) -> Binary:
+    digest, content = path.read_bytes().split(b"\n", 1)
+    if digest != _digest(content).encode():
+        raise ValueError(f"{path} is damaged")
+    header, code = content.split(b"\n", 1)
+    return Binary(code, *json.loads(header))
+
+
+def _write(path: Path, binary: Binary) -> None:
+    content = json.dumps(binary[1:]).encode() + b"\n" + binary.code
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(_digest(content).encode() + b"\n" + content)
+        draft.replace(path)
+
+
+def _folder() -> Path:
+    named = _named_by_user()
+    return Path(named, "torchconv") if named else folders.kernels()
+
+
+def _named_by_user() -> str | None:
+    """torch.compile also sets the variable, to a folder within its own."""
+    named, inductor = map(os.environ.get, ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"))
+    if named and inductor and Path(named).parent == Path(inductor, "triton"):
+        return None
+    return named
+
+
+class _Switch:
+    """Stands in for Triton's class of cache manager, and tells its callers apart by thread."""
+
+    def __init__(self, others: Any) -> None:
+        self.others = others
+
+    def __call__(self, key: str, **debugging: bool) -> Any:
+        folder = _scratch.get(threading.get_ident())
+        if folder and not debugging:
+            return _InFolder(key, folder)
+        return (self.others or FileCacheManager)(key, **debugging)
+
+
+class _InFolder(FileCacheManager):
+    def __init__(self, key: str, folder: str) -> None:
+        self.key, self.cache_dir = key, os.path.join(folder, key)
+        self.lock_path = os.path.join(self.cache_dir, "lock")
+        os.makedirs(self.cache_dir, exist_ok=True)
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    with _lock:
+        triton_key()  # Otherwise every thread of a search would hash Triton at once.
+    if _named_by_user():
+        yield
+        return
+    settings: Any = knobs.cache
+    with tempfile.TemporaryDirectory(prefix="torchconv-") as folder:
+        with _lock:
+            if not _scratch:
+                settings.manager_class = _Switch(settings.manager_class)
+            _scratch[threading.get_ident()] = folder
+        try:
+            yield
+        finally:
+            with _lock:
+                del _scratch[threading.get_ident()]
+                if not _scratch:
+                    settings.manager_class = settings.manager_class.others or knobs.env
