@@ -13,8 +13,23 @@ from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 EPILOGUE = ("bias", "residual", "relu")
 
 
-def case(input, filter, **geometry):
-    return Case(input, (input[1], 1, *filter), groups=input[1], **geometry)
+@pytest.fixture(autouse=True)
+def fewer_patches(kernel_device, monkeypatch):
+    """The interpreter patches the language anew on each call, and these kernels make thousands."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    def call_ours_directly(self, *args, **kwargs):
+        if self.fn.__module__.startswith("torchconv"):
+            return self.rewrite()(*args, **kwargs)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_ours_directly)
+
+
+def case(input, filter, multiplier=1, **geometry):
+    return Case(input, (input[1] * multiplier, 1, *filter), groups=input[1], **geometry)
 
 
 def on_gpu(*values):
@@ -25,6 +40,10 @@ CASES = {
     "aligned": case((2, 4, 7, 16), (3, 3), padding=1),
     "strided": case((2, 6, 7, 11), (3, 4), stride=2, padding=(1, 2)),
     "dilated": case((3, 3, 8, 10), (2, 3), dilation=(3, 2), padding=(4, 1)),
+    "phases": case((2, 4, 11, 13), (3, 2), dilation=(3, 4), padding=(3, 8)),
+    "phases_1d": case((2, 4, 37), (3,), dilation=4, padding=4),
+    "multiplied": case((2, 3, 7, 8), (3, 3), multiplier=3, stride=(1, 2), padding=1),
+    "multiplied_5x5": case((2, 2, 9, 8), (5, 5), multiplier=2, dilation=(2, 1), padding=(4, 2)),
     "causal_1d": case((3, 4, 24), (4,), padding=3),
     "long_1d": case((3, 2, 100), (31,), padding=15),
     "upsampling_1d": case((2, 4, 9), (6,), stride=3, padding=2, output_padding=1),
@@ -54,10 +73,17 @@ def check(kind, name, direction, device, layout="nchw", arithmetic="float16", ep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
-    "name", ["aligned", "strided", "dilated", "causal_1d", "upsampling_1d", "3d"]
+    "name",
+    ["aligned", "strided", "dilated", "phases", "phases_1d", "causal_1d", "upsampling_1d", "3d"],
 )
 def test_direct_is_right(kernel_device, poisoned, name, direction, layout):
     check("direct", name, direction, kernel_device, layout)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("kind", ["direct", "stacked"])
+def test_several_filters_on_each_channel(kernel_device, poisoned, kind, direction):
+    check(kind, "multiplied" if kind == "direct" else "multiplied_5x5", direction, kernel_device)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -107,7 +133,7 @@ def kernels_of(geometry, direction="forward", packed="nchw", **options):
 @pytest.mark.parametrize(
     ("geometry", "options", "reason"),
     [
-        (square((2, 8, 9, 9), 3, outputs=16), {}, "one output channel"),
+        (square((2, 1, 9, 9), 3, outputs=16), {}, "one output channel"),
         (square((1, 2, 32800, 32800), 3), {}, "32 bits"),
         (square((2, 8, 9, 9), 3), {"accumulate": "float16"}, "accumulates"),
         (square((2, 8, 40, 40), 31), {"tensor_cores": False}, "uses tensor cores"),

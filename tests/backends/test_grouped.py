@@ -22,6 +22,7 @@ CASES = {
         dilation=(2, 1, 1),
         groups=6,
     ),
+    "multiplied": Case((2, 16, 5, 6), (32, 1, 3, 3), padding=1, groups=16),
     "dense_3d": Case((1, 24, 3, 5, 9), (20, 24, 2, 3, 2), padding=(1, 0, 3), dilation=(1, 1, 2)),
     "dilated": Case((2, 16, 9, 7), (136, 16, 3, 1), padding=(5, 0), dilation=5),
 }

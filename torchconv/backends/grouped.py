@@ -57,8 +57,8 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
 def _check(problem: Problem, policy: Policy) -> None:
     geometry = problem.geometry
     outputs, inputs = geometry.weight[:2]
-    if inputs == 1:
-        raise Refusal("each group has only one input channel")
+    if inputs == 1 and outputs == geometry.groups:
+        raise Refusal("each group has only one channel")
     if geometry.groups == 1 and min(inputs, outputs) < _THIN:
         raise Refusal(f"without groups it needs {_THIN} channels or more on each side")
     if geometry.groups == 1 and math.prod(geometry.output[2:]) == 1:

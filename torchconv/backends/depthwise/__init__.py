@@ -1,4 +1,4 @@
-"""Convolutions in which every channel has one filter of its own.
+"""Convolutions in which every channel has a filter of its own, or a few.
 
 `direct` kernels hold the filter in registers and serve both layouts. In NCHW, tensor cores can take
 each of the filter's rows as a banded matrix: `stacked` kernels do so for middling filters, and
@@ -31,8 +31,10 @@ _QUICK_KERNELS = 3
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     geometry = problem.geometry
-    if not geometry.input[1] == geometry.weight[0] == geometry.groups:
-        raise Refusal("it needs one input channel and one output channel in each group")
+    if geometry.weight[1] > 1:
+        raise Refusal("it needs one input channel in each group")
+    if geometry.weight[0] > geometry.groups == 1:
+        raise Refusal("with one input channel it needs one output channel")
     kernels.require(problem.device)
     rules.require_32_bit_indexes(problem)
     from torchconv.backends.depthwise import configurations

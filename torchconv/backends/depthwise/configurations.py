@@ -78,6 +78,8 @@ def _banded(problem: Problem) -> list[Tile]:
     geometry = problem.geometry.lifted(2)
     if geometry.rank > 2 or {*geometry.stride, *geometry.dilation} != {1}:
         return []
+    if geometry.weight[0] > geometry.groups:
+        return []
     weight = problem.direction == "grad_weight"
     if geometry.filter[0] == 1:
         return [Tile(32, 1, 64, 64, 4, 3) if weight else Tile(128, 1, 64, 32, 4, 3)]

@@ -14,27 +14,34 @@ import triton
 import triton.language as tl
 
 from torchconv.kernels import launch
-from torchconv.kernels.depthwise import rows, strips
+from torchconv.kernels.depthwise import rows, strips, words
 from torchconv.kernels.epilogue import activate
 from torchconv.problem import Problem
 
 
 @triton.jit
 def _load_taps(
-    weight: tl.tensor, channel: tl.tensor, TAPS: tl.constexpr, STRIP: tl.constexpr
+    weight: tl.tensor,
+    channel: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STRIP: tl.constexpr,
 ) -> tl.tuple:
-    """A thread's filters, with the channels of a tap side by side."""
-    weight += channel * (STRIP.channels * TAPS)
+    """The rows of a thread's filters, with the channels of a tap side by side."""
+    WIDTH: tl.constexpr = STRIP.channels
+    # A thread's filters lie end to end, and start at a multiple of its number of channels.
+    weight, everyone = weight + channel * (WIDTH * ROWS * COLUMNS), channel >= 0
     values = ()
-    for i in tl.static_range(TAPS):
-        # A thread's filters lie end to end, and start at a multiple of its number of channels.
-        pointers = rows.vector(weight + i * STRIP.channels, STRIP.channels, True)
-        values += rows.widen((tl.load(pointers),), STRIP)
-    taps = ()
-    for i in tl.static_range(TAPS):
-        for j in tl.static_range(STRIP.channels):
-            taps += (values[j * TAPS + i],)
-    return taps
+    for i in tl.static_range(ROWS * COLUMNS):
+        values += words.widen(words.load(weight + i * WIDTH, everyone, WIDTH), WIDTH, STRIP.dtype)
+    filters = ()
+    for row in tl.static_range(ROWS):
+        taps = ()
+        for tap in tl.static_range(row * COLUMNS, (row + 1) * COLUMNS):
+            for i in tl.static_range(tap, WIDTH * ROWS * COLUMNS, ROWS * COLUMNS):
+                taps += (values[i],)
+        filters += (taps,)
+    return filters
 
 
 @triton.jit
@@ -43,7 +50,7 @@ def _accumulate(
 ) -> tl.tuple:
     x = ()
     for i in tl.static_range(len(loaded)):
-        x += (rows.widen(loaded[i], STRIP),)
+        x += (rows.widen(loaded[i], STRIP.source_runs, STRIP),)
     sums = ()
     for r in tl.static_range(len(pending)):
         row = pending[r]
@@ -52,17 +59,11 @@ def _accumulate(
                 row = _add_row(
                     row,
                     x[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]],
-                    _filter_row(taps, plane * STRIP.row_taps + STRIP.row_terms[r][i][1], STRIP),
+                    taps[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]],
                     STRIP.column_terms,
                 )
         sums += (row,)
     return sums
-
-
-@triton.jit
-def _filter_row(taps: tl.tuple, ROW: tl.constexpr, STRIP: tl.constexpr) -> tl.tuple:
-    LENGTH: tl.constexpr = STRIP.column_taps * STRIP.channels
-    return taps[ROW * LENGTH : (ROW + 1) * LENGTH]
 
 
 @triton.jit
@@ -89,23 +90,17 @@ def _retire(
     SLOPE: tl.constexpr,
 ) -> tl.tuple:
     """Writes the rows that `step` completed, and makes room for new ones."""
-    origin, own_rows, row_pitch, column, columns = view
     for r in tl.static_range(STRIP.target_rows):
         row = (step - STRIP.lag) * STRIP.target_rows + r
-        offset = origin + row * row_pitch
-        present = tl.where(rows.below(row, own_rows), columns, 0)
-        for i in tl.static_range(len(STRIP.target_runs)):
-            y = rows.pack(
-                pending[r],
-                STRIP.target_runs[i][0] * STRIP.channels,
-                STRIP.target_runs[i][1] * STRIP.channels,
-                1,
+        if residual is not None:
+            added = rows.widen(
+                rows.load_target(residual, view, row, STRIP), STRIP.target_runs, STRIP
             )
-            if residual is not None:
-                pointers, mask = rows.target_run(residual + offset, column, present, i, STRIP)
-                y += tl.load(pointers, mask).to(tl.float32)
-            pointers, mask = rows.target_run(target + offset, column, present, i, STRIP)
-            tl.store(pointers, activate(y, ACTIVATION, SLOPE), mask)
+        elements = ()
+        for i in tl.static_range(len(fresh)):
+            y = pending[r][i] if residual is None else pending[r][i] + added[i]
+            elements += (activate(y, ACTIVATION, SLOPE),)
+        rows.store_target(target, view, row, elements, STRIP)
         pending += (fresh,)
     return pending[STRIP.target_rows :]
 
@@ -118,47 +113,27 @@ def _convolve(
     residual: tl.tensor,
     target: tl.tensor,
     neighbours: tl.tensor,
-    positions: tl.tensor,
-    channels: tl.tensor,
-    tiles: tl.tensor,
-    segments: tl.tensor,
-    segment: tl.tensor,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
-    source_depth: tl.tensor,
-    source_rows: tl.tensor,
-    source_columns: tl.tensor,
-    source_batch_pitch: tl.tensor,
-    source_channel_pitch: tl.tensor,
-    source_depth_pitch: tl.tensor,
-    source_row_pitch: tl.tensor,
-    target_depth: tl.tensor,
-    target_rows: tl.tensor,
-    target_columns: tl.tensor,
-    target_batch_pitch: tl.tensor,
-    target_channel_pitch: tl.tensor,
-    target_depth_pitch: tl.tensor,
-    target_row_pitch: tl.tensor,
+    counts: tl.tuple,
+    steps: tl.tuple,
+    sizes: tl.tuple,
+    source_pitches: tl.tuple,
+    target_pitches: tl.tuple,
     STRIP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
     channel, reading, writing = rows.locate(
-        (neighbours, positions, channels, tiles, segments, segment),
-        (source_depth, source_rows, source_columns),
-        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
-        (target_depth, target_rows, target_columns),
-        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
-        STRIP,
+        neighbours, counts, sizes, source_pitches, target_pitches, STRIP
     )
+    first_step, end_step = steps
     queue = ()
     for i in tl.static_range(STRIP.ahead):
         queue += (rows.load_source(source, reading, first_step + i, end_step, STRIP),)
-    taps = _load_taps(weight, channel, STRIP.taps, STRIP)
+    taps = _load_taps(weight, channel, STRIP.depth_taps * STRIP.row_taps, STRIP.column_taps, STRIP)
     if bias is None:
         initial = rows.repeat((tl.zeros((STRIP.per_block, 1), tl.float32),), STRIP.channels)
     else:
-        initial = _load_taps(bias, channel, 1, STRIP)
+        initial = _load_taps(bias, channel, 1, 1, STRIP)[0]
     fresh = rows.repeat(initial, STRIP.target_columns)
     pending = rows.repeat((fresh,), (STRIP.lag + 1) * STRIP.target_rows)
 
@@ -172,15 +147,14 @@ def _convolve(
             )
             queue = queue[1:]
             step += 1
-    while step < segment + STRIP.lag:
+    while step < counts[4] + STRIP.lag:
         pending = _retire(pending, fresh, residual, target, writing, step, STRIP, ACTIVATION, SLOPE)
         step += 1
 
 
 def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
     """A function of (first, weight, bias, residual, result), and its scratch bytes."""
-    strip, scalars, divisors = strips.cut(problem, shape)
-    in_channel = scalars["tiles"] * scalars["segments"] * scalars["target_depth"]
+    cut = strips.cut(problem, shape)
     operands = {
         "source": problem.first,
         "weight": problem.second,
@@ -191,15 +165,15 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None],
     routine = launch.prepare(
         _convolve,
         problem.device,
-        [triton.cdiv(scalars["positions"] * scalars["channels"], strip.per_block)],
+        [triton.cdiv(cut.positions * cut.channels, cut.strip.per_block)],
         {name: operand and operand.dtype for name, operand in operands.items()},
-        {"neighbours": 1 if strip.channels_last else in_channel, **scalars},
+        {"neighbours": cut.in_channel, **cut.scalars},
         {
-            "STRIP": strip.for_triton(),
+            "STRIP": cut.strip.for_triton(),
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
         },
-        divisors=divisors,
+        divisors=cut.divisors,
         warps=strips.WARPS,
         stages=1,
     )

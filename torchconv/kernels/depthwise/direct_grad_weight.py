@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from torchconv.kernels import launch
-from torchconv.kernels.depthwise import partial_sums, rows, strips
+from torchconv.kernels.depthwise import partial_sums, rows, strips, words
 from torchconv.problem import Problem
 
 
@@ -23,7 +23,7 @@ def _accumulate(
 ) -> tl.tuple:
     x = ()
     for i in tl.static_range(len(loaded)):
-        x += (rows.widen(loaded[i], STRIP),)
+        x += (rows.widen(loaded[i], STRIP.source_runs, STRIP),)
     updated = ()
     for plane in tl.static_range(STRIP.depth_taps):
         # The oldest row of the window meets the last rows of the filter.
@@ -59,37 +59,17 @@ def _correlate(
     partials: tl.tensor,
     neighbours: tl.tensor,
     parts: tl.tensor,
-    positions: tl.tensor,
-    channels: tl.tensor,
-    tiles: tl.tensor,
-    segments: tl.tensor,
-    segment: tl.tensor,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
-    source_depth: tl.tensor,
-    source_rows: tl.tensor,
-    source_columns: tl.tensor,
-    source_batch_pitch: tl.tensor,
-    source_channel_pitch: tl.tensor,
-    source_depth_pitch: tl.tensor,
-    source_row_pitch: tl.tensor,
-    target_depth: tl.tensor,
-    target_rows: tl.tensor,
-    target_columns: tl.tensor,
-    target_batch_pitch: tl.tensor,
-    target_channel_pitch: tl.tensor,
-    target_depth_pitch: tl.tensor,
-    target_row_pitch: tl.tensor,
+    counts: tl.tuple,
+    steps: tl.tuple,
+    sizes: tl.tuple,
+    source_pitches: tl.tuple,
+    target_pitches: tl.tuple,
     STRIP: tl.constexpr,
 ) -> None:
     channel, of_source, of_grad = rows.locate(
-        (neighbours, positions, channels, tiles, segments, segment),
-        (source_depth, source_rows, source_columns),
-        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
-        (target_depth, target_rows, target_columns),
-        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
-        STRIP,
+        neighbours, counts, sizes, source_pitches, target_pitches, STRIP
     )
+    first_step, end_step = steps
     queue, grads = (), ()
     for i in tl.static_range(STRIP.ahead):
         queue += (rows.load_source(source, of_source, first_step + i, end_step, STRIP),)
@@ -99,7 +79,9 @@ def _correlate(
     window = rows.repeat((rows.repeat(zeros, STRIP.target_columns),), STRIP.lag + 1)
     if STRIP.lag > 0:
         for row in range(first_step):
-            window += (rows.widen(rows.load_target(grad, of_grad, row, STRIP), STRIP),)
+            window += (
+                rows.widen(rows.load_target(grad, of_grad, row, STRIP), STRIP.target_runs, STRIP),
+            )
             window = window[1:]
 
     step = first_step
@@ -107,7 +89,7 @@ def _correlate(
         for _ in tl.static_range(STRIP.ahead):
             queue += (rows.load_source(source, of_source, step + STRIP.ahead, end_step, STRIP),)
             grads += (rows.load_target(grad, of_grad, step + STRIP.ahead, STRIP),)
-            window += (rows.widen(grads[0], STRIP),)
+            window += (rows.widen(grads[0], STRIP.target_runs, STRIP),)
             sums = _accumulate(sums, queue[0], window[1:], STRIP)
             queue, grads, window = queue[1:], grads[1:], window[1:]
             step += 1
@@ -119,32 +101,32 @@ def _correlate(
             tl.program_id(0) * (STRIP.per_block // 32)
             + tl.arange(0, STRIP.per_block // 32)[:, None]
         )
+    channels = counts[1]
     part, channel = group // channels, group % channels
     partials += (part * STRIP.taps * channels + channel) * STRIP.channels
-    partials = rows.vector(partials, STRIP.channels, False)
     for row in tl.static_range(len(sums)):
         for tap in tl.static_range(STRIP.column_taps):
-            total = rows.pack(sums[row], tap * STRIP.channels, STRIP.channels, 1)
+            totals = sums[row][tap * STRIP.channels : (tap + 1) * STRIP.channels]
             if not STRIP.channels_last:
-                total = tl.sum(total.reshape(STRIP.per_block // 32, 32), 1, keep_dims=True)
-            tl.store(partials, total, part < parts)
+                totals = (tl.sum(totals[0].reshape(STRIP.per_block // 32, 32), 1, keep_dims=True),)
+            words.store(partials, totals, part < parts)
             partials += channels * STRIP.channels
 
 
 def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
     """For an output gradient and an input that are packed in the shape's layout."""
-    strip, scalars, divisors = strips.cut(problem, shape)
-    neighbours = 1 if strip.channels_last else 32
-    parts = triton.cdiv(scalars["positions"], neighbours)
-    threads = parts * neighbours * scalars["channels"]
+    cut = strips.cut(problem, shape)
+    neighbours = 1 if cut.strip.channels_last else 32
+    parts = triton.cdiv(cut.positions, neighbours)
+    threads = parts * neighbours * cut.channels
     first_pass = launch.prepare(
         _correlate,
         problem.device,
-        [triton.cdiv(threads, strip.per_block)],
+        [triton.cdiv(threads, cut.strip.per_block)],
         {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
-        {"neighbours": neighbours, "parts": parts, **scalars},
-        {"STRIP": strip.for_triton()},
-        divisors=divisors,
+        {"neighbours": neighbours, "parts": parts, **cut.scalars},
+        {"STRIP": cut.strip.for_triton()},
+        divisors=cut.divisors,
         warps=strips.WARPS,
         stages=1,
     )

@@ -46,7 +46,7 @@ def _add_up(
 
 def after(first_pass: Callable[..., None], problem: Problem, parts: int) -> TwoPasses:
     """`first_pass` is a function of (grad_output, input, partial sums)."""
-    size, channels, device = problem.result.numel, problem.geometry.groups, problem.device
+    size, channels, device = problem.result.numel, problem.result.shape[0], problem.device
     if parts * size > 2**30:
         raise Refusal("its partial sums' indexes have 32 bits")
     sums = 8 if size < 8192 and parts > 64 else 32 if parts > 32 else 128

@@ -10,13 +10,15 @@ one for each element, and shifting is indexing the tuple. A column's channels ar
 import triton
 import triton.language as tl
 
+from torchconv.kernels.depthwise import words
+
 
 @triton.jit
 def locate(
+    neighbours: tl.tensor,
     counts: tl.tuple,
-    source_sizes: tl.tuple,
+    sizes: tl.tuple,
     source_pitches: tl.tuple,
-    target_sizes: tl.tuple,
     target_pitches: tl.tuple,
     STRIP: tl.constexpr,
 ) -> tl.tuple:
@@ -25,7 +27,8 @@ def locate(
     Consecutive strips take `neighbours` positions of one channel, then those of the next. Strips
     beyond the last position see no rows.
     """
-    neighbours, positions, channels, tiles, segments, segment = counts
+    positions, channels, tiles, segments, segment = counts
+    source_depth, source_rows, source_columns, target_depth, target_rows, target_columns = sizes
     strip = tl.program_id(0) * STRIP.per_block + tl.arange(0, STRIP.per_block)[:, None]
     if STRIP.channels_last:
         position, channel = _divmod(strip, channels)
@@ -36,34 +39,51 @@ def locate(
     live = position < positions
     line, tile = _divmod(position, tiles)
     plane, nth = _divmod(line, segments)
-    batch, depth = _divmod(plane, target_sizes[0])
+    batch, depth = _divmod(plane, target_depth)
+    down, across = 0, 0
+    if STRIP.row_phases > 1:
+        nth, down = _divmod(nth, STRIP.row_phases)
+        source_rows = tl.cdiv(source_rows - down, STRIP.row_phases)
+        target_rows = tl.cdiv(target_rows - down, STRIP.row_phases)
+    if STRIP.column_phases > 1:
+        tile, across = _divmod(tile, STRIP.column_phases)
+        source_columns = tl.cdiv(source_columns - across, STRIP.column_phases)
+        target_columns = tl.cdiv(target_columns - across, STRIP.column_phases)
 
     column = tile * STRIP.source_columns
-    offset = _origin(source_pitches, batch, channel, column, STRIP)
-    planes = _planes(offset, live, depth, source_sizes, source_pitches[2], STRIP)
+    offset = _origin(source_pitches, batch, channel // STRIP.sharing, down, across, column, STRIP)
+    planes = _planes(offset, live, depth, source_depth, source_rows, source_pitches[2], STRIP)
     row = nth * segment * STRIP.source_rows + STRIP.first_row
-    of_source = (planes, row, source_pitches[3], column, source_sizes[2])
+    of_source = (planes, row, source_pitches[3] * STRIP.row_phases, column, source_columns)
 
     column = tile * STRIP.target_columns
-    row = nth * segment * STRIP.target_rows
-    offset = _origin(target_pitches, batch, channel, column, STRIP)
-    offset += depth * target_pitches[2] + row * target_pitches[3]
-    own_rows = tl.where(live, tl.minimum(target_sizes[1] - row, segment * STRIP.target_rows), 0)
-    return channel, of_source, (offset, own_rows, target_pitches[3], column, target_sizes[2])
+    row, row_pitch = nth * segment * STRIP.target_rows, target_pitches[3] * STRIP.row_phases
+    offset = _origin(target_pitches, batch, channel, down, across, column, STRIP)
+    offset += depth * target_pitches[2] + row * row_pitch
+    own_rows = tl.minimum(target_rows - row, segment * STRIP.target_rows)
+    own_rows = tl.where(live & (own_rows > 0), own_rows, 0)
+    return channel, of_source, (offset, own_rows, row_pitch, column, target_columns)
 
 
 @triton.jit
 def _divmod(n: tl.tensor, d: tl.tensor) -> tl.tuple:
-    quotient = (n.to(tl.uint32) // d.to(tl.uint32)).to(tl.int32)
+    quotient = (n.to(tl.uint32) // tl.cast(d, tl.uint32)).to(tl.int32)
     return quotient, n - quotient * d
 
 
 @triton.jit
 def _origin(
-    pitches: tl.tuple, batch: tl.tensor, channel: tl.tensor, column: tl.tensor, STRIP: tl.constexpr
+    pitches: tl.tuple,
+    batch: tl.tensor,
+    channel: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    column: tl.tensor,
+    STRIP: tl.constexpr,
 ) -> tl.tensor:
-    """A strip's offset in the first row of the first plane."""
-    return batch * pitches[0] + channel * pitches[1] + column * STRIP.column_pitch
+    """A strip's offset in the first plane and the first row of its phase."""
+    offset = batch * pitches[0] + channel * pitches[1] + down * pitches[3]
+    return offset + (column * STRIP.column_phases + across) * STRIP.column_pitch
 
 
 @triton.jit
@@ -71,7 +91,8 @@ def _planes(
     offset: tl.tensor,
     live: tl.tensor,
     depth: tl.tensor,
-    sizes: tl.tuple,
+    source_depth: tl.tensor,
+    source_rows: tl.tensor,
     pitch: tl.tensor,
     STRIP: tl.constexpr,
 ) -> tl.tuple:
@@ -85,7 +106,7 @@ def _planes(
         else:
             plane = depth * STRIP.depth_stride + (tap * STRIP.depth_dilation - STRIP.depth_padding)
             inside = live
-        rows = tl.where(inside & below(plane, sizes[0]), sizes[1], 0)
+        rows = tl.where(inside & below(plane, source_depth), source_rows, 0)
         planes += ((offset + plane * pitch, rows),)
     return planes
 
@@ -104,18 +125,23 @@ def run(
     RUN: tl.constexpr,
     GRAIN: tl.constexpr,
     STRIP: tl.constexpr,
-    IN_WORDS: tl.constexpr = False,
 ) -> tl.tuple:
-    """The pointers and mask of one vector of a row. A row that is absent has no `columns`."""
+    """Where one vector of a row lies, and its mask. A row that is absent has no `columns`.
+
+    A thread moves its own vector if that is aligned, and gets one pointer. Otherwise there is a
+    pointer for each element, and Triton shares the elements among the threads.
+    """
     FIRST: tl.constexpr = RUN[0]
     LENGTH: tl.constexpr = RUN[1]
-    row += FIRST * STRIP.column_pitch
+    row += FIRST * STRIP.column_phases * STRIP.column_pitch
     if LENGTH <= GRAIN:
         mask = below(column + FIRST // GRAIN * GRAIN, columns)
-        return vector(row, LENGTH * STRIP.channels, IN_WORDS), mask
     else:
         column += FIRST + tl.arange(0, LENGTH)[None, :] // GRAIN * GRAIN
-        return vector(row, LENGTH, False), below(tl.max_constancy(column, (1, GRAIN)), columns)
+        mask = below(tl.max_constancy(column, (1, GRAIN)), columns)
+    if STRIP.stacked or LENGTH > GRAIN:
+        row += tl.arange(0, LENGTH)[None, :]
+    return row, mask
 
 
 @triton.jit
@@ -123,20 +149,6 @@ def target_run(
     row: tl.tensor, column: tl.tensor, columns: tl.tensor, NTH: tl.constexpr, STRIP: tl.constexpr
 ) -> tl.tuple:
     return run(row, column, columns, STRIP.target_runs[NTH], STRIP.target_grain, STRIP)
-
-
-@triton.jit
-def vector(start: tl.tensor, LENGTH: tl.constexpr, IN_WORDS: tl.constexpr) -> tl.tensor:
-    """Pointers to LENGTH elements, or to the 32-bit words that hold them in pairs.
-
-    The compiler takes pairs apart to carry them round a loop, and so waits for their load.
-    """
-    if LENGTH == 1:
-        return start
-    elif IN_WORDS and start.dtype.element_ty.primitive_bitwidth == 16:
-        return vector(start.to(tl.pointer_type(tl.int32)), LENGTH // 2, False)
-    else:
-        return start + tl.arange(0, LENGTH)[None, :]
 
 
 @triton.jit
@@ -152,7 +164,7 @@ def load_source(
             pointers = source + (planes[tap][0] + row * row_pitch)
             present = tl.where((step < end_step) & below(row, planes[tap][1]), columns, 0)
             rows += (
-                load_row(pointers, column, present, STRIP.source_runs, STRIP.source_grain, STRIP),
+                _load_row(pointers, column, present, STRIP.source_runs, STRIP.source_grain, STRIP),
             )
     return rows
 
@@ -162,11 +174,11 @@ def load_target(target: tl.tensor, view: tl.tuple, row: tl.tensor, STRIP: tl.con
     origin, own_rows, row_pitch, column, columns = view
     pointers = target + (origin + row * row_pitch)
     present = tl.where(below(row, own_rows), columns, 0)
-    return load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
+    return _load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
 
 
 @triton.jit
-def load_row(
+def _load_row(
     row: tl.tensor,
     column: tl.tensor,
     columns: tl.tensor,
@@ -176,38 +188,44 @@ def load_row(
 ) -> tl.tuple:
     vectors = ()
     for i in tl.static_range(len(RUNS)):
-        pointers, mask = run(row, column, columns, RUNS[i], GRAIN, STRIP, not STRIP.stacked)
-        vectors += (tl.load(pointers, mask, 0),)
+        pointers, mask = run(row, column, columns, RUNS[i], GRAIN, STRIP)
+        if pointers.shape[1] == 1:
+            vectors += (words.load(pointers, mask, RUNS[i][1] * STRIP.channels),)
+        else:
+            vectors += ((tl.load(pointers, mask, 0),),)
     return vectors
 
 
 @triton.jit
-def widen(vectors: tl.tuple, STRIP: tl.constexpr) -> tl.tuple:
-    """The elements of loaded vectors, in float32."""
+def store_target(
+    target: tl.tensor, view: tl.tuple, row: tl.tensor, elements: tl.tuple, STRIP: tl.constexpr
+) -> None:
+    origin, own_rows, row_pitch, column, columns = view
+    target += origin + row * row_pitch
+    present = tl.where(below(row, own_rows), columns, 0)
+    LENGTH: tl.constexpr = STRIP.target_runs[0][1] * STRIP.channels
+    for i in tl.static_range(len(STRIP.target_runs)):
+        pointers, mask = target_run(target, column, present, i, STRIP)
+        if pointers.shape[1] == 1:
+            words.store(pointers, elements[i * LENGTH : (i + 1) * LENGTH], mask)
+        else:
+            tl.store(pointers, _pack(elements, i * LENGTH, LENGTH, 1), mask)
+
+
+@triton.jit
+def widen(vectors: tl.tuple, RUNS: tl.constexpr, STRIP: tl.constexpr) -> tl.tuple:
+    """The elements of a loaded row, in float32."""
     elements = ()
     for i in tl.static_range(len(vectors)):
-        parts = unpack(vectors[i])
-        for j in tl.static_range(len(parts)):
-            if parts[j].dtype == tl.int32:
-                elements += _halves(parts[j], STRIP)
-            else:
-                elements += (parts[j].to(tl.float32),)
+        if vectors[i][0].shape[1] == 1:
+            elements += words.widen(vectors[i], RUNS[i][1] * STRIP.channels, STRIP.dtype)
+        else:
+            elements += _unpack(vectors[i][0].to(tl.float32))
     return elements
 
 
 @triton.jit
-def _halves(word: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
-    if STRIP.bfloat16:
-        low, high = word << 16, word & -0x10000
-        return low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
-    else:
-        low = word.to(tl.int16).to(tl.float16, bitcast=True)
-        high = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-        return low.to(tl.float32), high.to(tl.float32)
-
-
-@triton.jit
-def unpack(tile: tl.tensor) -> tl.tuple:
+def _unpack(tile: tl.tensor) -> tl.tuple:
     """The columns of a [threads, n] tensor."""
     parts = (tile,)
     for _ in tl.static_range(_log2(tile.shape[1])):
@@ -221,15 +239,15 @@ def unpack(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def pack(
+def _pack(
     columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
     """Every STEPth of `columns` from FIRST on, as a [threads, COUNT] tensor."""
     if COUNT == 1:
         return columns[FIRST]
     else:
-        evens = pack(columns, FIRST, COUNT // 2, 2 * STEP)
-        odds = pack(columns, FIRST + STEP, COUNT // 2, 2 * STEP)
+        evens = _pack(columns, FIRST, COUNT // 2, 2 * STEP)
+        odds = _pack(columns, FIRST + STEP, COUNT // 2, 2 * STEP)
         return tl.join(evens, odds).reshape(evens.shape[0], COUNT)
 
 

@@ -48,7 +48,7 @@ def _accumulate(
         total = pending[r]
         for plane in tl.static_range(STRIP.depth_taps):
             for i in tl.static_range(len(STRIP.row_terms[r])):
-                x = rounded(loaded[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]][0])
+                x = rounded(loaded[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]][0][0])
                 band = bands[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]]
                 total = tl.dot(x, band, total, input_precision="tf32")
         sums += (total,)
@@ -63,39 +63,20 @@ def _convolve(
     residual: tl.tensor,
     target: tl.tensor,
     neighbours: tl.tensor,
-    positions: tl.tensor,
-    channels: tl.tensor,
-    tiles: tl.tensor,
-    segments: tl.tensor,
-    segment: tl.tensor,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
-    source_depth: tl.tensor,
-    source_rows: tl.tensor,
-    source_columns: tl.tensor,
-    source_batch_pitch: tl.tensor,
-    source_channel_pitch: tl.tensor,
-    source_depth_pitch: tl.tensor,
-    source_row_pitch: tl.tensor,
-    target_depth: tl.tensor,
-    target_rows: tl.tensor,
-    target_columns: tl.tensor,
-    target_batch_pitch: tl.tensor,
-    target_channel_pitch: tl.tensor,
-    target_depth_pitch: tl.tensor,
-    target_row_pitch: tl.tensor,
+    counts: tl.tuple,
+    steps: tl.tuple,
+    sizes: tl.tuple,
+    source_pitches: tl.tuple,
+    target_pitches: tl.tuple,
     STRIP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
     _channel, reading, writing = rows.locate(
-        (neighbours, positions, channels, tiles, segments, segment),
-        (source_depth, source_rows, source_columns),
-        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
-        (target_depth, target_rows, target_columns),
-        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
-        STRIP,
+        neighbours, counts, sizes, source_pitches, target_pitches, STRIP
     )
+    first_step, end_step = steps
+    _, channels, _, _, segment = counts
     origin, own_rows, row_pitch, column, columns = writing
     channel = tl.program_id(0) % channels
     bands = _load_bands(weight + channel * STRIP.taps, STRIP)
@@ -122,7 +103,7 @@ def _convolve(
 
 def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
     """A function of (first, weight, bias, residual, result), and its scratch bytes."""
-    strip, scalars, divisors = strips.cut(problem, shape)
+    cut = strips.cut(problem, shape)
     operands = {
         "source": problem.first,
         "weight": problem.second,
@@ -134,11 +115,11 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None],
     routine = launch.prepare(
         _convolve,
         problem.device,
-        [triton.cdiv(scalars["positions"], shape.stacked) * scalars["channels"]],
+        [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
         {name: operand and operand.dtype for name, operand in operands.items()},
-        {"neighbours": shape.stacked, **scalars},
-        {"STRIP": strip.for_triton(), "ACTIVATION": activation.name, "SLOPE": activation.slope},
-        divisors=divisors,
+        {"neighbours": shape.stacked, **cut.scalars},
+        {"STRIP": cut.strip.for_triton(), "ACTIVATION": activation.name, "SLOPE": activation.slope},
+        divisors=cut.divisors,
         warps=1,
         stages=shape.ahead + 1,
     )

@@ -35,38 +35,19 @@ def _correlate(
     source: tl.tensor,
     partials: tl.tensor,
     neighbours: tl.tensor,
-    positions: tl.tensor,
-    channels: tl.tensor,
-    tiles: tl.tensor,
-    segments: tl.tensor,
-    segment: tl.tensor,
-    first_step: tl.tensor,
-    end_step: tl.tensor,
-    source_depth: tl.tensor,
-    source_rows: tl.tensor,
-    source_columns: tl.tensor,
-    source_batch_pitch: tl.tensor,
-    source_channel_pitch: tl.tensor,
-    source_depth_pitch: tl.tensor,
-    source_row_pitch: tl.tensor,
-    target_depth: tl.tensor,
-    target_rows: tl.tensor,
-    target_columns: tl.tensor,
-    target_batch_pitch: tl.tensor,
-    target_channel_pitch: tl.tensor,
-    target_depth_pitch: tl.tensor,
-    target_row_pitch: tl.tensor,
+    counts: tl.tuple,
+    steps: tl.tuple,
+    sizes: tl.tuple,
+    source_pitches: tl.tuple,
+    target_pitches: tl.tuple,
     STRIP: tl.constexpr,
     DIAGONALS: tl.constexpr,
 ) -> None:
     _channel, of_source, of_grad = rows.locate(
-        (neighbours, positions, channels, tiles, segments, segment),
-        (source_depth, source_rows, source_columns),
-        (source_batch_pitch, source_channel_pitch, source_depth_pitch, source_row_pitch),
-        (target_depth, target_rows, target_columns),
-        (target_batch_pitch, target_channel_pitch, target_depth_pitch, target_row_pitch),
-        STRIP,
+        neighbours, counts, sizes, source_pitches, target_pitches, STRIP
     )
+    first_step, end_step = steps
+    _, channels, _, _, segment = counts
     LENGTH: tl.constexpr = STRIP.source_runs[0][1]
     ROWS: tl.constexpr = (STRIP.lag + 1) * STRIP.source_rows
     zeros = tl.zeros((LENGTH, STRIP.target_columns), tl.float32)
@@ -76,7 +57,7 @@ def _correlate(
 
     for step in range(first_step, segment + STRIP.lag):
         loaded = rows.load_source(source, of_source, step, end_step, STRIP)
-        g = rounded(rows.load_target(grad, of_grad, step - STRIP.lag, STRIP)[0])
+        g = rounded(rows.load_target(grad, of_grad, step - STRIP.lag, STRIP)[0][0])
         moved, updated = (), ()
         for plane in tl.static_range(STRIP.depth_taps):
             window = ()
@@ -84,7 +65,7 @@ def _correlate(
                 # Triton does not pipeline a loop that hands a value on untouched.
                 window += (windows[plane][i] + 0.0,)
             for i in tl.static_range(STRIP.source_rows):
-                window += (_transposed(loaded[plane * STRIP.source_rows + i][0]),)
+                window += (_transposed(loaded[plane * STRIP.source_rows + i][0][0]),)
             for tap in tl.static_range(STRIP.row_taps):
                 x, total = window[tap * STRIP.row_dilation], sums[plane * STRIP.row_taps + tap]
                 updated += (tl.dot(x, g, total, input_precision="tf32"),)
@@ -105,16 +86,19 @@ def _correlate(
 
 def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
     """For an output gradient and an input that are packed in the shape's layout."""
-    strip, scalars, divisors = strips.cut(problem, shape)
-    parts = triton.cdiv(scalars["positions"], shape.stacked)
+    cut = strips.cut(problem, shape)
+    parts = triton.cdiv(cut.positions, shape.stacked)
     first_pass = launch.prepare(
         _correlate,
         problem.device,
-        [parts * scalars["channels"]],
+        [parts * cut.channels],
         {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
-        {"neighbours": shape.stacked, **scalars},
-        {"STRIP": strip.for_triton(), "DIAGONALS": triton.next_power_of_2(strip.column_taps)},
-        divisors=divisors,
+        {"neighbours": shape.stacked, **cut.scalars},
+        {
+            "STRIP": cut.strip.for_triton(),
+            "DIAGONALS": triton.next_power_of_2(cut.strip.column_taps),
+        },
+        divisors=cut.divisors,
         warps=1,
         stages=shape.ahead + 1,
     )

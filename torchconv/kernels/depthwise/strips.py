@@ -3,12 +3,12 @@
 A strip is a few channels by a few columns of the target, and a segment of its rows to walk
 down. Which source element meets which tap in which target is worked out here, as tables that the
 kernels unroll. So a stride, a dilation and a transposed convolution are all just other tables.
+Where it can, a strip keeps to every dth row of a filter dilated by d, which is then undilated.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ import triton.language as tl
 
 from torchconv import kernels
 from torchconv.errors import Refusal
-from torchconv.kernels.launch import divisor
+from torchconv.kernels.launch import Scalar, divisor
 from torchconv.problem import ALIGNMENT, Layout, Problem, packed_strides
 
 # For each target, the (source, tap) pairs whose products it sums.
@@ -27,6 +27,7 @@ Runs = tuple[tuple[int, int], ...]
 WARPS = 2  # of a block whose threads each have a strip
 _MOST_TAPS = 400
 _LONGEST_STRIDE = 8
+_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _MOST_BAND_ELEMENTS = 8192
 _MOST_PENDING_ROWS = 64
 _MOST_REGISTERS = 200
@@ -69,6 +70,15 @@ class Axis:
     dilation: int = 1
     padding: int = 0
     transposed: bool = False
+    phases: int = 1  # Every so many positions form a convolution of their own.
+
+    def in_phases(self) -> Axis:
+        """Without its dilation, if sources and targets of one phase meet no others."""
+        if self.stride > 1 or self.padding % self.dilation or self.taps == 1:
+            return self
+        return replace(
+            self, dilation=1, padding=self.padding // self.dilation, phases=self.dilation
+        )
 
     @property
     def period(self) -> tuple[int, int]:
@@ -96,7 +106,8 @@ class Strip:
     stacked: bool
     channels: int
     channels_last: bool
-    bfloat16: bool
+    sharing: int  # how many of the target's channels read one of the source's
+    dtype: tl.dtype
     ahead: int
     taps: int
 
@@ -108,6 +119,7 @@ class Strip:
 
     # A step reads `source_rows` rows and completes `target_rows`, which began `lag` steps before.
     row_taps: int
+    row_phases: int
     row_dilation: int
     source_rows: int
     target_rows: int
@@ -116,6 +128,7 @@ class Strip:
     row_terms: Terms
 
     column_taps: int
+    column_phases: int
     column_stride: int
     column_dilation: int
     column_padding: int
@@ -142,7 +155,10 @@ class Cut(NamedTuple):
     """A kernel's arguments, but for its tensors."""
 
     strip: Strip
-    scalars: dict[str, int]
+    positions: int  # the strips of one channel, or of one thread's channels
+    channels: int
+    in_channel: int  # how many positions follow each other in memory
+    scalars: dict[str, Scalar]
     divisors: dict[str, int]
 
 
@@ -156,43 +172,42 @@ def fits(problem: Problem, shape: Shape) -> bool:
 
 def cut(problem: Problem, shape: Shape) -> Cut:
     """For a problem whose tensors are packed in the shape's layout."""
-    channels = problem.geometry.groups
     batch, channel, depth, rows, columns = _axes(problem, shape.layout)
-    strip = _strip(problem, shape)
+    strip, channels = _strip(problem, shape), channel.target_size // shape.channels
 
-    tiles = -(-columns.target_size // strip.target_columns)
-    strips = batch.target_size * depth.target_size * tiles
-    steps = -(-rows.target_size // strip.target_rows)
-    room = kernels.multiprocessors(problem.device) * shape.strips
-    wanted = room / (strips * channels // shape.channels)
+    tiles = -(-columns.target_size // (columns.phases * strip.target_columns)) * columns.phases
+    strips = batch.target_size * depth.target_size * tiles * rows.phases
+    steps = -(-rows.target_size // (rows.phases * strip.target_rows))
+    wanted = kernels.multiprocessors(problem.device) * shape.strips / (strips * channels)
     segment = _segment(steps, wanted, strip.lag, 1 if shape.stacked else shape.ahead)
     segments = -(-steps // segment)
-    if (strips * segments + strip.per_block) * channels > 2**31 - 2**10:
+    if (strips * segments + strip.per_block) * channel.target_size > 2**31 - 2**10:
         raise Refusal("its indexes have 32 bits")
     skipped, reading = 0, segment + strip.lag
     if segments == 1:
         # Steps that would only read padding are left out.
         skipped = min(max(-strip.first_row // strip.source_rows, 0), strip.lag)
-        reading = min(-(-(rows.source_size - strip.first_row) // strip.source_rows), reading)
+        in_phase = -(-rows.source_size // rows.phases)
+        reading = min(-(-(in_phase - strip.first_row) // strip.source_rows), reading)
 
-    scalars = {
-        "positions": strips * segments,
-        "channels": channels // shape.channels,
-        "tiles": tiles,
-        "segments": segments,
-        "segment": segment,
-        "first_step": skipped,
-        "end_step": max(reading, skipped),
+    def pitches(side: str) -> tuple[int, ...]:
+        each = [getattr(axis, f"{side}_pitch") for axis in (batch, channel, depth, rows)]
+        return each[0], each[1] * shape.channels, *each[2:]
+
+    spatial = (depth, rows, columns)
+    scalars: dict[str, Scalar] = {
+        "counts": (strips * segments, channels, tiles, segments * rows.phases, segment),
+        "steps": (skipped, max(reading, skipped)),
+        "sizes": (*(axis.source_size for axis in spatial), *(axis.target_size for axis in spatial)),
+        "source_pitches": pitches("source"),
+        "target_pitches": pitches("target"),
     }
-    divisors = {}
-    for side, grain in (("source", strip.source_grain), ("target", strip.target_grain)):
-        for name, axis in (("depth", depth), ("rows", rows), ("columns", columns)):
-            scalars[f"{side}_{name}"] = getattr(axis, f"{side}_size")
-        for name, axis in (("batch", batch), ("channel", channel), ("depth", depth), ("row", rows)):
-            pitch = getattr(axis, f"{side}_pitch") * (shape.channels if axis is channel else 1)
-            scalars[f"{side}_{name}_pitch"] = pitch
-            divisors[f"{side}_{name}_pitch"] = shape.channels if strip.channels_last else grain
-    return Cut(strip, scalars, divisors)
+    divisors = {
+        "source_pitches": shape.channels if strip.channels_last else strip.source_grain,
+        "target_pitches": shape.channels if strip.channels_last else strip.target_grain,
+    }
+    in_channel = 1 if strip.channels_last else strips * segments // batch.target_size
+    return Cut(strip, strips * segments, channels, in_channel, scalars, divisors)
 
 
 def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axis]:
@@ -217,23 +232,38 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
         )
     )
     none = Axis(transposed=transposed)
-    if len(spatial) == 3:
-        return batch, channel, spatial[0], spatial[1], spatial[2]
+    if layout == "nhwc":
+        spatial[-1] = spatial[-1].in_phases()
+    if len(spatial) > 1:
+        spatial[-2] = spatial[-2].in_phases()
     # Rows share what they read only if their taps are close. Otherwise a thread walks the batch.
-    if len(spatial) == 2:
-        if spatial[0].dilation <= 2:
-            return batch, channel, none, spatial[0], spatial[1]
-        return none, channel, spatial[0], batch, spatial[1]
-    if layout == "nhwc" and spatial[0].dilation == 1:
-        return batch, channel, none, spatial[0], none
-    return none, channel, none, batch, spatial[0]
+    if len(spatial) == 3:
+        depth, rows, columns = spatial
+    elif len(spatial) == 2 and spatial[0].dilation <= 2:
+        depth, rows, columns = none, *spatial
+    elif len(spatial) == 2:
+        batch, depth, rows, columns = none, spatial[0], batch, spatial[1]
+    elif layout == "nhwc" and spatial[0].dilation == 1:
+        depth, rows, columns = none, spatial[0], none
+    else:
+        batch, depth, rows, columns = none, none, batch, spatial[0]
+
+    multiplier = geometry.weight[0] // geometry.groups
+    if multiplier > 1 and (layout == "nhwc" or (transposed and depth is not none)):
+        raise Refusal("it has no kernel for several filters on each channel of this shape")
+    if multiplier > 1 and transposed:
+        # The output channels that add up to one input channel act as taps in depth.
+        pitch = channel.source_pitch
+        depth = Axis(multiplier, 1, pitch, taps=multiplier, dilation=-1, transposed=True)
+        channel = replace(channel, source_size=geometry.groups, source_pitch=multiplier * pitch)
+    return batch, channel, depth, rows, columns
 
 
 def _strip(problem: Problem, shape: Shape) -> Strip:
-    taps, dtype = math.prod(problem.geometry.filter), problem.first.dtype
+    _, channel, depth, rows, columns = _axes(problem, shape.layout)
+    taps, dtype = depth.taps * rows.taps * columns.taps, problem.first.dtype
     if taps > _MOST_TAPS or max(problem.geometry.stride) > _LONGEST_STRIDE:
         raise Refusal("its filter or stride is too large for a thread's registers")
-    _, _, depth, rows, columns = _axes(problem, shape.layout)
     source_rows, target_rows = rows.period
     first_row, *_, last_row = rows.sources(target_rows) * 2
     lag = (last_row - first_row) // source_rows
@@ -267,7 +297,8 @@ def _strip(problem: Problem, shape: Shape) -> Strip:
         stacked=shape.stacked > 0,
         channels=shape.channels,
         channels_last=shape.layout == "nhwc",
-        bfloat16=dtype == torch.bfloat16,
+        sharing=channel.target_size // channel.source_size,
+        dtype=_DTYPES[dtype],
         ahead=shape.ahead,
         taps=taps,
         depth_taps=depth.taps,
@@ -276,6 +307,7 @@ def _strip(problem: Problem, shape: Shape) -> Strip:
         depth_padding=depth.padding,
         transposed=depth.transposed,
         row_taps=rows.taps,
+        row_phases=rows.phases,
         row_dilation=rows.dilation,
         source_rows=source_rows,
         target_rows=target_rows,
@@ -283,6 +315,7 @@ def _strip(problem: Problem, shape: Shape) -> Strip:
         lag=lag,
         row_terms=row_terms,
         column_taps=columns.taps,
+        column_phases=columns.phases,
         column_stride=columns.stride,
         column_dilation=columns.dilation,
         column_padding=columns.padding,
@@ -302,6 +335,8 @@ class _Row(NamedTuple):
 
 
 def _grains(columns: Axis, periods: int) -> tuple[int, int]:
+    if columns.phases > 1:
+        return 1, 1
     return (
         divisor(columns.source_size, periods * columns.period[0], most=8),
         divisor(columns.target_size, periods * columns.period[1], most=8),
