@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchconv.backends import staging
+from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan, Run
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate, default_precision
@@ -29,6 +29,9 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         depthwise = problem.geometry.groups > 1 and problem.geometry.weight[1] == 1
         favoured = depthwise and layouts[0] == layout == "nchw" and not policy.deterministic
         needed = Effort.HEURISTIC if favoured or not problem.on_gpu else Effort.QUICK
+        if rules.is_large(problem, policy):
+            # PyTorch has been wrong, or has faulted, on such tensors, so it is the last resort.
+            needed = Effort.EXHAUSTIVE
         yield Candidate(NAME, layout, needed, partial(_build, problem, policy, layout))
 
 

@@ -41,6 +41,9 @@ class Plan:
     # As `run`, into a result that the caller brings. Without it, such a caller has to copy.
     write: Routine | None = None
     excerpt: Excerpt | None = None
+    # For reports. None when unknown.
+    tensor_cores: bool | None = None
+    deterministic: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,24 @@
-"""The checks that backends other than cuDNN and aten share."""
+"""The checks that backends share."""
 
 from __future__ import annotations
+
+import math
 
 from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
 from torchconv.problem import Problem
+
+# By kind of device, the size from which a tensor is large. Some of cuDNN's engines, and some of
+# PyTorch's own kernels, count a tensor's bytes in 32 bits.
+LARGE_BYTES = {"cuda": 2**31}
+# What our kernels index. It leaves room for the offsets of a tile that hangs over a tensor's end.
+MOST_ELEMENTS = 2**31 - 2**27
+
+
+def is_large(problem: Problem, policy: Policy) -> bool:
+    threshold = LARGE_BYTES.get(problem.device.type, math.inf)
+    return _most_elements(problem) * policy.dtype.itemsize >= threshold
 
 
 def require_arithmetic(problem: Problem, policy: Policy, tensor_cores: bool) -> None:
@@ -24,6 +37,9 @@ def require_arithmetic(problem: Problem, policy: Policy, tensor_cores: bool) -> 
 
 
 def require_32_bit_indexes(problem: Problem) -> None:
-    """Leaves room for the offsets of a tile that hangs over a tensor's end."""
-    if max(t.numel for t in (problem.first, problem.second, problem.result)) > 2**31 - 2**27:
+    if _most_elements(problem) > MOST_ELEMENTS:
         raise Refusal("its indexes have 32 bits")
+
+
+def _most_elements(problem: Problem) -> int:
+    return max(tensor.numel for tensor in (problem.first, problem.second, problem.result))

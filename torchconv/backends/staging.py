@@ -13,13 +13,8 @@ import torch
 from torch import Tensor
 
 from torchconv.backends import transfer
-from torchconv.backends.protocol import Plan, Run
+from torchconv.backends.protocol import Plan, Routine, Run
 from torchconv.problem import Layout, Operand, Problem
-
-# (first, second, bias, residual, result): writes every element of `result`.
-Routine = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], object]
-# (result, bias, residual) -> result
-Finish = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: bool) -> Problem:
@@ -39,41 +34,80 @@ def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: b
     )
 
 
-def plan(problem: Problem, inner: Problem, routine: Routine, workspace_bytes: int = 0) -> Plan:
+def plan(
+    problem: Problem,
+    inner: Problem,
+    routine: Routine,
+    workspace_bytes: int = 0,
+    *,
+    tensor_cores: bool | None = None,
+    deterministic: bool | None = None,
+) -> Plan:
     """A plan for `problem` around a routine for `inner` that allocates `workspace_bytes` itself."""
-    written = problem.result if inner.result.serves_as(problem.result) else inner.result
-    empty, device = written.empty, problem.device
+    in_place = inner.result.serves_as(problem.result)
+    empty, device = (problem.result if in_place else inner.result).empty, problem.device
+    stages = _Stages(problem, inner)
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         result = empty(device)
         routine(first, second, bias, residual, result)
         return result
 
-    staged = around(problem, inner, run)
-    return Plan(staged.run, workspace_bytes + (staged.workspace_bytes or 0))
+    def write(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
+    ) -> None:
+        computed = result if in_place else empty(device)
+        operands = zip(stages.steps, (first, second, bias, residual), strict=True)
+        first, second, fused_bias, fused_residual = (step(tensor) for step, tensor in operands)
+        routine(first, second, fused_bias, fused_residual, computed)
+        if stages.deliver:
+            stages.deliver(computed, bias, residual, result)
+
+    scratch = workspace_bytes + stages.scratch_bytes
+    return Plan(stages.around(run), scratch, write, None, tensor_cores, deterministic)
 
 
 def around(problem: Problem, inner: Problem, run: Run) -> Plan:
     """As `plan`, around a function that allocates its result. Counts only its own scratch."""
-    pairs = (
-        (problem.first, inner.first),
-        (problem.second, inner.second),
-        (problem.bias, inner.bias),
-        (problem.residual, inner.residual),
-    )
-    steps = [_operand_step(problem.device, have, want) for have, want in pairs]
-    finish, finish_bytes = _finish_step(problem, inner)
-    if finish is None and all(step is _keep for step, _ in steps):
-        return Plan(run, 0)
-    (to_first, _), (to_second, _), (to_bias, _), (to_residual, _) = steps
+    stages = _Stages(problem, inner)
+    return Plan(stages.around(run), stages.scratch_bytes)
 
-    def staged(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
-        result = run(to_first(first), to_second(second), to_bias(bias), to_residual(residual))
-        return finish(result, bias, residual) if finish else result
 
-    return Plan(staged, finish_bytes + sum(scratch for _, scratch in steps))
+class _Stages:
+    """A step for each operand, and the pass that delivers the result, if one is needed."""
+
+    def __init__(self, problem: Problem, inner: Problem) -> None:
+        pairs = (
+            (problem.first, inner.first),
+            (problem.second, inner.second),
+            (problem.bias, inner.bias),
+            (problem.residual, inner.residual),
+        )
+        steps = [_operand_step(problem.device, have, want) for have, want in pairs]
+        self.steps = [step for step, _ in steps]
+        self.deliver = _delivery(problem, inner)
+        self._problem, self._in_place = problem, inner.result.serves_as(problem.result)
+        self.scratch_bytes = sum(scratch for _, scratch in steps)
+        self.scratch_bytes += 0 if self._in_place else inner.result.nbytes
+
+    def around(self, run: Run) -> Run:
+        deliver, in_place = self.deliver, self._in_place
+        if deliver is None and all(step is _keep for step in self.steps):
+            return run
+        to_first, to_second, to_bias, to_residual = self.steps
+        empty, device = self._problem.result.empty, self._problem.device
+
+        def staged(
+            first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+        ) -> Tensor:
+            computed = run(to_first(first), to_second(second), to_bias(bias), to_residual(residual))
+            if deliver is None:
+                return computed
+            result = computed if in_place else empty(device)
+            deliver(computed, bias, residual, result)
+            return result
+
+        return staged
 
 
 def _keep(tensor: Tensor | None) -> Tensor | None:
@@ -103,7 +137,7 @@ def _operand_step(
     return step, want.nbytes
 
 
-def _finish_step(problem: Problem, inner: Problem) -> tuple[Finish | None, int]:
+def _delivery(problem: Problem, inner: Problem) -> transfer.Transfer | None:
     """Applies what `inner` left out of the epilogue, in the pass that delivers the result."""
     keeps_bias, keeps_residual = inner.bias is None, inner.residual is None
     epilogue = transfer.Epilogue(
@@ -111,16 +145,9 @@ def _finish_step(problem: Problem, inner: Problem) -> tuple[Finish | None, int]:
         problem.residual if keeps_residual else None,
         problem.activation if inner.activation != problem.activation else None,
     )
-    in_place = inner.result.serves_as(problem.result)
-    if in_place and not any(epilogue):
-        return None, 0
+    if inner.result.serves_as(problem.result) and not any(epilogue):
+        return None
     deliver = transfer.prepare(problem.device, inner.result, problem.result, epilogue)
-
-    def finish(computed: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        result = computed if in_place else problem.result.empty(problem.device)
-        deliver(
-            computed, bias if keeps_bias else None, residual if keeps_residual else None, result
-        )
-        return result
-
-    return finish, 0 if in_place else inner.result.nbytes
+    return lambda computed, bias, residual, result: deliver(
+        computed, bias if keeps_bias else None, residual if keeps_residual else None, result
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from torchconv.backends import rules
 from torchconv.backends.cudnn import classic, graph
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
@@ -41,6 +42,5 @@ def _check(problem: Problem, policy: Policy) -> None:
     ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
     if policy.precision == "bfloat16" and not ampere:
         raise Refusal("this GPU has no bfloat16")
-    largest = max(tensor.numel for tensor in (problem.first, problem.second, problem.result))
-    if largest * policy.dtype.itemsize >= 2**31:
+    if rules.is_large(problem, policy):
         raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchconv import extension
 from torchconv.backends import staging
 from torchconv.backends.protocol import Plan
-from torchconv.errors import Refusal
+from torchconv.errors import cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem, packed_strides
 
@@ -22,7 +22,7 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except extension.load().LibraryError as error:
-        raise Refusal(f"cuDNN answers {' '.join(str(error).split())}") from error
+        raise cudnn_refusal(error) from error
 
 
 def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
@@ -44,7 +44,7 @@ def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
     )
 
 
-def plan(problem: Problem, inner: Problem, native: Any) -> Plan:
+def plan(problem: Problem, inner: Problem, native: Any, **traits: bool | None) -> Plan:
     """A plan for `problem` around one of the extension's plans for `inner`."""
     run, workspace_bytes = native.run, native.workspace_bytes
     device, index, stream = problem.device, problem.device.index, extension.current_stream
@@ -68,4 +68,4 @@ def plan(problem: Problem, inner: Problem, native: Any) -> Plan:
             address,
         )
 
-    return staging.plan(problem, inner, routine, workspace_bytes)
+    return staging.plan(problem, inner, routine, workspace_bytes, **traits)

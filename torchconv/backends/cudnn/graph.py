@@ -105,10 +105,11 @@ class _Graph:
             yield Candidate(name, self.layout, needed, partial(self.build, config), loses_precision)
 
     def build(self, config: Config) -> Plan:
-        self._permitted_notes(config)
+        notes = self._permitted_notes(config)
         with binding.refusing():
             native = self.module.GraphPlan(self.native, config)
-        return binding.plan(self.problem, self.inner, native)
+        traits = {"tensor_cores": notes.tensor_cores, "deterministic": not notes.nondeterministic}
+        return binding.plan(self.problem, self.inner, native, **traits)
 
     def _configs(self, effort: Effort) -> Iterator[tuple[Config, Effort]]:
         """The fastest plan can be twentieth in mode A's list, or only among the fallbacks."""
