@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +40,14 @@ def load() -> Any:
             "Take the other cuDNN out of LD_LIBRARY_PATH and LD_PRELOAD."
         )
     return module
+
+
+def cudnn_folders() -> list[str]:
+    """Where the parts of cuDNN in this process came from. Only Linux says."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in lines)
+    return sorted({str(path.parent) for path in paths if path.name.startswith("libcudnn")})
 
 
 def current_stream(device_index: int) -> int:

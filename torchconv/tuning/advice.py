@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from torchconv.backends import aten
 from torchconv.errors import OverLimit, UnsupportedError
 from torchconv.policy import Policy, default_accumulate, default_precision
 from torchconv.problem import Problem, user_direction
 from torchconv.spelling import CLASSIC_ALGORITHMS
+from torchconv.tuning import verify
 from torchconv.tuning.survey import Survey
 
 _MOST_CAUSES = 4
@@ -22,8 +28,10 @@ def unsupported(survey: Survey) -> UnsupportedError:
     lines += [f"  {name}: {cause}" for cause, name in _causes(survey).items()][:_MOST_CAUSES]
     if remedies := [_spell(problem, *remedy) for remedy in _remedies(survey)]:
         lines.append(f"It runs with any one of these changes: {'; '.join(remedies)}.")
+    elif together := [_spell(problem, *remedy) for remedy in _joint_remedy(survey)]:
+        lines.append(f"It runs with all of these changes: {', '.join(together)}.")
     elif demands:
-        lines.append("No change of a single option makes it run; leave more of them at 'auto'.")
+        lines.append("No change of options makes it run.")
     return UnsupportedError("\n".join(lines))
 
 
@@ -64,7 +72,7 @@ def _demands(problem: Problem, policy: Policy) -> dict[str, Any]:
 
 
 def _remedies(survey: Survey) -> Iterator[tuple[str, Any]]:
-    """For each option, the nearest value under which a plan has been built."""
+    """For each option, the nearest value under which it runs."""
     problem, policy = survey.problem, survey.policy
     demands, defaults = _demands(problem, policy), _defaults(problem, policy)
     values = {name: [defaults[name]] for name in demands}
@@ -81,13 +89,47 @@ def _remedies(survey: Survey) -> Iterator[tuple[str, Any]]:
 
     for name, alternatives in values.items():
         for value in alternatives:
-            changed = replace(policy, **{name: value})
-            if name == "precision" and "accumulate" not in demands:
-                changed = replace(changed, accumulate=default_accumulate(value))
-            trial = Survey(problem, changed)
-            if any(trial.likeliest(trial.workspace_limit())):
-                yield name, "auto" if value == defaults[name] and value is not False else value
+            if value != getattr(policy, name) and _runs(survey, {name: value}):
+                yield name, _as_written(value, defaults[name])
                 break
+
+
+def _joint_remedy(survey: Survey) -> list[tuple[str, Any]]:
+    """Options that have to be given up together, and no more of them than that."""
+    defaults = _defaults(survey.problem, survey.policy)
+    changes = {name: defaults[name] for name in _demands(survey.problem, survey.policy)}
+    if len(changes) < 2 or not _runs(survey, changes):
+        return []
+    for spared in reversed(list(changes)):
+        fewer = {name: value for name, value in changes.items() if name != spared}
+        if len(fewer) > 1 and _runs(survey, fewer):
+            changes = fewer
+    return [(name, _as_written(value, value)) for name, value in changes.items()]
+
+
+def _as_written(value: object, default: object) -> object:
+    """For `deterministic`, "auto" might mean True again."""
+    return "auto" if value == default and value is not False else value
+
+
+def _runs(survey: Survey, changes: dict[str, Any]) -> bool:
+    """Whether a plan builds under the changed options and, where it may be run, is right."""
+    problem, policy = survey.problem, survey.policy
+    changed = replace(policy, **changes)
+    if "precision" in changes and "accumulate" not in _demands(problem, policy):
+        changed = replace(changed, accumulate=default_accumulate(changed.precision))
+    capturing = problem.on_gpu and torch.cuda.is_current_stream_capturing()
+    allowed = math.inf if policy.workspace_limit is None else policy.workspace_limit
+    trial = Survey(problem, changed)
+    for choice in trial.likeliest(trial.workspace_limit()):
+        if capturing or choice.backend == aten.NAME or (choice.plan.workspace_bytes or 0) > allowed:
+            return True
+        with trial.trying(choice):
+            # If the test data does not fit, that says nothing against the plan.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                verify.check(problem, changed, choice)
+            return True
+    return False
 
 
 def _spell(problem: Problem, name: str, value: object) -> str:

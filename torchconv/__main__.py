@@ -1,0 +1,6 @@
+"""`python -m torchconv`."""
+
+from torchconv.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="torchconv")

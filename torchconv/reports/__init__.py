@@ -1,0 +1,1 @@
+"""`explain` and `profile`. `import torchconv` loads them on first use."""

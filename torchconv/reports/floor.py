@@ -1,0 +1,91 @@
+"""The least time that a device allows a pass, from rates that are measured on that device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from torchconv.backends.protocol import Plan
+from torchconv.policy import Policy
+from torchconv.problem import Geometry, Operand, Problem
+from torchconv.reports import timing
+from torchconv.tuning.survey import Survey
+
+
+@dataclass(frozen=True)
+class Floor:
+    arithmetic_us: float
+    memory_us: float
+
+    @property
+    def time_us(self) -> float:
+        return max(self.arithmetic_us, self.memory_us)
+
+    @property
+    def bound(self) -> str:
+        return "memory" if self.memory_us > self.arithmetic_us else "arithmetic"
+
+
+def floor(problem: Problem, policy: Policy) -> Floor | None:
+    """None if the rates cannot be measured, for want of memory or of a plan."""
+    try:
+        flops = flops_per_second(problem.device, policy)
+        bandwidth = _bytes_per_second(problem.device)
+    except torch.OutOfMemoryError:
+        return None
+    if flops is None:
+        return None
+    return Floor(problem.geometry.flops / flops * 1e6, least_bytes(problem) / bandwidth * 1e6)
+
+
+def least_bytes(problem: Problem) -> int:
+    """Each tensor once, less the positions of the input that a stride steps over."""
+    tensors = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
+    total = sum(tensor.nbytes for tensor in tensors if tensor)
+    if problem.direction == "grad_input":
+        return total
+    geometry = problem.geometry
+    axes = zip(geometry.input[2:], geometry.output[2:], geometry.filter, strict=True)
+    unread = math.prod(geometry.input[2:]) - math.prod(min(n, out * k) for n, out, k in axes)
+    return total - unread * math.prod(geometry.input[:2]) * problem.first.dtype.itemsize
+
+
+def flops_per_second(device: torch.device, policy: Policy) -> float | None:
+    """The rate of a large matrix product in the policy's arithmetic."""
+    arithmetic = replace(
+        policy, algorithm=None, search="quick", layout="nhwc", workspace_limit=math.inf
+    )
+    return _product_rate(device, replace(arithmetic, deterministic=False))
+
+
+@functools.cache
+def _product_rate(device: torch.device, policy: Policy) -> float | None:
+    size = 4096 if device.type == "cuda" else 512
+    geometry = Geometry((size, size, 1, 2), (size, size, 1, 1), (1, 1), (0, 0), (1, 1), 1)
+    first, second, result = (
+        Operand.packed(shape, "nhwc", policy.dtype) for shape in geometry.shapes("forward")
+    )
+    problem = Problem("forward", geometry, device, first, second, result)
+    # Zeros draw the least power, so the clock stays at its highest.
+    operands = (first.empty(device).zero_(), second.empty(device).zero_(), None, None)
+    seconds = []
+    # The library's first suggestion too, as cuBLAS is not asked for true half.
+    for algorithm in ("matmul:flat", None):
+        survey = Survey(problem, replace(policy, algorithm=algorithm))
+        if choice := next(survey.likeliest(), None):
+            seconds.append(timing.steady(choice.plan, [operands]).device)
+    return geometry.flops / min(seconds) if seconds else None
+
+
+@functools.cache
+def _bytes_per_second(device: torch.device) -> float:
+    """The rate of a copy that no cache holds, reading and writing together."""
+    size = 2**26
+    if device.type == "cuda":
+        size = max(size, 6 * torch.cuda.get_device_properties(device).L2_cache_size)
+    source, target = (torch.zeros(size // 4, dtype=torch.float32, device=device) for _ in range(2))
+    copy = Plan(lambda source, target, *_: target.copy_(source), 0)
+    return 2 * source.nbytes / timing.steady(copy, [(source, target, None, None)]).device

@@ -1,0 +1,109 @@
+"""Finds the passes that some code runs, by watching the dispatcher.
+
+A report thus describes the very problem that the call poses, after autocast, padding and all else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchconv import config
+from torchconv.passes import Pass
+from torchconv.policy import Policy, TorchFlags
+from torchconv.problem import Operand, Problem
+from torchconv.tuning.measure import Operands
+
+
+class Task(NamedTuple):
+    """A problem, and the options that it came with."""
+
+    problem: Problem
+    options: dict[str, Any]
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.resolve(self.options, self.problem, TorchFlags.read())
+
+    def operands(self) -> Operands:
+        """Test data for it."""
+        problem, device = self.problem, self.problem.device
+        first, second = generate(problem.first, device), generate(problem.second, device)
+        bias, residual = problem.bias, problem.residual
+        return (
+            first,
+            second,
+            generate(bias, device) if bias else None,
+            generate(residual, device) if residual else None,
+        )
+
+
+def generate(operand: Operand, device: torch.device) -> Tensor:
+    """Random values, as zeros draw less power and so run faster. The global generator is spared."""
+    span = 1 + sum((n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True))
+    memory = torch.empty(span if operand.numel else 0, dtype=operand.dtype, device=device)
+    memory.normal_(0, 0.1, generator=torch.Generator(device).manual_seed(span))
+    return memory.as_strided(operand.shape, operand.strides)
+
+
+def require_measurable(dtype: torch.dtype, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"torchconv can time a CPU or a CUDA device, and not {device}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(f"device is {device}, but torch {torch.__version__} finds no GPU")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("nothing can be timed while a CUDA graph is being captured")
+    if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"reports need float64, float32, float16 or bfloat16, and not {dtype}")
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands each operator to `handle`, with composite ones already expanded."""
+
+    def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # They arrive whole where autograd is bypassed, as in inference mode.
+        if "conv" in func.name():
+            with self:
+                result = func.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        return self.handle(func, args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+
+def task_of(arguments: tuple[Any, ...]) -> Task:
+    """From the arguments of torch.ops.torchconv.run_pass."""
+    spec = Pass._make(tuple(value) if isinstance(value, list) else value for value in arguments[4:])
+    return Task(spec.problem(*arguments[:4]), config.decode(spec.options))
+
+
+class _DryRun(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[Task, Operands]] = []
+
+    def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if operator is not torch.ops.torchconv.run_pass.default:
+            return operator(*arguments, **keywords)
+        task = task_of(arguments)
+        self.found.append((task, arguments[:4]))
+        return task.problem.result.empty(task.problem.device)
+
+
+def passes_of(call: Callable[[], object]) -> list[tuple[Task, Operands]]:
+    """The passes that `call` asks for. None of them runs, so their results hold garbage."""
+    with _DryRun() as dry_run:
+        call()
+    return dry_run.found

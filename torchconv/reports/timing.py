@@ -1,0 +1,76 @@
+"""Steady times of a plan, of a call as it would really run, and of PyTorch's own convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchconv import activations, tuning
+from torchconv.backends.protocol import Plan
+from torchconv.problem import Problem
+from torchconv.reports.interception import Task
+from torchconv.tuning import measure
+from torchconv.tuning.measure import Operands, Timing
+
+# A plan that takes longer than this runs once. What a first run adds is small beside it.
+SLOW_SECONDS = 1.0
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 300e-6, 10
+
+
+def steady(plan: Plan, sets: Sequence[Operands]) -> Timing:
+    """The best of a few rounds. `sets` are copies of the operands, to keep them out of L2."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        timing = measure.time_plan(plan, sets[:1])
+        if timing.device - timing.host > SLOW_SECONDS:
+            return timing
+        timing = measure.time_plan(plan, sets[:1], min(timing.host, 300e-6))
+        if timing.device > 0.01:
+            return timing
+        calls = min(_ROUND_SECONDS / max(timing.device, 1e-6), _MOST_CALLS)
+        turns = [*sets] * math.ceil(calls / len(sets))
+        rounds = [measure.time_plan(plan, turns, timing.host) for _ in range(_ROUNDS)]
+    return Timing(min(t.device for t in rounds), min(t.host for t in rounds))
+
+
+def of_choice(task: Task, sets: Sequence[Operands]) -> tuple[tuning.Choice, Timing]:
+    """What a call would run, and its time."""
+    choice, _ = tuning.choose(task.problem, task.policy, sets[0])
+    return choice, steady(choice.plan, sets)
+
+
+def pytorch_us(problem: Problem, sets: Sequence[Operands]) -> float | None:
+    """Under PyTorch's current flags, with no option of ours. None if it runs out of memory."""
+    try:
+        return steady(pytorch_plan(problem), sets).device * 1e6
+    except torch.OutOfMemoryError:
+        return None
+
+
+def pytorch_plan(problem: Problem) -> Plan:
+    """What a stock model runs. The `aten` backend is not that: it fuses the epilogue."""
+    geometry = problem.geometry
+    steps = (geometry.stride, geometry.padding, geometry.dilation)
+    axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
+    unread = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
+    plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
+    backward = torch.ops.aten.convolution_backward.default
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        if problem.direction == "forward":
+            result = torch.convolution(first, second, bias, *plain)
+        elif problem.direction == "grad_weight":
+            weight = problem.result.empty(problem.device)
+            result = backward(first, second, weight, None, *plain, (False, True, False))[1]
+        elif problem.transposed:
+            result = torch.convolution(first, second, bias, *steps, True, unread, geometry.groups)
+        else:
+            input = problem.result.empty(problem.device)
+            result = backward(first, input, second, None, *plain, (True, False, False))[0]
+        if residual is not None:
+            result += residual
+        return activations.apply(problem.activation, result, inplace=True)
+
+    return Plan(run, None)
