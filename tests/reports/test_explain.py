@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 import torchconv
 from tests.reference import Case, relative_error
 from tests.tuning.fake import FakeBackend
-from torchconv.backends.protocol import Effort
+from torchconv.backends import aten, cudnn
+from torchconv.backends.protocol import Effort, Excerpt
 from torchconv.errors import WrongResultWarning
 from torchconv.problem import DIRECTIONS
 from torchconv.reports import candidates, explain, interception, timing
@@ -202,6 +204,24 @@ def test_a_slow_plan_runs_once(fake):
     assert (slow.time_us, slow.relative_error, len(runs)) == (5e6, None, 1)
 
 
+def test_a_plan_whose_excerpt_is_slow_does_not_run(fake):
+    fake.add("part", Effort.EXHAUSTIVE, 0.1)
+    fake.add("whole", Effort.EXHAUSTIVE, 100.0)
+    whole, part = fake.offered.pop(), fake.offered.pop()
+    plan = replace(whole.build(), excerpt=Excerpt(part.build().run, share=0.001))
+    fake.offered.append(replace(whole, build=lambda: plan))
+    row = by_name(explain_fake())["fake:whole"]
+    assert (row.supported, row.time_us, "whole" in fake.timed) == (True, None, False)
+
+
+def test_pytorch_is_not_run_for_comparison_where_it_may_fault(monkeypatch):
+    monkeypatch.setattr(timing, "pytorch_may_fault", lambda *_: True)
+    report = torchconv.explain(
+        "2x8x4x4", "8x8x1x1", device="cpu", algorithm="matmul:batched", advice=False
+    )
+    assert (report.pytorch_time_us, by_name(report)["aten"].time_us) == (None, None)
+
+
 def test_only_an_exhaustive_report_has_no_time_limit(fake, monkeypatch):
     monkeypatch.setattr(candidates, "_SECONDS", 0)
     report = explain_fake()
@@ -243,7 +263,8 @@ def test_is_exported():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_on_a_gpu(direction):
+def test_on_a_gpu(direction, monkeypatch):
+    monkeypatch.setattr(survey, "BACKENDS", [cudnn, aten])  # Others take seconds to compile.
     case = Case((4, 32, 12, 10), (16, 32, 3, 3), padding=1)
     tensors = case.tensors("cuda", torch.float16)
     options = {"layout": "nchw", "workspace_limit": "1GiB"}

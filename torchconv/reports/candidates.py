@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 from torchconv.backends import aten, cudnn
-from torchconv.backends.protocol import Effort
+from torchconv.backends.protocol import Effort, Plan
 from torchconv.errors import OverLimit, Refusal, WrongResultWarning
 from torchconv.policy import Policy
 from torchconv.problem import Problem
@@ -104,9 +104,16 @@ class Census:
 
     def _measure(self, choice: Choice, row: Candidate, is_chosen: bool) -> Candidate:
         survey = self._survey
+        risky = choice.backend == aten.NAME and timing.pytorch_may_fault(
+            survey.problem, survey.policy
+        )
+        if risky and not is_chosen:
+            return row
         earlier = len(survey.refusals)
         # A deterministic survey passes a lack of memory on, since it must not choose otherwise.
         with contextlib.suppress(torch.OutOfMemoryError), survey.trying(choice):
+            if not is_chosen and self._promises_to_be_slow(choice):
+                return row
             measured = timing.steady(choice.plan, self._sets)
             row = replace(row, time_us=measured.device * 1e6)
             if is_chosen:
@@ -125,6 +132,13 @@ class Census:
             return _refused(row, survey.refusals[-1][1])
         # Where it ran and only the test data didn't fit, its error stays unknown.
         return row if row.time_us else _refused(row, Refusal("it ran out of memory"))
+
+    def _promises_to_be_slow(self, choice: Choice) -> bool:
+        excerpt = choice.plan.excerpt
+        if excerpt is None or self._survey.policy.search == "exhaustive":
+            return False
+        part = timing.steady(Plan(excerpt.run, None), self._sets)
+        return max(part) / excerpt.share > timing.SLOW_SECONDS
 
 
 def _refused(row: Candidate, refusal: Refusal) -> Candidate:

@@ -153,7 +153,7 @@ def _report(task: Task, operands: Operands, advise: bool) -> Report:
     sets = [] if policy.search == "heuristic" else measure.rotation(operands)
     census = Census(problem, policy, chosen, sets)
     least = floor.floor(problem, policy) if sets else None
-    pytorch_us = timing.pytorch_us(problem, sets) if sets else None
+    pytorch_us = timing.pytorch_us(task, sets) if sets else None
     if advise and census.chosen_timing:
         advice += Adviser(task, census, census.chosen_timing, least).advise()
     return Report(

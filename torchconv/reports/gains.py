@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from torchconv.backends import staging
 from torchconv.errors import UnsupportedError
-from torchconv.problem import Layout, Operand, Problem, user_direction
+from torchconv.problem import Geometry, Layout, Operand, Problem, Shape, user_direction
 from torchconv.reports import floor, timing, wording
 from torchconv.reports.candidates import Census
 from torchconv.reports.interception import Task
@@ -32,8 +31,9 @@ class Adviser:
     def __init__(self, task: Task, census: Census, now: Timing, least: floor.Floor | None) -> None:
         self._task, self._census, self._now, self._floor = task, census, now, least
         self._problem, self._policy = task.problem, task.policy
-        # The layout that the caller keeps its tensors in. One with a single channel has both.
-        self._layout = replace(self._policy, layout=None).layouts(self._problem)[0]
+        # The layout that the caller keeps its tensors in.
+        fewest_copies = replace(self._policy, layout=None).layouts(self._problem)[0]
+        self._layout = _layout_of(self._problem.first, fewest_copies)
         self._other_layout: Layout = "nchw" if self._layout == "nhwc" else "nhwc"
         self._times: dict[Problem, Timing | None] = {}
 
@@ -90,7 +90,9 @@ class Adviser:
         if not has_half and self._policy.dtype.itemsize == 2:
             text += " As it is, each call casts the operands and the result."
         elif _wall(full) < _EXPECTED_OF_FLOAT16 * _wall(half):
-            cause = rate if speedup < _EXPECTED_OF_FLOAT16 else self._why_no_gain(narrow, half)
+            as_the_rate_predicts = half.device * speedup < _NEAR * full.device
+            lacking = speedup < _EXPECTED_OF_FLOAT16 and as_the_rate_predicts
+            cause = rate if lacking else self._why_no_gain(narrow, half)
             text += f" Here {name} gains little or nothing, because {cause}."
         return Advice("precision", text, measured.device * 1e6)
 
@@ -161,16 +163,27 @@ class Adviser:
     def _variant(
         self, dtype: torch.dtype | None = None, layout: Layout | None = None, padded: bool = False
     ) -> Task:
-        problem = _padded(self._problem) if padded else self._problem
+        problem = self._problem
+        geometry = _padded(problem.geometry) if padded else problem.geometry
+        first, second, result = geometry.shapes(problem.direction)
+
+        def like(operand: Operand, shape: Shape) -> Operand:
+            order = layout or _layout_of(operand, self._layout)
+            return Operand.packed(shape, order, dtype or operand.dtype)
+
+        changed = replace(
+            problem,
+            geometry=geometry,
+            first=like(problem.first, first),
+            second=like(problem.second, second),
+            result=like(problem.result, result),
+            bias=problem.bias and like(problem.bias, result[1:2]),
+            residual=problem.residual and like(problem.residual, result),
+        )
         dropped = ["algorithm"]
         dropped += ["layout"] if layout else []
         dropped += ["precision", "accumulate", "tensor_cores"] if dtype else []
-        return Task(
-            staging.inner_problem(
-                problem, layout or self._layout, dtype or problem.first.dtype, fused=True
-            ),
-            {name: value for name, value in self._task.options.items() if name not in dropped},
-        )
+        return Task(changed, {k: v for k, v in self._task.options.items() if k not in dropped})
 
     def _time(
         self, dtype: torch.dtype | None = None, layout: Layout | None = None, padded: bool = False
@@ -200,24 +213,15 @@ def _round_up(channels: int) -> int:
     return -(-channels // 8) * 8
 
 
-def _padded(problem: Problem) -> Problem:
-    """With only the shapes right. `_variant` then packs the tensors."""
-    (batch, inputs, *size), (outputs, _, *filter) = problem.geometry.input, problem.geometry.weight
-    geometry = replace(
-        problem.geometry,
+def _padded(geometry: Geometry) -> Geometry:
+    (batch, inputs, *size), (outputs, _, *filter) = geometry.input, geometry.weight
+    return replace(
+        geometry,
         input=(batch, _round_up(inputs), *size),
         weight=(_round_up(outputs), _round_up(inputs), *filter),
     )
-    first, second, result = (
-        Operand.packed(shape, "nchw", problem.first.dtype)
-        for shape in geometry.shapes(problem.direction)
-    )
-    return replace(
-        problem,
-        geometry=geometry,
-        first=first,
-        second=second,
-        result=result,
-        bias=problem.bias and replace(problem.bias, shape=result.shape[1:2]),
-        residual=problem.residual and result,
-    )
+
+
+def _layout_of(operand: Operand, otherwise: Layout) -> Layout:
+    """A tensor with one channel has both layouts, and one with gaps has neither."""
+    return operand.layouts[0] if len(operand.layouts) == 1 else otherwise

@@ -59,7 +59,7 @@ def _measure(task: Task) -> Row:
     interception.require_measurable(problem.first.dtype, problem.device)
     sets = measure.rotation(task.operands())
     choice, measured = timing.of_choice(task, sets)
-    time_us, pytorch_us = measured.device * 1e6, timing.pytorch_us(problem, sets)
+    time_us, pytorch_us = measured.device * 1e6, timing.pytorch_us(task, sets)
     least = floor.floor(problem, policy)
     return Row(
         name="",

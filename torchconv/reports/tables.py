@@ -23,8 +23,8 @@ _MOST_NAMES = 3
 
 def _console(file: Any = None, width: int | None = None, **settings: Any) -> Console:
     width = width or max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
-    plain = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
-    return Console(file=file, width=width, **plain | settings)
+    settings |= {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+    return Console(file=file, width=width, **settings)
 
 
 def show(renderable: RenderableType) -> None:

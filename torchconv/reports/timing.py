@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from torchconv import activations, tuning
+from torchconv.backends import rules
 from torchconv.backends.protocol import Plan
+from torchconv.policy import Policy
 from torchconv.problem import Problem
 from torchconv.reports.interception import Task
 from torchconv.tuning import measure
@@ -17,6 +19,8 @@ from torchconv.tuning.measure import Operands, Timing
 
 # A plan that takes longer than this runs once. What a first run adds is small beside it.
 SLOW_SECONDS = 1.0
+# One that takes longer than this runs twice.
+_LONG_SECONDS = 0.02
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 300e-6, 10
 
 
@@ -27,8 +31,10 @@ def steady(plan: Plan, sets: Sequence[Operands]) -> Timing:
         if timing.device - timing.host > SLOW_SECONDS:
             return timing
         timing = measure.time_plan(plan, sets[:1], min(timing.host, 300e-6))
-        if timing.device > 0.01:
+        if timing.device > _LONG_SECONDS:
             return timing
+        if timing.device * len(sets) > _LONG_SECONDS:
+            sets = sets[:1]  # Beside such a time, reading so few bytes is nothing.
         calls = min(_ROUND_SECONDS / max(timing.device, 1e-6), _MOST_CALLS)
         turns = [*sets] * math.ceil(calls / len(sets))
         rounds = [measure.time_plan(plan, turns, timing.host) for _ in range(_ROUNDS)]
@@ -41,12 +47,20 @@ def of_choice(task: Task, sets: Sequence[Operands]) -> tuple[tuning.Choice, Timi
     return choice, steady(choice.plan, sets)
 
 
-def pytorch_us(problem: Problem, sets: Sequence[Operands]) -> float | None:
-    """Under PyTorch's current flags, with no option of ours. None if it runs out of memory."""
+def pytorch_us(task: Task, sets: Sequence[Operands]) -> float | None:
+    """Under PyTorch's current flags, with no option of ours. None if it fails or might."""
+    problem = task.problem
+    if pytorch_may_fault(problem, task.policy):
+        return None
     try:
         return steady(pytorch_plan(problem), sets).device * 1e6
-    except torch.OutOfMemoryError:
+    except RuntimeError:
         return None
+
+
+def pytorch_may_fault(problem: Problem, policy: Policy) -> bool:
+    """It has read out of bounds on huge tensors, after which a process cannot use the GPU."""
+    return problem.on_gpu and rules.is_large(problem, policy)
 
 
 def pytorch_plan(problem: Problem) -> Plan:
