@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from torchconv import extension
 from torchconv.backends import staging
-from torchconv.backends.cudnn import binding
+from torchconv.backends.cudnn import binding, classic_rules
 from torchconv.backends.protocol import Candidate, Effort, Plan
-from torchconv.errors import Refusal
+from torchconv.errors import Refusal, cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 from torchconv.spelling import CLASSIC_ALGORITHMS
@@ -36,21 +38,34 @@ def _build(problem: Problem, policy: Policy, layout: Layout, name: str) -> Plan:
     partial_sums_in_result = name == "algo_0" and problem.direction == "grad_input"
     if partial_sums_in_result and policy.dtype.itemsize == 2 and policy.accumulate != "float16":
         raise Refusal(f"it adds partial sums in {policy.precision}")
-    if policy.tensor_cores:
-        _require_tensor_cores(problem, policy, name)
-    with binding.refusing():
-        native = extension.load().ClassicPlan(
+    doubt = _doubt_of_tensor_cores(problem, policy, name)
+    if policy.tensor_cores and doubt:
+        raise Refusal(doubt)
+    module = extension.load()
+    try:
+        native = module.ClassicPlan(
             binding.describe(problem, policy, layout),
             CLASSIC_ALGORITHMS[problem.direction].index(name),
             policy.may_use_tensor_cores,
         )
+    except module.LibraryError as error:
+        causes = classic_rules.broken(problem, policy, layout, name)
+        raise (Refusal("; ".join(causes)) if causes else cudnn_refusal(error)) from error
     inner = staging.inner_problem(problem, layout, policy.dtype, fused=False)
-    return binding.plan(problem, inner, native)
+    tensor_cores = (None if doubt else True) if policy.may_use_tensor_cores else False
+    return binding.plan(
+        problem, inner, native, tensor_cores=tensor_cores, deterministic=name not in _USE_ATOMICS
+    )
 
 
-def _require_tensor_cores(problem: Problem, policy: Policy, name: str) -> None:
+def _doubt_of_tensor_cores(problem: Problem, policy: Policy, name: str) -> str | None:
     if name not in _USE_TENSOR_CORES or policy.precision == "float64":
-        raise Refusal("cuDNN does not promise that it uses tensor cores")
+        return "cuDNN does not promise that it uses tensor cores"
     outputs, inputs = problem.geometry.weight[:2]
     if problem.geometry.groups > 1 or inputs % 8 or outputs % 8:
-        raise Refusal("it is sure to use tensor cores only on ungrouped multiples of 8 channels")
+        return "it is sure to use tensor cores only on ungrouped multiples of 8 channels"
+    # The default precision is called "tf32" even on a GPU that has none.
+    least = (8, 0) if policy.precision == "tf32" else (7, 0)
+    if torch.cuda.get_device_capability(problem.device) < least:
+        return f"this GPU has no tensor cores for {policy.precision}"
+    return None
