@@ -25,9 +25,12 @@ from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
 if TYPE_CHECKING:
+    from torchconv.kernels.depthwise import strips
     from torchconv.kernels.grouped import gemm, grad_weight, rows
 
 NAME = "grouped"
+
+_plan = partial(staging.plan, tensor_cores=True, deterministic=True)
 
 _THIN = 16
 _NARROW = 32
@@ -46,6 +49,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         offers = [*_weight_offers(problem, policy)]
     else:
         offers = [*_row_offers(problem, policy), *_gemm_offers(problem, policy)]
+    offers = [*_slab_offers(problem, policy), *offers]
     offers = [offer for offer in offers if offer.layout in policy.layouts(problem)]
     if not offers:
         raise Refusal("for this shape it computes only in nhwc")
@@ -100,6 +104,14 @@ def _walks_rows(problem: Problem) -> bool:
     )
 
 
+def _slab_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
+    from torchconv.kernels.grouped import slabs
+
+    inner = staging.inner_problem(problem, "nhwc", policy.dtype, fused=False)
+    for shape in slabs.shapes(inner):
+        yield _Offer(f"slabs_{shape}", partial(_build_slabs, problem, policy, shape))
+
+
 def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped.rows import Tiling
 
@@ -112,7 +124,9 @@ def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
         yield _Offer("rows", partial(build, sweep, Tiling(stages=1, blocks=2, ahead=3), "nhwc"))
         return
     yield _Offer("rows", partial(build, sweep, Tiling(blocks=7), "nhwc"))
-    if "nhwc" not in policy.layouts(problem):
+    # Changes of layout would take a large tensor's memory twice more.
+    large = "nhwc" not in problem.first.layouts and problem.first.nbytes > 2**28
+    if large or "nhwc" not in policy.layouts(problem):
         yield _Offer("rows", partial(build, sweep, Tiling(), "nchw"), layout="nchw")
 
 
@@ -172,6 +186,21 @@ def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
         yield _Offer("wide", partial(build, Tiling(columns=256, stages=4), 1), likely)
 
 
+def _build_slabs(problem: Problem, policy: Policy, shape: strips.Shape) -> Plan:
+    from torchconv.kernels.grouped import slabs, slabs_grad_weight
+
+    def in_own_layout(weight: Operand) -> Operand:
+        return Operand.packed(weight.shape, (*weight.layouts, "nhwc")[0], policy.dtype)
+
+    inner = _inner_problem(problem, policy, "nhwc", "nhwc")
+    if problem.direction != "grad_weight":
+        inner = replace(inner, second=in_own_layout(problem.second))
+        return _plan(problem, inner, slabs.prepare(inner, shape))
+    inner = replace(inner, result=in_own_layout(problem.result))
+    launch, parts = slabs_grad_weight.prepare(inner, shape)
+    return _plan(problem, inner, *_summing(inner, _without_epilogue(launch), parts))
+
+
 def _build_rows(
     problem: Problem, policy: Policy, sweep: Sweep, tiling: rows.Tiling, layout: Layout
 ) -> Plan:
@@ -212,13 +241,11 @@ def _build_grad_weight(
         # Scattered writes cost a small weight less than another launch would.
         inner = replace(inner, result=replace(problem.result, dtype=policy.dtype))
     launch = grad_weight.prepare(inner, sweep, tiling, splits, policy.precision == "tf32")
+    return _plan(problem, inner, *_adding(inner, _without_epilogue(launch), splits))
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
-        launch(first, second, result)
 
-    return staging.plan(problem, inner, *_adding(inner, routine, splits))
+def _without_epilogue(launch: Callable[..., None]) -> Routine:
+    return lambda first, second, bias, residual, result: launch(first, second, result)
 
 
 def _inner_problem(problem: Problem, policy: Policy, read: Layout, written: Layout) -> Problem:
@@ -229,11 +256,13 @@ def _inner_problem(problem: Problem, policy: Policy, read: Layout, written: Layo
 
 
 def _adding(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, int]:
+    return (multiply, 0) if splits == 1 else _summing(inner, multiply, splits)
+
+
+def _summing(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, int]:
     """Follows a routine that writes partial sums with their sum. Also gives their bytes."""
     from torchconv.kernels.grouped import partials
 
-    if splits == 1:
-        return multiply, 0
     sums = Operand.packed((splits * inner.result.numel,), "nchw", torch.float32)
     add, device = partials.prepare(inner, splits), inner.device
 
@@ -258,7 +287,7 @@ def _bundling(
     mirror, tf32 = problem.direction == "grad_input", policy.precision == "tf32"
     if bundle == 1 and not mirror and not tf32:
         as_read = Operand.packed(problem.second.shape, "nhwc", policy.dtype)
-        return staging.plan(problem, replace(inner, second=as_read), multiply, scratch)
+        return _plan(problem, replace(inner, second=as_read), multiply, scratch)
 
     given = Operand.packed(problem.second.shape, (*problem.second.layouts, "nhwc")[0], policy.dtype)
     bundled = Operand.packed((bundle * given.numel,), "nchw", policy.dtype)
@@ -273,4 +302,4 @@ def _bundling(
         rewrite(second, weight)
         multiply(first, weight, bias, residual, result)
 
-    return staging.plan(problem, replace(inner, second=given), routine, scratch + bundled.nbytes)
+    return _plan(problem, replace(inner, second=given), routine, scratch + bundled.nbytes)

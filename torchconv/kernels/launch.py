@@ -44,6 +44,7 @@ class Specialisation:
     divisors: tuple[tuple[str, int], ...]
     warps: int
     stages: int
+    registers: int | None = None
 
     @property
     def parameters(self) -> int:
@@ -59,21 +60,16 @@ class Specialisation:
             paths = [(place,)] if isinstance(kind, str) else [(place, i) for i in range(len(kind))]
             attributes |= {path: [["tt.divisibility", divisor]] for path in paths}
         source = ASTSource(self.kernel, signature, dict(self.constants), attributes)
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
     def binary(self, capability: int) -> cache.Binary:
         """Machine code that is fit to launch, from disk if it is there. Raises Refusal."""
         constants = [f"{name}={value}" for name, value in self.constants]
-        compiled_for = (
-            capability,
-            self.signature,
-            constants,
-            self.divisors,
-            self.warps,
-            self.stages,
+        options = (capability, self.warps, self.stages, self.registers)
+        description = str(
+            (self.name, self.kernel.src, self.signature, constants, self.divisors, options)
         )
-        description = f"{self.name} {self.kernel.src} {compiled_for}"
         return cache.fetch(description, functools.partial(self._checked, capability))
 
     def _checked(self, capability: int) -> cache.Binary:
@@ -107,13 +103,14 @@ def prepare(
     divisors: Mapping[str, int] | None = None,
     warps: int = 4,
     stages: int = 2,
+    registers: int | None = None,
 ) -> Callable[..., None]:
     """A function that takes the kernel's tensors, in order, and launches it on the current stream.
 
     The kernel's parameters are its `tensors`, then its `scalars`, then its `constants`. A tensor is
     aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
     promise a power of two that divides it, which is what lets Triton vectorise. A tuple of scalars
-    is one parameter, whose divisor holds for them all.
+    is one parameter, whose divisor holds for them all. `registers` is the most that a thread gets.
     """
     divisors = divisors or {}
     if list(kernel.arg_names[: len(tensors) + len(scalars)]) != [*tensors, *scalars]:
@@ -134,6 +131,7 @@ def prepare(
         (*((name, ALIGNMENT) for name in present), *divisors.items()),
         warps,
         stages,
+        registers,
     )
     return bind(specialisation, device, grid, scalars)
 

@@ -85,4 +85,11 @@ def _build(problem: Problem, inner: Problem, configuration: Shape | Tile) -> Pla
     }
     module = modules[configuration.kind][problem.direction == "grad_weight"]
     routine, workspace_bytes = module.prepare(inner, configuration)
-    return staging.plan(problem, inner, routine, workspace_bytes)
+    return staging.plan(
+        problem,
+        inner,
+        routine,
+        workspace_bytes,
+        tensor_cores=configuration.kind != "direct",
+        deterministic=True,
+    )

@@ -30,7 +30,7 @@ def locate(
     positions, channels, tiles, segments, segment = counts
     source_depth, source_rows, source_columns, target_depth, target_rows, target_columns = sizes
     strip = tl.program_id(0) * STRIP.per_block + tl.arange(0, STRIP.per_block)[:, None]
-    if STRIP.channels_last:
+    if STRIP.channels_last and not STRIP.stacked:
         position, channel = _divmod(strip, channels)
     else:
         group, neighbour = _divmod(strip, neighbours)

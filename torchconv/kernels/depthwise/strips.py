@@ -173,7 +173,7 @@ def fits(problem: Problem, shape: Shape) -> bool:
 def cut(problem: Problem, shape: Shape) -> Cut:
     """For a problem whose tensors are packed in the shape's layout."""
     batch, channel, depth, rows, columns = _axes(problem, shape.layout)
-    strip, channels = _strip(problem, shape), channel.target_size // shape.channels
+    strip, channels = _strip(problem, shape), -(-channel.target_size // shape.channels)
 
     tiles = -(-columns.target_size // (columns.phases * strip.target_columns)) * columns.phases
     strips = batch.target_size * depth.target_size * tiles * rows.phases
@@ -202,9 +202,10 @@ def cut(problem: Problem, shape: Shape) -> Cut:
         "source_pitches": pitches("source"),
         "target_pitches": pitches("target"),
     }
+    vector = divisor(shape.channels, channel.target_size, most=8)
     divisors = {
-        "source_pitches": shape.channels if strip.channels_last else strip.source_grain,
-        "target_pitches": shape.channels if strip.channels_last else strip.target_grain,
+        "source_pitches": vector if strip.channels_last else strip.source_grain,
+        "target_pitches": vector if strip.channels_last else strip.target_grain,
     }
     in_channel = 1 if strip.channels_last else strips * segments // batch.target_size
     return Cut(strip, strips * segments, channels, in_channel, scalars, divisors)
@@ -248,7 +249,7 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
     else:
         batch, depth, rows, columns = none, none, batch, spatial[0]
 
-    multiplier = geometry.weight[0] // geometry.groups
+    multiplier = geometry.weight[0] // geometry.input[1]
     if multiplier > 1 and (layout == "nhwc" or (transposed and depth is not none)):
         raise Refusal("it has no kernel for several filters on each channel of this shape")
     if multiplier > 1 and transposed:
@@ -276,7 +277,8 @@ def _strip(problem: Problem, shape: Shape) -> Strip:
     )
 
     periods = max(shape.columns // columns.period[1], 1) if columns.source_pitch else 1
-    row = (_matrix_row if shape.stacked else _thread_row)(problem, columns, periods, shape)
+    banded = shape.stacked and shape.layout == "nchw"
+    row = (_matrix_row if banded else _thread_row)(problem, columns, periods, shape)
     source_columns, target_columns = (periods * n for n in columns.period)
     loaded = sum(length for _, length in row.source_runs)
     words = depth.taps * source_rows * loaded * dtype.itemsize / 4  # that a strip loads in a step
@@ -284,6 +286,8 @@ def _strip(problem: Problem, shape: Shape) -> Strip:
     if not shape.stacked:
         registers = shape.channels * (taps + pending + shape.ahead * words)
         too_large = shape.channels * shape.ahead * taps * periods > _MOST_PRODUCTS
+    elif not banded:
+        registers, too_large = 0, False
     else:
         bands = depth.taps * rows.taps * loaded * target_columns
         too_large = bands > _MOST_BAND_ELEMENTS
@@ -353,7 +357,7 @@ def _thread_row(problem: Problem, columns: Axis, periods: int, shape: Shape) -> 
     source_runs = _runs(columns.sources(targets), min(4 // itemsize, longest), longest)
     target_runs = _runs(list(range(targets)), 1, divisor(targets, most=vector))
     loaded = [first + i for first, length in source_runs for i in range(length)]
-    width = shape.channels
+    width = 1 if shape.stacked else shape.channels
     terms = tuple(
         tuple((loaded.index(n) * width + i, tap * width + i) for n, tap in columns.reads(target))
         for target in range(targets)
