@@ -46,3 +46,4 @@ def test_importing_is_light(request):
     loaded = set(output.decode().split())
     assert "torchconv" in loaded
     assert not loaded & {"triton", "sympy", "torch._dynamo", "torchconv._C"}
+    assert not loaded & {"click", "rich", "platformdirs", "matplotlib", "torchconv.reports"}

@@ -53,6 +53,7 @@ def test_says_so_where_a_change_loses(advise):
         (lambda half, nhwc, round: 50 if half and round else 900, 0, "multiples of 8"),
         (lambda half, nhwc, round: 4 if half else 8, 20e-6, "host takes longer"),
         (lambda *_: 900, 0, "times its floor"),
+        (lambda *_: 10, 0, "so small"),
     ],
 )
 def test_explains_a_float16_that_is_no_faster(advise, dtype, microseconds, host, cause):

@@ -81,6 +81,12 @@ def test_under_autocast_and_inference_mode(converted):
     ]
 
 
+def test_a_compiled_model_runs_eagerly():
+    model = torch.compile(torchconv.convert(Net()), backend="eager")
+    profile = torchconv.profile(model, torch.randn(2, 8, 4, 4))
+    assert [row.name for row in profile.rows[:2]] == ["_orig_mod.stem.0", "_orig_mod.twice"]
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="Linear ran no convolution"):
         torchconv.profile(nn.Linear(2, 2), torch.ones(2))

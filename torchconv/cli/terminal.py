@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 
 @contextlib.contextmanager
@@ -29,10 +30,9 @@ class _ProgressHandler(logging.Handler):
         self._display, self._task = display, display.add_task("starting", total=None)
 
     def emit(self, record: logging.LogRecord) -> None:
-        done, total = getattr(record, "progress", (None, None))
-        self._display.update(
-            self._task, description=record.getMessage(), completed=done, total=total
-        )
+        done, total = getattr(record, "progress", (0, None))
+        self._display.tasks[0].total = total  # `update` takes None to mean no change.
+        self._display.update(self._task, description=record.getMessage(), completed=done)
 
 
 @contextlib.contextmanager
@@ -45,7 +45,8 @@ def progress() -> Iterator[None]:
         SpinnerColumn(),
         TimeElapsedColumn(),
         BarColumn(20),
-        TextColumn("{task.description}", markup=False),
+        TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+        expand=True,
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -23,6 +23,8 @@ _GAIN = 1.1
 # Half the bytes and twice the rate should give 2. Less than this calls for an explanation.
 _EXPECTED_OF_FLOAT16 = 1.3
 _NEAR = 1.3
+# Seconds that a call can take however little it does.
+_FIXED_COST = 20e-6
 
 
 class Adviser:
@@ -78,7 +80,7 @@ class Adviser:
         has_half = dtype.itemsize == 2
         narrow, other = (dtype, torch.float32) if has_half else (torch.float16, torch.float16)
         name, speedup = wording.dtype(narrow), self._arithmetic_speedup(narrow) or math.inf
-        rate = f"this device multiplies {name} matrices at {speedup:.2g} times its float32 rate"
+        rate = f"this device multiplies {name} matrices at {speedup:.2f} times its float32 rate"
         if speedup < 0.5 and not has_half:
             # Emulated float16 can be a hundred times as slow, which is not worth waiting for.
             return Advice("precision", f"float16 will not help: {rate}.")
@@ -122,6 +124,8 @@ class Adviser:
         variant = self._variant(dtype=dtype)
         least = floor.floor(variant.problem, variant.policy)
         if least and half.device * 1e6 > 2 * least.time_us:
+            if half.device < _FIXED_COST:
+                return "it is so small that the fixed cost of a call is most of its time"
             return (
                 f"it takes {half.device * 1e6 / least.time_us:.1f} times its floor: the time "
                 "goes on neither the arithmetic nor the bytes that a narrower type saves"

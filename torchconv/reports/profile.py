@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,13 @@ def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _logger.info("running the model")
-    with torch.no_grad(), _restoring(model), _Watcher() as watcher, watcher.naming(model):
+    with (
+        torch.no_grad(),
+        _uncompiled(),
+        _restoring(model),
+        _Watcher() as watcher,
+        watcher.naming(model),
+    ):
         model(*inputs, **keywords)
     if not watcher.seen:
         raise ValueError(f"this {type(model).__name__} ran no convolution on these inputs")
@@ -79,6 +86,12 @@ def _measure(task: Task) -> Row:
 def _sum(values: Iterable[float | None]) -> float | None:
     terms = list(values)
     return None if None in terms else sum(filter(None, terms))
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[None]:
+    """Compiled code hides its layers. Without Dynamo loaded there is none, and loading is slow."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
