@@ -93,6 +93,19 @@ def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
 
 
 @pytest.mark.parametrize(
+    "case",
+    [
+        Case((4, 128, 7, 6), (16, 128, 2, 2), padding=(5, 2), dilation=(9, 3)),
+        Case((15, 128, 3, 4), (16, 128, 3, 1), stride=2, padding=(1, 0)),
+    ],
+    ids=["dilated", "strided"],
+)
+def test_a_weight_gradient_skips_padding(kernel_device, monkeypatch, case):
+    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 24)
+    assert "tiles" in check(case, kernel_device, "grad_weight")
+
+
+@pytest.mark.parametrize(
     ("case", "direction"),
     [
         (Case((1, 8, 9), (8, 1, 3), groups=8), "forward"),

@@ -8,8 +8,9 @@ flattened filter window. Traffic from L2 bounds a narrow tile, and the tensor co
 - A strided input gradient runs in phases, each of which meets only some of the taps.
 - A 1x1 filter may read a channels-first source, and any filter may write a channels-first target
   unless it folds, splits or has phases.
-- Splitting shares the window among blocks when there are too few tiles. The tiles then run along
-  the batch before the height, and skip the rows of taps that see only padding.
+- Splitting shares the window among blocks when there are too few tiles.
+- Under a split or much padding the tiles run along the batch before the height, and skip the rows
+  of taps that see only padding.
 """
 
 import math
@@ -24,6 +25,8 @@ from torchconv.kernels import launch
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import deliver, rounded, widths, within
 from torchconv.problem import Problem
+
+_MUCH_PADDING = 4  # rows
 
 
 @triton.jit
@@ -119,6 +122,7 @@ def _multiply(
     SPREAD: tl.constexpr,
     FOLD: tl.constexpr,
     SPLIT: tl.constexpr,
+    SKIP: tl.constexpr,
     PLANAR_SOURCE: tl.constexpr,
     PLANAR_TARGET: tl.constexpr,
     ROWS: tl.constexpr,
@@ -147,7 +151,7 @@ def _multiply(
     exists = row < rows
     # Rows past the last repeat it, which spares them a mask.
     line, w = tl.minimum(row, rows - 1) // across, tl.minimum(row, rows - 1) % across * FOLD
-    if SPLIT:
+    if SKIP:
         sample, h, d = line % batch, line // batch % lines, line // (batch * lines)
     else:
         sample, h, d = line // (lines * planes), line % lines, line // lines % planes
@@ -156,7 +160,7 @@ def _multiply(
     start_d, first_d, count_d = _axis(d, phase_d, FILTER[0], STRIDE[0], PADDING[0], SPREAD[0])
     start_h, first_h, count_h = _axis(h, phase_h, FILTER[1], STRIDE[1], PADDING[1], SPREAD[1])
     start_w, first_w, count_w = _axis(w, phase_w, SPAN, STRIDE[2], PADDING[2], SPREAD[2])
-    if SPLIT and FILTER[1] > 1:
+    if SKIP and FILTER[1] > 1:
         skipped = tl.cdiv(tl.maximum(-tl.max(start_h), 0), DILATION[1])
         reached = tl.cdiv(tl.maximum(height - tl.min(start_h), 0), DILATION[1])
         count_h = tl.maximum(tl.minimum(count_h, reached) - skipped, 0)
@@ -170,7 +174,7 @@ def _multiply(
     # The pipeline works out a step's addresses even if there is no step to take.
     if SPREAD[2] > 1:
         count_w = tl.maximum(count_w, 1)
-    if SPREAD[1] > 1 or SPLIT:
+    if SPREAD[1] > 1 or SKIP:
         count_h = tl.maximum(count_h, 1)
     begin, end = 0, tl.cdiv(length, STEP)
     if SPLIT:
@@ -233,7 +237,7 @@ def _multiply(
     room = exists.to(tl.int32)
     if PLANAR_TARGET:
         place = row // volume * (BUNDLES * OUTPUTS) * volume + row % volume
-    elif IN_ORDER:
+    elif IN_ORDER and SPLIT == SKIP:
         place = row * (BUNDLES * OUTPUTS)
     else:
         d, h, w = d * SPREAD[0] + phase_d, h * SPREAD[1] + phase_h, w * SPREAD[2] + phase_w
@@ -285,6 +289,7 @@ def prepare(
         "nhwc" not in t.layouts for t in (problem.first, problem.result)
     )
     volume = math.prod(sweep.target)
+    padded = sweep.padding[1] >= _MUCH_PADDING and max(tiling.fold, *sweep.spread) == 1
     return launch.prepare(
         _multiply,
         problem.device,
@@ -303,6 +308,7 @@ def prepare(
             "SPREAD": sweep.spread,
             "FOLD": tiling.fold,
             "SPLIT": splits > 1,
+            "SKIP": splits > 1 or (padded and not planar_target),
             "PLANAR_SOURCE": planar_source,
             "PLANAR_TARGET": planar_target,
             "ROWS": tiling.rows,

@@ -3,7 +3,8 @@
 A block multiplies a tile of the flattened filter window by a tile of output channels, along its
 share of the positions, and keeps the products that lie within a group. Folding makes neighbouring
 taps into further output channels, with the output gradient shifted for each, so that a 3x3 filter
-reads six tiles where it would read ten. Traffic from L2 bounds it.
+reads six tiles where it would read ten. A block whose tile lies within one tap skips the positions
+at which that tap sees padding. Traffic from L2 bounds it.
 """
 
 import math
@@ -38,6 +39,15 @@ def _gradient_tile(
     w = w - (column // OUTPUTS * DILATION[2])[None, :]
     index = (line * out_width + w) * (BUNDLES * OUTPUTS) + (column % OUTPUTS)[None, :]
     return tl.load(grad_output + index, in_image & within(w, out_width), 0.0)
+
+
+@triton.jit
+def _in_bounds(
+    tap: tl.tensor, size: tl.tensor, out_size: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tuple:
+    """The first position at which a tap lies within the input, and how many do: at least one."""
+    first = tl.cdiv(tl.maximum(-tap, 0), STRIDE)
+    return first, tl.maximum(tl.minimum(tl.cdiv(size - tap, STRIDE), out_size) - first, 1)
 
 
 @triton.jit
@@ -91,6 +101,7 @@ def _correlate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TAIL: tl.constexpr,
+    DEEP: tl.constexpr,
     HIGH: tl.constexpr,
     WIDE: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
@@ -110,16 +121,25 @@ def _correlate(
     tap_d = tap // (SPAN * FILTER[1]) * DILATION[0] - PADDING[0]
     tap_h = tap // SPAN % FILTER[1] * DILATION[1] - PADDING[1]
     tap_w = tap % SPAN * (FOLD * DILATION[2]) - PADDING[2]
-    # A step takes a rectangle of positions, so that only scalars change from one to the next.
-    pixel = tl.arange(0, HIGH * WIDE)[:, None]
-    pixel_h, pixel_w = pixel // WIDE, pixel % WIDE
+    # A step takes a box of positions, so that only scalars change from one to the next.
+    pixel = tl.arange(0, DEEP * HIGH * WIDE)[:, None]
+    pixel_d, pixel_h, pixel_w = pixel // (HIGH * WIDE), pixel // WIDE % HIGH, pixel % WIDE
+    if DEEP == 1:
+        pixel_d = 0
     reach_h, reach_w = pixel_h * STRIDE[1] + tap_h, pixel_w * STRIDE[2] + tap_w
-    reach = ((tap_d * height + reach_h) * width + reach_w) * (BUNDLES * INPUTS)
+    reach = (((tap_d + pixel_d) * height + reach_h) * width + reach_w) * (BUNDLES * INPUTS)
     reach += bundle * INPUTS + (k % INPUTS)[None, :]
 
-    across = tl.cdiv(out_width + (FOLD - 1) * DILATION[2], WIDE)
-    down = tl.cdiv(out_height, HIGH)
-    steps = batch * out_depth * down * across
+    top, lines, left, columns = 0, out_height, 0, out_width + (FOLD - 1) * DILATION[2]
+    if INPUTS % ROWS == 0 and FOLD == 1:
+        only = block // TILES % ROW_TILES // (INPUTS // ROWS)
+        only_h = only // SPAN % FILTER[1] * DILATION[1] - PADDING[1]
+        top, lines = _in_bounds(only_h, height, out_height, STRIDE[1])
+        left, columns = _in_bounds(
+            only % SPAN * DILATION[2] - PADDING[2], width, out_width, STRIDE[2]
+        )
+    across, down = tl.cdiv(columns, WIDE), tl.cdiv(lines, HIGH)
+    steps = tl.maximum(tl.cdiv(batch * out_depth, DEEP) * down * across, tl.num_programs(1))
     split, share, extra = tl.program_id(1), steps // tl.num_programs(1), steps % tl.num_programs(1)
     begin = split * share + tl.minimum(split, extra)
     end = begin + share + (split < extra).to(tl.int32)
@@ -134,8 +154,9 @@ def _correlate(
         strip = tl.cast(step, tl.uint32) // across.to(tl.uint32)
         plane = (strip // down.to(tl.uint32)).to(tl.int32)
         strip = strip.to(tl.int32)
-        h, w = (strip - plane * down) * HIGH, (step - strip * across) * WIDE
-        in_image = h + pixel_h < out_height
+        h, w = top + (strip - plane * down) * HIGH, left + (step - strip * across) * WIDE
+        plane *= DEEP
+        in_image = (h + pixel_h < out_height) & (plane + pixel_d < batch * out_depth)
 
         mask = in_image & (k < WINDOW)[None, :] & within(w * STRIDE[2] + reach_w, width)
         if FOLD == 1:
@@ -150,7 +171,7 @@ def _correlate(
         corner = (source_plane * height + h * STRIDE[1]) * width + w * STRIDE[2]
         x = rounded(tl.load(input + (corner * (BUNDLES * INPUTS) + reach), mask, 0.0), TF32).T
 
-        line = plane * out_height + h + pixel_h
+        line = (plane + pixel_d) * out_height + h + pixel_h
         grad = _gradient_tile(
             grad_output, line, w + pixel_w, in_image, out_width, column, BUNDLES, OUTPUTS, DILATION
         )
@@ -188,8 +209,22 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
 
 
 def steps(sweep: Sweep) -> int:
-    """A lower bound on the steps that the splits share. Each split must get one."""
+    """About how many steps the splits share."""
     return triton.cdiv(sweep.batch * math.prod(sweep.target), _PIXELS)
+
+
+def _box(sweep: Sweep, fold: int, pixels: int) -> tuple[int, int, int]:
+    """Of a few boxes of so many positions, one that hangs little over the output's edges."""
+    depth, height, width = sweep.target
+    sizes = (sweep.batch * depth, height, width + (fold - 1) * sweep.dilation[2])
+    flat = [(1, 1, pixels), (1, 4, pixels // 4), (1, 8, pixels // 8)]
+    planes_apart = sweep.filter[0] == sweep.stride[0] == 1 and sweep.padding[0] == 0
+    deep = [(4, 4, pixels // 16), (pixels // 4, 2, 2)] if planes_apart and height > 1 else []
+    # Planes lie far apart in memory, so a deep box has to save something.
+    return min(
+        flat + deep,
+        key=lambda box: math.prod(map(triton.cdiv, sizes, box)) * (1.1 if box[0] > 1 else 1),
+    )
 
 
 def prepare(
@@ -197,12 +232,7 @@ def prepare(
 ) -> Callable[..., None]:
     """A function of (grad_output, input, target). Several splits write float32 partial sums."""
     dtype = problem.first.dtype
-    pixels = _PIXELS * 2 // dtype.itemsize
-    height, width = sweep.target[1], sweep.target[2] + (tiling.fold - 1) * sweep.dilation[2]
-    wide = min(
-        (pixels, pixels // 4, pixels // 8),
-        key=lambda wide: triton.cdiv(height, pixels // wide) * triton.cdiv(width, wide),
-    )
+    deep, high, wide = _box(sweep, tiling.fold, _PIXELS * 2 // dtype.itemsize)
     columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
     return launch.prepare(
         _correlate,
@@ -218,7 +248,8 @@ def prepare(
             "ROWS": tiling.rows,
             "COLUMNS": columns,
             "TAIL": tail,
-            "HIGH": pixels // wide,
+            "DEEP": deep,
+            "HIGH": high,
             "WIDE": wide,
             "CHANNELS_LAST": "nhwc" in problem.result.layouts,
             "TF32": tf32,
