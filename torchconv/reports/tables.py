@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from rich.text import Text
 from torchconv.reports import wording
 
 if TYPE_CHECKING:
-    from torchconv.reports.results import Candidate, Convolution, Profile, Report
+    from torchconv.reports.results import Convolution, Profile, Report
 
 # Narrower than this, names would be folded and could not be copied.
 _LEAST_WIDTH = 100
@@ -102,26 +103,21 @@ def _candidates(report: Report, top: int | None) -> RenderableType | None:
 
 def _refusals(report: Report) -> Iterator[tuple[str, str]]:
     """A line for each cause, as hundreds of cuDNN's engines share a few."""
-    by_cause: dict[str | None, list[Candidate]] = {}
+    outcomes: dict[str, set[str | None]] = defaultdict(set)
     for c in report.candidates:
-        if not c.supported and c.backend not in report.absent_backends:
-            by_cause.setdefault(c.reason, []).append(c)
-    runs = {c.name for c in report.candidates if c.supported}
+        outcomes[c.name].add(c.reason)
+    by_cause: dict[str, dict[str, None]] = defaultdict(dict)
     # Classic algorithms first, since their names say more than an engine's number.
-    for cause, refused in sorted(
-        by_cause.items(), key=lambda item: all(":" in c.name for c in item[1])
-    ):
-        causes = {
-            c.name: {r.reason for r in report.candidates if r.name == c.name} for c in refused
-        }
-        labels = dict.fromkeys(
-            c.name if len(causes[c.name]) == 1 and c.name not in runs else f"{c.name} ({c.layout})"
-            for c in refused
-        )
-        names, engines = ([n for n in labels if (":" in n) == kind] for kind in (False, True))
-        if len(engines) > _MOST_NAMES:
-            engines = [f"{engines[0]} and {len(engines) - 1} more"]
-        yield ", ".join(names + engines), str(cause)
+    for c in sorted(report.candidates, key=lambda c: ":" in c.name):
+        if c.reason and c.backend not in report.absent_backends:
+            label = c.name if len(outcomes[c.name]) == 1 else f"{c.name} ({c.layout})"
+            by_cause[c.reason][label] = None
+    for cause, labels in by_cause.items():
+        names = [label for label in labels if ":" not in label]
+        others = [label for label in labels if ":" in label]
+        if len(others) > _MOST_NAMES:
+            others = [f"{others[0]} and {len(others) - 1} more"]
+        yield ", ".join(names + others), cause
     by_reason: dict[str, list[str]] = {}
     for backend, reason in report.absent_backends.items():
         by_reason.setdefault(reason, []).append(backend)

@@ -19,16 +19,15 @@ _IN_TRUE_HALF = ("implicit_precomp_gemm", "algo_1", "winograd_nonfused")
 
 
 def broken(problem: Problem, policy: Policy, layout: Layout, name: str) -> list[str]:
-    """The rules that the problem breaks, those that no option can mend first."""
+    """The rules that the problem breaks. The layout counts only if the other one would do."""
     geometry, weight_gradient = problem.geometry, problem.direction == "grad_weight"
     if (problem.direction, name) in _UNIMPLEMENTED:
         return ["cuDNN names it, but has never implemented it"]
     if geometry.rank == 3 and (name not in _IN_3D or (weight_gradient and name == "fft_tiling")):
         return ["it has no 3D form"]
     causes = [*_of_shape(geometry, name, weight_gradient), *_of_arithmetic(problem, policy, name)]
-    if layout == "nhwc" and name not in (_IN_NHWC_3D if geometry.rank == 3 else _IN_NHWC):
-        causes.append("it needs NCHW")
-    return causes
+    has_nhwc = name in (_IN_NHWC_3D if geometry.rank == 3 else _IN_NHWC)
+    return causes or (["it needs NCHW"] if layout == "nhwc" and not has_nhwc else [])
 
 
 def _of_shape(geometry: Geometry, name: str, weight_gradient: bool) -> Iterator[str]:
