@@ -31,10 +31,16 @@ def extensions() -> list[Extension]:
         )
         return []
 
+    # cuDNN has deprecated its classic API. Without it, only those algorithms are refused.
+    headers = (path.read_text(errors="ignore") for path in found["cudnn.h"].glob("cudnn*.h"))
+    classic = any("cudnnConvolutionForward(" in header for header in headers)
+    sources = [path for path in Path("csrc").rglob("*.cpp") if classic or path.stem != "classic"]
+
     flags = ["/O2"] if os.name == "nt" else ["-O2", "-g0", "-Wno-deprecated-declarations"]
     extension = CppExtension(
         "torchconv._C",
-        sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+        sources=sorted(path.as_posix() for path in sources),
+        define_macros=[("TORCHCONV_CLASSIC", None)] if classic else [],
         depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
         extra_compile_args=flags if os.name == "nt" else [*flags, "-fvisibility=hidden"],
     )

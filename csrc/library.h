@@ -17,10 +17,8 @@
 namespace torchconv {
 
 #ifdef _WIN32
-constexpr const char* kCudnnLibrary = "cudnn64_9.dll";
 constexpr const char* kDriverLibrary = "nvcuda.dll";
 #else
-constexpr const char* kCudnnLibrary = "libcudnn.so.9";
 constexpr const char* kDriverLibrary = "libcuda.so.1";
 #endif
 

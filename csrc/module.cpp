@@ -4,8 +4,11 @@
 
 #include "cublas/gemm.h"
 #include "cuda/kernel.h"
-#include "cudnn/classic.h"
 #include "cudnn/graph.h"
+
+#ifdef TORCHCONV_CLASSIC
+#include "cudnn/classic.h"
+#endif
 
 namespace py = pybind11;
 using namespace torchconv;
@@ -69,11 +72,17 @@ PYBIND11_MODULE(_C, module) {
                     cudnnDataType_t, cudnnDataType_t>());
   py::class_<Epilogue>(module, "Epilogue").def(py::init<bool, bool, Activation, double>());
 
+#ifdef TORCHCONV_CLASSIC
   bind_plan<ClassicPlan>(module, "ClassicPlan")
       .def(py::init([](const Convolution& convolution, int algorithm, bool tensor_cores) {
         py::gil_scoped_release release;
         return std::make_unique<ClassicPlan>(convolution, algorithm, tensor_cores);
       }));
+#else
+  module.def("ClassicPlan", [](const Convolution&, int, bool) {
+    throw LibraryError("torchconv was built against a cuDNN without the classic algorithms");
+  });
+#endif
 
   py::class_<Notes>(module, "Notes")
       .def_readonly("tensor_cores", &Notes::tensor_cores)
@@ -111,6 +120,7 @@ PYBIND11_MODULE(_C, module) {
         return std::make_unique<GemmPlan>(gemm, rank, workspace_limit);
       }))
       .def_property_readonly("workspace_bytes", &GemmPlan::workspace_bytes)
+      .def_property_readonly("tensor_cores", &GemmPlan::tensor_cores)
       .def("run", &GemmPlan::run, WithoutGil());
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());

@@ -42,9 +42,12 @@ GemmPlan::GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit)
       operation_(describe_operation()) {
   if (gemm.result.row_major) throw std::invalid_argument("the result must be column-major");
   DeviceGuard guard(gemm.device);
+  RelaxedCapture relaxed;
   handle_ = cublas_handle(gemm.device);
   suggestion_ = suggest(rank, workspace_limit);
 }
+
+bool GemmPlan::tensor_cores() const { return uses_tensor_cores(suggestion_.algo); }
 
 // A row-major matrix is described as its transpose, which the operation turns back.
 GemmPlan::Owned<cublasLtMatrixLayout_t> GemmPlan::describe(const Matrix& matrix) const {

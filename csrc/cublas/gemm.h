@@ -39,6 +39,7 @@ class GemmPlan {
   GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit);
 
   size_t workspace_bytes() const { return suggestion_.workspaceSize; }
+  bool tensor_cores() const;
 
   // Every address is a multiple of 16, and the workspace's of 256.
   void run(uintptr_t stream, uintptr_t left, uintptr_t right, uintptr_t bias, uintptr_t residual,

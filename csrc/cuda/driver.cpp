@@ -40,4 +40,12 @@ DeviceGuard::~DeviceGuard() {
   if (restore_) DRIVER_FUNCTION(cuCtxSetCurrent)(restore_);
 }
 
+// A failure is passed over, since this also runs in destructors after the driver has shut down.
+RelaxedCapture::RelaxedCapture()
+    : exchanged_(DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode)(&mode_) == CUDA_SUCCESS) {}
+
+RelaxedCapture::~RelaxedCapture() {
+  if (exchanged_) DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode)(&mode_);
+}
+
 }  // namespace torchconv

@@ -26,4 +26,18 @@ class DeviceGuard {
   CUcontext restore_ = nullptr;
 };
 
+// Lets this thread allocate and load code for a scope, which would otherwise invalidate a CUDA
+// graph that any thread is capturing. It is for setting up, which no graph needs to replay.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool exchanged_;
+};
+
 }  // namespace torchconv

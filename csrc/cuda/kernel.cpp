@@ -8,6 +8,7 @@ Kernel::Kernel(int device, const std::string& image, const std::string& name, in
                int shared_bytes)
     : device(device), threads(threads), shared_bytes(shared_bytes) {
   DeviceGuard guard(device);
+  RelaxedCapture relaxed;
   CUmodule module;
   DRIVER_CALL(cuModuleLoadData, &module, image.data());
   DRIVER_CALL(cuModuleGetFunction, &function, module, name.c_str());

@@ -8,31 +8,38 @@
 #include "cuda/driver.h"
 #include "library.h"
 
-#define CUDNN_FUNCTION(function) TORCHCONV_FUNCTION(::torchconv::kCudnnLibrary, function)
+#define CUDNN_FUNCTION(function) TORCHCONV_FUNCTION(::torchconv::cudnn_library(), function)
 #define CUDNN_CALL(function, ...) \
   ::torchconv::check_cudnn(CUDNN_FUNCTION(function)(__VA_ARGS__))
 
 namespace torchconv {
 
+// The name of the library whose major version the headers describe.
+const char* cudnn_library();
+
 // Throws a LibraryError with the status's name and cuDNN's last-error text.
 void check_cudnn(cudnnStatus_t status);
 
-// Selects a device and borrows one of its handles for a scope. A handle may serve one thread at a
-// time, and creating one is slow, so idle ones wait in a pool until the process ends.
+// Selects a device for a scope, and gives this thread's handle for it, set to `stream`.
+//
+// Each thread keeps its own, as cuDNN recommends. A handle has inner streams that stay part of a
+// graph until its capture ends, so one that passed between threads could carry work into it.
 class Handle {
  public:
-  explicit Handle(int device);
-  ~Handle();
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
+  Handle(int device, uintptr_t stream);
 
-  void set_stream(uintptr_t stream);
   operator cudnnHandle_t() const { return handle_; }
 
  private:
   DeviceGuard guard_;
-  int device_;
-  cudnnHandle_t handle_ = nullptr;
+  cudnnHandle_t handle_;
+};
+
+// A handle for building plans, which launches nothing and may go on during a capture.
+class PlanningHandle : private RelaxedCapture, public Handle {
+ public:
+  // The stream that the handle last had may since have been destroyed, or be capturing.
+  explicit PlanningHandle(int device) : Handle(device, 0) {}
 };
 
 }  // namespace torchconv

@@ -64,7 +64,7 @@ ClassicPlan::ClassicPlan(const Convolution& convolution, int algorithm, bool ten
       output_(describe_tensor(convolution.output, convolution.dtype)),
       weight_(describe_filter(convolution)),
       geometry_(describe_geometry(convolution, tensor_cores)) {
-  Handle handle(device_);
+  PlanningHandle handle(device_);
   switch (direction_) {
     case Direction::kForward:
       CUDNN_CALL(cudnnGetConvolutionForwardWorkspaceSize, handle, input_.get(), weight_.get(),
@@ -91,8 +91,7 @@ void ClassicPlan::run(uintptr_t stream, const Buffers& buffers) {
   const void* zero = is_double_ ? static_cast<const void*>(&doubles[1]) : &floats[1];
 
   std::lock_guard<std::mutex> lock(running_);
-  Handle handle(device_);
-  handle.set_stream(stream);
+  Handle handle(device_, stream);
   switch (direction_) {
     case Direction::kForward:
       CUDNN_CALL(cudnnConvolutionForward, handle, one, input_.get(), buffers.first, weight_.get(),

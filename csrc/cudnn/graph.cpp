@@ -46,12 +46,12 @@ Descriptor Graph::describe(cudnnHandle_t handle) const {
 }
 
 int64_t Graph::engine_count() const {
-  Handle handle(convolution_.device);
+  PlanningHandle handle(convolution_.device);
   return describe(handle).get<int64_t>(CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
 }
 
 Notes Graph::notes(int64_t index) const {
-  Handle handle(convolution_.device);
+  PlanningHandle handle(convolution_.device);
   Descriptor engine = describe_engine(describe(handle), index);
   auto numerical =
       engine.get_all<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, kMostNotes);
@@ -71,7 +71,7 @@ Notes Graph::notes(int64_t index) const {
 }
 
 std::vector<EngineConfig> Graph::suggest(cudnnBackendHeurMode_t mode) const {
-  Handle handle(convolution_.device);
+  PlanningHandle handle(convolution_.device);
   Descriptor heuristic = Descriptor(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
                              .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, describe(handle))
                              .set(CUDNN_ATTR_ENGINEHEUR_MODE, mode)
@@ -86,9 +86,7 @@ std::vector<EngineConfig> Graph::suggest(cudnnBackendHeurMode_t mode) const {
 
 GraphPlan::GraphPlan(const Graph& graph, const EngineConfig& config)
     : device_(graph.convolution_.device), epilogue_(graph.epilogue_) {
-  Handle handle(device_);
-  // The pool's handle may still name a stream that has since been destroyed or is capturing.
-  handle.set_stream(0);
+  PlanningHandle handle(device_);
   std::vector<Descriptor> knobs;
   for (auto [type, value] : config.second) {
     knobs.push_back(Descriptor(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
@@ -106,6 +104,12 @@ GraphPlan::GraphPlan(const Graph& graph, const EngineConfig& config)
   workspace_bytes_ = plan_.get<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
 }
 
+// Python may drop a plan during a capture, and one that was compiled at run time unloads its code.
+GraphPlan::~GraphPlan() {
+  RelaxedCapture relaxed;
+  Descriptor dropped = std::move(plan_);
+}
+
 void GraphPlan::run(uintptr_t stream, const Buffers& buffers) {
   int64_t uids[5] = {kFirst, kSecond, kResult};
   void* pointers[5] = {buffers.first, buffers.second, buffers.result};
@@ -119,8 +123,7 @@ void GraphPlan::run(uintptr_t stream, const Buffers& buffers) {
       .finalize();
 
   std::lock_guard<std::mutex> lock(running_);
-  Handle handle(device_);
-  handle.set_stream(stream);
+  Handle handle(device_, stream);
   CUDNN_CALL(cudnnBackendExecute, handle, plan_.raw(), pack.raw());
 }
 

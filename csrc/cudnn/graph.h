@@ -40,6 +40,7 @@ class GraphPlan {
  public:
   // Throws if cuDNN refuses the configuration.
   GraphPlan(const Graph& graph, const EngineConfig& config);
+  ~GraphPlan();
 
   size_t workspace_bytes() const { return workspace_bytes_; }
   void run(uintptr_t stream, const Buffers& buffers);
