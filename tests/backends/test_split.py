@@ -227,4 +227,4 @@ def test_the_large_hard_cases_get_few_pieces_and_little_waste(direction, layout)
             Cut(problem, {}), dtype
         )
         if geometry.input[0] > 1:
-            assert not sizing.copied_bytes(cut)
+            assert sizing.is_in_place(cut)

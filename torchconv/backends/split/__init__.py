@@ -101,7 +101,7 @@ def _cuts(problem: Problem, policy: Policy) -> list[tuple[Cut, Effort]]:
         if budget < int(usual):
             # Larger pieces keep to the limit too, given a plan that copies nothing.
             cuts.append((sizing.within(problem, policy.dtype, int(usual)), Effort.QUICK))
-        if best is None or sizing.copied_bytes(best):
+        if best is None or not sizing.is_in_place(best):
             cuts.append((sizing.in_place(problem), Effort.QUICK))
         if policy.workspace_limit is None:
             finer = sizing.within(problem, policy.dtype, budget // _SHORTAGE)

@@ -51,23 +51,27 @@ def in_place(problem: Problem) -> Cut | None:
     sizes += [{BATCH: 1, GROUPS: size} for size in _divisors(groups, MOST_PIECES // batch)]
     for cut in (Cut(problem, size) for size in sizes):
         small = all(math.prod(window.shape) <= rules.MOST_ELEMENTS for window in cut.windows)
-        if cut.count > 1 and small and not copied_bytes(cut):
+        if cut.count > 1 and small and is_in_place(cut):
             return cut
     return None
 
 
-def copied_bytes(cut: Cut) -> float:
-    """For the average piece. A bias is too small to count."""
+def is_in_place(cut: Cut) -> bool:
+    """Whether nothing is copied but the likes of a bias or a group's weight."""
+    return _copied_bytes(cut) < 0.01 * footprint(cut, cut.first.whole.dtype)
+
+
+def _copied_bytes(cut: Cut) -> float:
+    """For the average piece."""
     return sum(
         math.prod(window.shape) * window.whole.dtype.itemsize * window.copied_share(cut.counts)
         for window in cut.windows
-        if window is not cut.bias
     )
 
 
 def _cost(cut: Cut) -> float:
     rank = cut.geometry.rank
-    copies = 2 * copied_bytes(cut) * (_SHORT_ROWS if rank > 1 and rank + 1 in cut.sizes else 1)
+    copies = 2 * _copied_bytes(cut) * (_SHORT_ROWS if rank > 1 and rank + 1 in cut.sizes else 1)
     return cut.count * (footprint(cut, cut.first.whole.dtype) + copies + _BYTES_PER_PIECE)
 
 
