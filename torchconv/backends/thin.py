@@ -28,16 +28,51 @@ Prepare = Callable[[], tuple[staging.Routine, int]]
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    if problem.geometry.groups > 1:
+        raise Refusal("it is for one group")
+    rules.require_arithmetic(problem, policy, tensor_cores=True)
+    rules.require_32_bit_indexes(problem)
+    found: list[Candidate] = []
+    refusals = []
+    for offer in (_sliding, _flattened):
+        try:
+            found += offer(problem, policy)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise refusals[-1]
+    yield from found
+
+
+def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+    geometry, mirrored = problem.geometry, problem.direction == "grad_input"
+    inputs, outputs = problem.first.shape[1], problem.result.shape[1]
+    if problem.direction == "grad_weight" or (mirrored and max(geometry.stride) > 1):
+        return
+    if geometry.rank == 1 or inputs > 96 or outputs < min(inputs, 9):
+        return
+    kernels.require(problem.device)
+    from torchconv.kernels.thin import slide, tilings
+    from torchconv.kernels.thin.layer import Layer
+
+    layout = policy.layouts(problem)[0]
+    inner = _inner_problem(problem, policy, layout, wide=2)
+    tf32 = policy.precision == "tf32"
+    layer = Layer.of(inner, inner.first, inner.second, inner.result, mirrored=mirrored, tf32=tf32)
+    for name, tiling in tilings.for_slide(layer).items():
+        build = partial(_build, problem, inner, partial(slide.prepare, layer, inner, tiling))
+        yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
+
+
+def _flattened(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     geometry = problem.geometry
     outputs, inputs = geometry.weight[:2]
     few = 16 if max(inputs, outputs) >= 64 else 8
-    if geometry.groups > 1 or min(inputs, outputs) > few:
-        raise Refusal("it is for one group with few inputs or few outputs")
+    if min(inputs, outputs) > few:
+        raise Refusal("it is for few inputs or few outputs")
     mirrored = outputs < inputs and max(geometry.stride) == 1
     if inputs > few and not mirrored:
         raise Refusal("it takes a stride only where the inputs are few")
-    rules.require_arithmetic(problem, policy, tensor_cores=True)
-    rules.require_32_bit_indexes(problem)
     kernels.require(problem.device)
 
     # Copying the wide tensor to the other layout would take longer than the convolution.
@@ -97,4 +132,4 @@ def _routines(
 
 
 def _build(problem: Problem, inner: Problem, prepare: Prepare) -> Plan:
-    return staging.plan(problem, inner, *prepare())
+    return staging.plan(problem, inner, *prepare(), tensor_cores=True, deterministic=True)

@@ -7,7 +7,7 @@ registers and shared memory here serve only that, and a poor one costs only time
 import triton
 
 from torchconv.errors import Refusal
-from torchconv.kernels.thin import contract, correlate, expand, walk, window
+from torchconv.kernels.thin import contract, correlate, expand, slab, slide, walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import Tile
 
@@ -41,6 +41,22 @@ def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
             "direct": expand.Tiling(False, Tile(128, channels), 24, consecutive=False),
         }
     return found
+
+
+def for_slide(layer: Layer) -> dict[str, slide.Tiling]:
+    shape, wide, itemsize = slab.describe(layer), layer.filter.wide, layer.dtype.itemsize
+    channels = triton.cdiv(wide, 16) * 16 if wide <= 96 else 64
+    words = shape.columns * itemsize // 8
+    keeps_sums = words > channels // 2 and not shape.lead
+    held = words + channels // 2 + (shape.count - 1) * (channels // 2 if keeps_sums else words)
+    registers = 40 + held + words * shape.vector // shape.loaded
+    weights = shape.count * shape.columns * channels
+    if registers > 280 or weights * itemsize > 96 * 1024:
+        raise Refusal("its slabs or its weights do not fit on the chip")
+    blocks = min(max(_resident(registers, weights * itemsize + 8192), 2), 4)
+    early = 0 if keeps_sums or registers > 200 else 2
+    tile = slide.Tile.of(shape, 64, channels, keeps_sums, weights > 4096, early)
+    return {"sliding": slide.Tiling(shape, tile, blocks, min(512 // blocks // 8 * 8, 255))}
 
 
 def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:

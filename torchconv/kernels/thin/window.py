@@ -127,6 +127,13 @@ def weight_offsets(column: tl.tensor, F: tl.constexpr, W: tl.constexpr) -> tuple
 
 
 @triton.jit
+def slots(BLOCK: tl.constexpr) -> tl.tensor:
+    """A matrix's rows, in the order that gives each thread the ones that it holds in a product."""
+    slot = tl.arange(0, BLOCK)[None, :, None]
+    return (slot & ~56) | (slot & 24) << 1 | (slot & 32) >> 2
+
+
+@triton.jit
 def gather(
     thin: tl.tensor,
     sample: tl.tensor,
@@ -143,9 +150,7 @@ def gather(
     Rows beyond either end of the sample repeat that end.
     """
     sizes, strides, padding, rows, columns = geometry
-    slot = tl.arange(0, BLOCK)[None, :, None]
-    row = (slot & ~56) | (slot & 24) << 1 | (slot & 32) >> 2
-    position = tl.minimum(tl.maximum(first + row, 0), positions - 1)
+    position = tl.minimum(tl.maximum(first + slots(BLOCK), 0), positions - 1)
     line, x = divide(position, columns)
     z, y = divide(line, rows)
     place = (z, y, x)
