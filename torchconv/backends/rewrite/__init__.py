@@ -67,6 +67,8 @@ def _rewrites(problem: Problem, policy: Policy) -> Iterator[tuple[str, Restate, 
         yield "pad", partial(padding.restate, result_too=True), cudnn
     if view := views.undilated(problem.geometry):
         yield "undilate", partial(views.restate, view=view, layout="nhwc"), cudnn
+    if view := views.unstrided(problem.geometry, problem.direction):
+        yield "unstride", partial(views.restate, view=view, layout="nhwc"), cudnn
 
 
 def _likeliest(backend: Backend, problem: Problem, policy: Policy) -> list[Candidate]:
@@ -80,6 +82,10 @@ def _likeliest(backend: Backend, problem: Problem, policy: Policy) -> list[Candi
 def _build(restated: Restatement, candidate: Candidate) -> Plan:
     inner = candidate.build()
     outer = restated.wrap(inner)
-    if inner.workspace_bytes is None:
-        return Plan(outer.run, None)
-    return Plan(outer.run, inner.workspace_bytes + (outer.workspace_bytes or 0))
+    scratch = inner.workspace_bytes
+    return Plan(
+        outer.run,
+        None if scratch is None else scratch + (outer.workspace_bytes or 0),
+        tensor_cores=inner.tensor_cores,
+        deterministic=inner.deterministic,
+    )

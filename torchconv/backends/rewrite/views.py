@@ -10,7 +10,7 @@ from torch import Tensor
 from torchconv.backends import staging
 from torchconv.backends.protocol import Plan
 from torchconv.backends.rewrite.restatement import Restatement
-from torchconv.problem import Geometry, Layout, Operand, Problem
+from torchconv.problem import Direction, Geometry, Layout, Operand, Problem
 
 _VECTOR = 8
 
@@ -29,6 +29,32 @@ def undilated(geometry: Geometry) -> Geometry | None:
         (geometry.padding[0] // dilation, 0),
         (1, 1),
         geometry.groups,
+    )
+
+
+def unstrided(geometry: Geometry, direction: Direction) -> Geometry | None:
+    """A stride's worth of channels-last columns as the channels of one.
+
+    That makes vectors of few channels, and spares an input gradient its pass for each phase.
+    """
+    (batch, channels, *sizes), (outputs, _, *taps) = geometry.input, geometry.weight
+    stride = geometry.stride[-1]
+    if (
+        geometry.groups > 1
+        or geometry.dilation[-1] > 1
+        or not 1 < stride < taps[-1]
+        or any(n % stride for n in (sizes[-1], taps[-1], geometry.padding[-1]))
+        or channels * stride % _VECTOR
+        or (channels % _VECTOR == 0 and direction != "grad_input")
+    ):
+        return None
+    return Geometry(
+        (batch, channels * stride, *sizes[:-1], sizes[-1] // stride),
+        (outputs, channels * stride, *taps[:-1], taps[-1] // stride),
+        (*geometry.stride[:-1], 1),
+        (*geometry.padding[:-1], geometry.padding[-1] // stride),
+        geometry.dilation,
+        1,
     )
 
 
