@@ -135,6 +135,7 @@ def kernels_of(geometry, direction="forward", packed="nchw", **options):
     [
         (square((2, 1, 9, 9), 3, outputs=16), {}, "one output channel"),
         (square((1, 2, 32800, 32800), 3), {}, "32 bits"),
+        (square((2, 8, 9, 9), 3), {"precision": "float64"}, "no float64 form"),
         (square((2, 8, 9, 9), 3), {"accumulate": "float16"}, "accumulates"),
         (square((2, 8, 40, 40), 31), {"tensor_cores": False}, "uses tensor cores"),
         (square((2, 8, 9, 9), 3), {"tensor_cores": True, "layout": "nhwc"}, "does not use"),

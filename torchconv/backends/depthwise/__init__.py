@@ -35,6 +35,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         raise Refusal("it needs one input channel in each group")
     if geometry.weight[0] > geometry.groups == 1:
         raise Refusal("with one input channel it needs one output channel")
+    rules.require_arithmetic(problem, policy, tensor_cores=bool(policy.tensor_cores))
     kernels.require(problem.device)
     rules.require_32_bit_indexes(problem)
     from torchconv.backends.depthwise import configurations
