@@ -74,6 +74,11 @@ def pytorch_errors(case, direction, tensors, epilogue, exact, tf32):
     return torch.stack([errors(result.to(exact.device), exact) for result in results]).amax(0)
 
 
+def terse_errors():
+    """Most candidates are refused, and advice on each would take longer than the test."""
+    return mock.patch.object(advice, "unsupported", lambda _: torchconv.UnsupportedError())
+
+
 def offered(backend, direction, call):
     """The backend's candidates for the problem that `call` poses in `direction`."""
     with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
@@ -110,9 +115,7 @@ def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), **opt
         )
 
     found, transforms = {}, set()
-    # Most candidates are refused, and advice on each would take longer than the test.
-    terse = mock.patch.object(advice, "unsupported", lambda _: torchconv.UnsupportedError())
-    with terse, torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+    with terse_errors(), torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
         candidates = offered(backend, direction, call)
         transforms = {candidate.name for candidate in candidates if candidate.loses_precision}
         for name in dict.fromkeys(candidate.name for candidate in candidates):

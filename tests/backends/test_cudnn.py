@@ -1,9 +1,13 @@
+import contextlib
+
 import pytest
 import torch
 
+import torchconv
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.reference import ACTIVATIONS, Case
+from torchconv import extension
 from torchconv.backends import cudnn
 from torchconv.problem import DIRECTIONS, LAYOUTS
 from torchconv.spelling import CLASSIC_ALGORITHMS
@@ -70,3 +74,39 @@ def test_operands_in_the_other_layout_are_copied(layout):
     case = CASES["odd_strided"]
     tensors = case.tensors("cuda", torch.float16, "nchw" if layout == "nhwc" else "nhwc")
     assert conformance.check(cudnn, case, "forward", "float16", tensors, layout=layout)
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu"])
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float16, "nhwc"), (torch.float32, "nchw")])
+def test_fused_activations_keep_nan(dtype, layout, activation):
+    case, epilogue = CASES["3x3"], ("bias", activation)
+    tensors = case.tensors("cuda", dtype, layout)
+    tensors[0][0, 0, 5, 5] = torch.nan
+    expected = case.exact("forward", tensors, epilogue).isnan()
+
+    def call(name):
+        options = {"algorithm": name, "layout": layout, "search": "heuristic"}
+        return case.run(torchconv, "forward", tensors, epilogue, **options)
+
+    offered = conformance.offered(cudnn, "forward", call)
+    fused = [one.name for one in offered if "fused_eng" in one.name and not one.loses_precision]
+    kept = {}
+    for name in {name.split("_k")[0]: name for name in reversed(fused)}.values():
+        with conformance.terse_errors(), contextlib.suppress(torchconv.UnsupportedError):
+            kept[name] = torch.equal(call(name).isnan(), expected)
+    assert kept or activation != "relu"
+    assert all(kept.values()), kept
+
+
+def test_without_the_classic_api_only_its_algorithms_go(monkeypatch):
+    module = extension.load()
+
+    def absent(*_):
+        raise module.LibraryError("libcudnn has no cudnnCreateFilterDescriptor")
+
+    monkeypatch.setattr(module, "ClassicPlan", absent)
+    ran = check(CASES["1x1"], "forward", "float32", "nchw")
+    assert ran and all(name.startswith("cudnn:") for name in ran)
+    with pytest.raises(torchconv.UnsupportedError, match="has no cudnnCreateFilterDescriptor"):
+        case = CASES["1x1"]
+        case.run(torchconv, "forward", case.tensors("cuda"), algorithm="implicit_gemm")

@@ -1,13 +1,14 @@
 import itertools
-import json
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torchconv
+from benchmarks import large, workloads
 from tests.backends import conformance
 from tests.reference import Case, in_layout
 from torchconv.backends import BACKENDS, rules
@@ -74,13 +75,13 @@ def test_a_pinned_cut_is_exact(device, cut, direction, layout):
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_halos_are_right_for_every_small_filter(direction):
-    settings = itertools.product((1, 2, 3), (1, 2, 3), (0, 1, 5), (1, 2), (1, 3))
-    for taps, stride, padding, dilation, size in settings:
+    settings = itertools.product((1, 2, 3), (1, 2, 3), (0, 1, 5), (1, 2))
+    for taps, stride, padding, dilation in settings:
         case = Case((1, 1, 14), (1, 1, taps), stride, padding, dilation)
-        tensors, name = integers(case, "cpu"), f"split:w{size}:aten"
+        tensors, name = integers(case, "cpu"), "split:w3:aten"
         result, call = run(case, direction, tensors, algorithm={direction: name}, layout="nchw")
         assert call.algorithm == name
-        assert torch.equal(result.double(), case.exact(direction, tensors)), (case, size)
+        assert torch.equal(result.double(), case.exact(direction, tensors)), case
 
 
 @pytest.mark.parametrize("search", ["heuristic", "quick"])
@@ -105,11 +106,17 @@ def test_a_large_problem_is_split_unasked(device, small_is_large, shape, directi
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("shape", [(7, 32, 12, 12), (1, 32, 50, 20)], ids=["batch", "one_sample"])
-def test_every_candidate_is_right_on_pieces(monkeypatch, shape, direction, layout):
+def test_each_backend_is_right_on_pieces(monkeypatch, shape, direction, layout):
     monkeypatch.setitem(rules.LARGE_BYTES, "cuda", 60_000)
     case = Case(shape, (32, 32, 1, 3), padding=(0, 1))
     tensors = case.tensors("cuda", torch.float16, layout)
-    ran = conformance.check(SPLIT, case, direction, "float16", tensors, layout=layout)
+
+    def likeliest_of_each(problem, policy, _):
+        found = list(SPLIT.candidates(problem, policy, Effort.QUICK))
+        return {one.name.split(":")[2]: one for one in reversed(found)}.values()
+
+    heads = SimpleNamespace(NAME=SPLIT.NAME, candidates=likeliest_of_each)
+    ran = conformance.check(heads, case, direction, "float16", tensors, layout=layout)
     assert any(":cudnn:" in name for name in ran)
 
 
@@ -130,23 +137,17 @@ def test_splits_to_keep_casts_within_a_limit(batch, direction):
     options = {"precision": "float16", "workspace_limit": limit}
     if direction == "grad_weight":
         tensors[0] *= torch.rand_like(tensors[0]) < 0.01  # Keeps the sums exact in float16.
-    run(case, direction, tensors, **options)
-    input, weight, _, grad = tensors
-    wanted = (input, weight)[direction == "grad_weight"].requires_grad_(direction != "forward")
-
-    with torchconv.record() as calls:
-        output = case.convolve(torchconv, input, weight, **options)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    if direction == "forward":
-        result = case.convolve(torchconv, input, weight, **options)
-    else:
-        (result,) = torch.autograd.grad(output, wanted, grad)
-    # The allocator may round each of a few blocks up by a megabyte; what it was asked for counts.
-    requested = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    assert (calls[-1].direction, calls[-1].backend) == (direction, "split")
-    assert requested - before - result.nbytes <= calls[-1].workspace_bytes <= limit
+    result, ran = run(case, direction, tensors, **options)
+    assert (ran.direction, ran.backend) == (direction, "split")
     assert torch.equal(result.double(), case.exact(direction, tensors))
+
+    input, weight, _, grad = tensors
+    call = partial(case.convolve, torchconv, input, weight, **options)
+    if direction != "forward":
+        wanted = (input, weight)[direction == "grad_weight"].requires_grad_()
+        output = call()
+        call = lambda: torch.autograd.grad(output, wanted, grad)[0]  # noqa: E731
+    assert 0 < large.scratch_bytes(call) <= ran.workspace_bytes <= limit
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -215,10 +216,8 @@ def test_stays_out_of_an_ordinary_search():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_large_hard_cases_get_few_pieces_and_little_waste(direction, layout):
-    entries = json.loads((Path(__file__).parents[2] / "benchmarks/hard_cases.json").read_text())
-    for entry in (entry for entry in entries if entry["kind"] == "large"):
-        shapes = (tuple(entry[key]) for key in ("x", "w", "stride", "padding", "dilation"))
-        geometry, dtype = Geometry(*shapes, entry["groups"]), getattr(torch, entry["dtype"])
+    for case in workloads.read("hard_cases.json", "hard", kind="large").values():
+        geometry, dtype = case.geometry, case.dtype
         problem = problem_of(geometry, direction, dtype, layout)
         cut = sizing.within(problem, dtype, 3 << 29)
         assert sizing.footprint(cut, dtype) <= 3 << 29

@@ -1,0 +1,261 @@
+"""Runs every candidate for a draw, and compares it with PyTorch's float64 on the CPU.
+
+Operands are small integers, sparse enough that every partial sum is exact in bfloat16. So a result
+must be exact, unless it passes through a transform or a smooth activation. Fresh memory, and the
+memory around each tensor, holds NaN.
+"""
+
+import contextlib
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from tests.backends.conformance import TRANSFORM_BOUNDS
+from tests.reference import ACTIVATIONS
+from torchconv.backends import rules
+from torchconv.backends.cudnn import graph
+from torchconv.backends.protocol import Effort
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, TorchFlags
+from torchconv.problem import ALIGNMENT, LAYOUTS, Operand, Problem, packed_strides
+from torchconv.tuning import oracle, verify
+from torchconv.tuning.survey import Survey
+
+_EXACT_ACTIVATIONS = ("none", "relu", "relu6")
+_TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
+# The nonzero products in a sum. Its spread is then 24, and bfloat16 counts up to 256.
+_TERMS = 144
+
+_compiled = set()
+
+
+@dataclass
+class Tally:
+    draws: int = 0
+    executions: Counter = field(default_factory=Counter)  # by backend
+    # cuDNN's plans that were wrong here, and that tuning's own check keeps from ever running.
+    caught: list = field(default_factory=list)
+    failures: list = field(default_factory=list)
+
+    def add(self, other):
+        self.draws += other.draws
+        self.executions += other.executions
+        self.caught += other.caught
+        self.failures += other.failures
+
+    def __str__(self):
+        counts = ", ".join(f"{name} {count:,}" for name, count in self.executions.most_common())
+        return (
+            f"{self.draws:,} draws, {self.executions.total():,} executions ({counts}), "
+            f"{len(self.failures)} mismatches, {len(self.caught)} cuDNN plans refused by tuning"
+        )
+
+
+def reproduction(draw, name=None):
+    only = f" --only {name}" if name else ""
+    return f"python -m tests.properties --seed {draw.seed} --draw {draw.number}{only}"
+
+
+def check(draw, device, *, only=None, compiles=True, margin=64):
+    """`margin` elements surround each tensor. Without any, a sanitizer sees every overrun."""
+    problem, policy = pose(draw, device)
+    values = _values(draw, problem)
+    exact = _exact(problem, *values).to(device)
+    given = (problem.first, problem.second, problem.bias, problem.residual)
+    operands = [t and _placed(t, device, margin, v) for t, v in zip(given, values, strict=True)]
+    originals = [None if tensor is None else tensor.clone() for tensor in operands]
+
+    survey, outcomes = Survey(problem, policy), []
+    limit = math.inf if policy.workspace_limit is None else policy.workspace_limit
+    with lowered_threshold(draw, problem, policy), _poisoning(), _compiling(compiles, device):
+        for offer in survey.offers(Effort.EXHAUSTIVE):
+            wanted = only in (None, offer.candidate.name)
+            if wanted and (choice := survey.build(offer, limit)):
+                with survey.trying(choice):
+                    result, intact = _run(choice.plan, problem, operands, margin, draw.number)
+                    right = intact & _is_right(result, exact, problem, policy, choice)
+                    outcomes.append((choice, right))
+
+    tally = Tally(1, Counter(choice.backend for choice, _ in outcomes))
+    verdicts = torch.stack([right for _, right in outcomes]).tolist() if outcomes else []
+    for (choice, _), right in zip(outcomes, verdicts, strict=True):
+        if not right:
+            found = tally.caught if _is_caught(problem, policy, choice) else tally.failures
+            found.append(f"{reproduction(draw, choice.name)}  # wrong in {choice.layout}")
+    pairs = zip(operands, originals, strict=True)
+    if not all(tensor is None or torch.equal(tensor, original) for tensor, original in pairs):
+        tally.failures.append(f"{reproduction(draw)}  # an operand was written to")
+    return tally
+
+
+def offered(draw, device):
+    return [offer.candidate.name for offer in Survey(*pose(draw, device)).offers(Effort.QUICK)]
+
+
+def pose(draw, device):
+    first, second, result = draw.geometry.shapes(draw.direction)
+    problem = Problem(
+        draw.direction,
+        draw.geometry,
+        device,
+        _operand(first, draw.storage[0], draw.dtype),
+        _operand(second, draw.storage[1], draw.dtype),
+        Operand.packed(result, draw.result_layout, draw.dtype),
+        Operand.packed(result[1:2], "nchw", draw.dtype) if draw.bias else None,
+        _operand(result, draw.storage[2], draw.dtype) if draw.residual else None,
+        draw.activation,
+        draw.transposed,
+    )
+    return problem, Policy.resolve(draw.options, problem, TorchFlags.read())
+
+
+def lowered_threshold(draw, problem, policy):
+    largest = max(t.numel for t in (problem.first, problem.second, problem.result))
+    lowered = {problem.device.type: largest * policy.dtype.itemsize} if draw.large else {}
+    return mock.patch.dict(rules.LARGE_BYTES, lowered)
+
+
+def _operand(shape, storage, dtype):
+    if storage in LAYOUTS:
+        return Operand.packed(shape, storage, dtype)
+    strides = {
+        "sliced": packed_strides([size + 1 for size in shape], "nchw"),
+        "misaligned": packed_strides(shape, "nhwc"),
+        "expanded": (0, *packed_strides(shape, "nchw")[1:]),
+        "reversed": packed_strides(shape[::-1], "nchw")[::-1],
+    }
+    return Operand(shape, strides[storage], dtype, addressable=storage != "misaligned")
+
+
+def _values(draw, problem):
+    generator = torch.Generator().manual_seed(draw.seed << 32 | draw.number)
+    density = math.sqrt(_TERMS / math.prod(oracle.reduction_shape(problem)))
+
+    def integers(operand, density=1.0):
+        # Along an expanded dimension there is one value, so a sum over it would grow.
+        shape = [
+            n if stride else 1 for n, stride in zip(operand.shape, operand.strides, strict=True)
+        ]
+        values = torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64)
+        return (values * (torch.rand(shape, generator=generator) < density)).expand(operand.shape)
+
+    if problem.first.strides[0] == problem.second.strides[0] == 0:
+        density /= problem.first.shape[0]
+    sparse = [integers(operand, density) for operand in (problem.first, problem.second)]
+    return *sparse, *(t and integers(t) for t in (problem.bias, problem.residual))
+
+
+def _exact(problem, first, second, bias, residual):
+    geometry = problem.geometry
+    steps = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
+    name = f"conv{geometry.rank}d"
+    first, second = first.contiguous(), second.contiguous()
+    if problem.direction == "forward":
+        result = getattr(F, name)(first, second, None, *steps)
+    elif problem.direction == "grad_input":
+        result = getattr(torch.nn.grad, f"{name}_input")(geometry.input, second, first, *steps)
+    else:
+        result = getattr(torch.nn.grad, f"{name}_weight")(second, geometry.weight, first, *steps)
+    if bias is not None:
+        result = result + bias.view(-1, *[1] * geometry.rank)
+    if residual is not None:
+        result = result + residual
+    functions = ACTIVATIONS | {
+        "none": ACTIVATIONS[None],
+        "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+        "leaky_relu": lambda x: F.leaky_relu(x, problem.activation.slope),
+    }
+    return functions[problem.activation.name](result)
+
+
+def _placed(operand, device, margin, values=None):
+    span = 1 + sum((n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True))
+    start = margin + (not operand.addressable)
+    memory = torch.full((start + span + margin,), math.nan, dtype=operand.dtype)
+    if values is not None:
+        once = tuple(slice(None if stride else 1) for stride in operand.strides)
+        memory.as_strided(operand.shape, operand.strides, start)[once] = values[once]
+    tensor = memory.to(device).as_strided(operand.shape, operand.strides, start)
+    assert (tensor.data_ptr() % ALIGNMENT == 0) == operand.addressable
+    return tensor
+
+
+def _run(plan, problem, operands, margin, number):
+    """The result, and whether the memory beside it is untouched."""
+    wanted = problem.result
+    if plan.write is None or not margin or number % 4 < 2:
+        result = plan.run(*operands)
+        assert (result.shape, result.stride()) == (wanted.shape, wanted.strides)
+        assert result.dtype == wanted.dtype
+        return result, True
+    memory = operands[0].new_full((wanted.numel + 2 * margin,), math.nan)
+    result = memory.as_strided(wanted.shape, wanted.strides, margin)
+    plan.write(*operands, result)
+    return result, memory.isnan().sum() == 2 * margin
+
+
+def _is_right(result, exact, problem, policy, choice):
+    formats = (policy.precision, str(result.dtype).removeprefix("torch."))
+    if choice.loses_precision:
+        bound = max(TRANSFORM_BOUNDS[name] for name in formats)
+        bound = TRANSFORM_BOUNDS["true_half"] if policy.accumulate == "float16" else bound
+        # An activation can leave far less of a result than the transform's error scales with.
+        spread = 2 * math.sqrt(min(math.prod(oracle.reduction_shape(problem)), _TERMS))
+        return (result - exact).norm() <= bound * spread * math.sqrt(exact.numel())
+    if problem.activation.name in _EXACT_ACTIVATIONS:
+        return (result == exact).all()
+    tolerance = max(_TOLERANCES[name] for name in formats)
+    return ((result - exact).abs() <= tolerance * (1 + exact.abs())).all()
+
+
+def _is_caught(problem, policy, choice):
+    """Only cuDNN may be wrong. Our own kernels have to be right without tuning's help."""
+    if not (choice.backend == "cudnn" or "cudnn" in choice.name):
+        return False
+    try:
+        verify.judge(problem, policy, choice, verify.relative_error(problem, policy, choice))
+    except (Refusal, RuntimeWarning):
+        return True
+    return False
+
+
+def _poisoning():
+    empty = Operand.empty
+
+    def poisoned(operand, device):
+        return empty(operand, device).fill_(math.nan if operand.dtype.is_floating_point else 0xFF)
+
+    return mock.patch.object(Operand, "empty", poisoned)
+
+
+@contextlib.contextmanager
+def _compiling(allowed, device):
+    """Unless `allowed`, refuses whatever would first have to be compiled."""
+    if device.type != "cuda":
+        yield
+        return
+    from torchconv.kernels import launch
+
+    bind, permitted_notes = launch.bind, graph._Graph._permitted_notes
+
+    def bind_known(specialisation, *rest):
+        if not allowed and specialisation not in _compiled:
+            raise Refusal("it is not compiled yet")
+        _compiled.add(specialisation)
+        return bind(specialisation, *rest)
+
+    def precompiled_notes(self, config):
+        notes = permitted_notes(self, config)
+        if notes.compiles and not allowed:
+            raise Refusal("it is compiled at run time")
+        return notes
+
+    with (
+        mock.patch.object(launch, "bind", bind_known),
+        mock.patch.object(graph._Graph, "_permitted_notes", precompiled_notes),
+    ):
+        yield
