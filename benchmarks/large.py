@@ -76,7 +76,7 @@ class Layer:
 
     def error(self, direction: Direction, call: Callable[[], Tensor]) -> float:
         """The worst sampled element's error over what is allowed, so 1 or less if it is right."""
-        far_end = self.grad[(-1, slice(None), *[-1] * self.workload.geometry.rank)]
+        far_end = self.grad.movedim(1, -1)[(-1,) * (self.grad.dim() - 1)]
         kept = far_end.clone()
         if direction == "grad_weight":
             far_end *= math.sqrt(self._terms)  # It then weighs as much as all the other terms.

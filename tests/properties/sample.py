@@ -8,13 +8,13 @@ from unittest import mock
 
 from tests.kernels import offline
 from tests.properties import check, draws
-from torchconv import kernels
+from torchconv import extension, kernels
 from torchconv.backends import BACKENDS, aten, cudnn, split
-from torchconv.backends.matmul import product
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 
 _MOST_DRAWS = 3000
+_NO_CUBLAS = mock.Mock(**{"GemmPlan.return_value.workspace_bytes": 0})
 
 
 def every_kernel():
@@ -54,7 +54,7 @@ def _launches(draw, backends):
     with (
         check.lowered_threshold(draw, problem, policy),
         mock.patch.object(cudnn, "candidates", lambda *_: iter(())),
-        mock.patch.object(product, "with_cublas", lambda *_: (print, 0)),
+        mock.patch.object(extension, "load", lambda: _NO_CUBLAS),
         offline.collecting() as found,
     ):
         for backend in backends:

@@ -84,8 +84,8 @@ class Pieces:
             first=packed(cut.first),
             second=packed(cut.second),
             result=packed(cut.result),
-            bias=cut.bias and packed(cut.bias),
-            residual=cut.residual and packed(cut.residual),
+            bias=packed(cut.bias) if cut.bias else None,
+            residual=packed(cut.residual) if cut.residual else None,
         )
         self._sum = replace(
             whole.result, dtype=torch.promote_types(whole.result.dtype, torch.float32)
