@@ -158,7 +158,7 @@ def test_a_recorded_name_can_be_pinned_and_bypasses_aten():
 @pytest.mark.parametrize(
     ("options", "cause", "remedy"),
     [
-        ({"algorithm": "direct"}, "NOT_SUPPORTED", {"algorithm": "implicit_precomp_gemm"}),
+        ({"algorithm": "direct"}, "never implemented", {"algorithm": "implicit_precomp_gemm"}),
         ({"algorithm": "algo_3"}, "for this pass are", {"algorithm": "implicit_precomp_gemm"}),
         ({"algorithm": "cudnn:eng9999"}, "cuDNN answers", {"algorithm": "implicit_precomp_gemm"}),
         ({"algorithm": "cudnn:best"}, "names such as", {"algorithm": "implicit_precomp_gemm"}),

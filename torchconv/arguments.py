@@ -1,7 +1,7 @@
 """A call's arguments in one form, and the checks that name what is wrong with them.
 
-Arguments that PyTorch would reject raise the type of error that it raises, so that `except` clauses
-written for it keep working.
+Arguments that PyTorch would reject raise the type of error that it raises, with the phrases that its
+own tests look for, so that `except` clauses and tests written for it keep working.
 """
 
 from __future__ import annotations
@@ -110,9 +110,15 @@ def check(
             f"dimensions, or {rank + 1} without a batch"
         )
     if weight.dim() != rank + 2:
+        found = weight.dim()
+        consequence = (
+            "weight should have at least three dimensions"
+            if found < 3
+            else f"Expected {found}-dimensional input for {found}-dimensional weight"
+        )
         raise RuntimeError(
             f"weight has shape {tuple(weight.shape)}, but a {rank}D convolution takes "
-            f"{rank + 2} dimensions"
+            f"{rank + 2} dimensions ({consequence})"
         )
     channels = _output_channels(input, weight, call)
     shape = (*input.shape[: -rank - 1], channels, *_output_size(input, weight, call))
@@ -136,22 +142,34 @@ def _check_kinds(input: Tensor, **others: Tensor | None) -> None:
         if tensor.device != input.device:
             raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
         if tensor.dtype != input.dtype:
-            raise RuntimeError(f"{name} has dtype {tensor.dtype}, but input has {input.dtype}")
+            raise RuntimeError(
+                f"{name} has dtype {tensor.dtype} and input has {input.dtype}, but they should be "
+                "the same"
+            )
     real = input.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
     if input.is_cuda and not (real or input.is_complex()):
         raise RuntimeError(f"input has dtype {input.dtype}, which has no convolution on a GPU")
 
 
 def _check_numbers(call: Arguments) -> None:
-    least = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
-    for name, bound in least.items():
+    rules = (
+        ("stride", 1, "non-positive stride is not supported"),
+        ("dilation", 1, "dilation should be greater than zero"),
+        ("padding", 0, "negative padding is not supported"),
+        ("output_padding", 0, "negative output_padding is not supported"),
+    )
+    for name, least, rule in rules:
         values = getattr(call, name) or ()
-        if any(not bound <= value < 2**31 for value in values):
-            raise RuntimeError(f"{name}={values} must be at least {bound} and less than 2**31")
+        if any(value < least for value in values):
+            raise RuntimeError(f"{name}={values}: {rule}")
+        if any(value >= 2**31 for value in values):
+            raise RuntimeError(f"{name}={values} must be less than 2**31")
     if call.groups < 1:
-        raise RuntimeError(f"groups={call.groups} must be at least 1")
+        raise RuntimeError(f"groups={call.groups}: non-positive groups is not supported")
     if call.padding is None and any(step != 1 for step in call.stride):
-        raise RuntimeError(f"padding='same' needs stride 1, but stride={call.stride}")
+        raise RuntimeError(
+            f"stride={call.stride}: padding='same' is not supported for strided convolutions"
+        )
     extras = zip(call.output_padding or (), call.stride, call.dilation, strict=False)
     if any(extra >= max(step, spacing) for extra, step, spacing in extras):
         raise RuntimeError(
@@ -163,8 +181,8 @@ def _check_numbers(call: Arguments) -> None:
 def _output_channels(input: Tensor, weight: Tensor, call: Arguments) -> int:
     if weight.shape[0] % call.groups or weight.shape[0] == 0:
         raise RuntimeError(
-            f"weight has shape {tuple(weight.shape)}, whose first size must be a positive "
-            f"multiple of groups={call.groups}"
+            f"weight has shape {tuple(weight.shape)}, but groups={call.groups} expected weight to "
+            f"be at least {call.groups} at dimension 0, and a multiple of that"
         )
     inputs, outputs = weight.shape[1] * call.groups, weight.shape[0]
     if call.output_padding is not None:

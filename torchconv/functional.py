@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torchconv.arguments import Sizes
 from torchconv.config import Options, encode
 from torchconv.dispatch import convolve
+from torchconv.scripting import scriptable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@scriptable
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -40,6 +42,7 @@ def conv1d(
     return convolve(input, weight, bias, residual, spelled, activation, encode(options))
 
 
+@scriptable
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -58,6 +61,7 @@ def conv2d(
     return convolve(input, weight, bias, residual, spelled, activation, encode(options))
 
 
+@scriptable
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -76,6 +80,7 @@ def conv3d(
     return convolve(input, weight, bias, residual, spelled, activation, encode(options))
 
 
+@scriptable
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -95,6 +100,7 @@ def conv_transpose1d(
     return convolve(input, weight, bias, residual, spelled, activation, encode(options))
 
 
+@scriptable
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -114,6 +120,7 @@ def conv_transpose2d(
     return convolve(input, weight, bias, residual, spelled, activation, encode(options))
 
 
+@scriptable
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,

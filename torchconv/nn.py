@@ -3,14 +3,14 @@
 Each takes its base class's arguments, and as keywords an `activation` and any of the options.
 """
 
-from __future__ import annotations
-
+# TorchScript reads the classes' annotations, and cannot if they are postponed.
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchconv import activations, config
+from torchconv import activations, config, scripting
 from torchconv.arguments import Sizes
 from torchconv.dispatch import convolve
 from torchconv.problem import Activation
@@ -22,6 +22,7 @@ class _Configured(nn.modules.conv._ConvNd):
     _activation: tuple[str, float] = ("none", 0.0)
     _options: str = ""  # in force
     _own_options: str = ""  # from the constructor, which win over `convert`'s
+    __constants__ = [*nn.modules.conv._ConvNd.__constants__, "_activation", "_options"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -61,21 +62,34 @@ class _Configured(nn.modules.conv._ConvNd):
         return super().extra_repr() + "".join(f", {k}={v!r}" for k, v in settings.items())
 
 
+# TorchScript compiles the methods below as far as `is_scripting` lets it, so they keep to its types.
 class _Conv(_Configured):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.padding_mode == "zeros":
-            return self._convolve(input, weight, bias, self.padding, None)
-        padded = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-        return self._convolve(padded, weight, bias, 0, None)
+        if self.padding_mode != "zeros":
+            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+        if not torch.jit.is_scripting():
+            padding = self.padding if self.padding_mode == "zeros" else 0
+            return self._convolve(input, weight, bias, padding, None)
+        else:
+            rest = (self.dilation, self.groups, None, *self._activation, self._options)
+            if self.padding_mode != "zeros":
+                return scripting.layer(input, weight, bias, self.stride, [0], *rest)
+            return scripting.layer(input, weight, bias, self.stride, self.padding, *rest)
 
 
 class _ConvTranspose(_Configured, nn.modules.conv._ConvTransposeNd):
-    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
-            raise ValueError(f"padding_mode={self.padding_mode!r}: only 'zeros' can be transposed")
+            raise ValueError(f"padding_mode='{self.padding_mode}': only 'zeros' can be transposed")
         geometry = (self.stride, self.padding, self.kernel_size, len(self.kernel_size))
-        output_padding = self._output_padding(input, output_size, *geometry, self.dilation)
-        return self._convolve(input, self.weight, self.bias, self.padding, tuple(output_padding))
+        extra = self._output_padding(input, output_size, *geometry, self.dilation)  # type: ignore[arg-type]
+        if not torch.jit.is_scripting():
+            return self._convolve(input, self.weight, self.bias, self.padding, tuple(extra))
+        else:
+            steps = (self.stride, self.padding, self.dilation, self.groups, extra)
+            return scripting.layer(
+                input, self.weight, self.bias, *steps, *self._activation, self._options
+            )
 
 
 class Conv1d(_Conv, nn.Conv1d):
@@ -100,3 +114,28 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`nn.ConvTranspose3d` with an optional `activation` and torchconv's options."""
+
+
+# What `convert` makes of lazy layers. Each becomes one of the above at its first call.
+class LazyConv1d(_Conv, nn.LazyConv1d):
+    cls_to_become = Conv1d
+
+
+class LazyConv2d(_Conv, nn.LazyConv2d):
+    cls_to_become = Conv2d
+
+
+class LazyConv3d(_Conv, nn.LazyConv3d):
+    cls_to_become = Conv3d
+
+
+class LazyConvTranspose1d(_ConvTranspose, nn.LazyConvTranspose1d):
+    cls_to_become = ConvTranspose1d
+
+
+class LazyConvTranspose2d(_ConvTranspose, nn.LazyConvTranspose2d):
+    cls_to_become = ConvTranspose2d
+
+
+class LazyConvTranspose3d(_ConvTranspose, nn.LazyConvTranspose3d):
+    cls_to_become = ConvTranspose3d

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -72,3 +75,21 @@ def test_a_layers_own_options_win():
     model = make_model()
     model.head = torchconv.Conv2d(4, 2, 3, layout="nchw")
     assert layouts(torchconv.convert(model, layout="nhwc")) == ["nhwc", "nhwc", "nhwc", "nchw"]
+
+
+def test_a_parametrised_layer_is_converted_and_its_copies_are_not():
+    original = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 3))
+    layer, x = torchconv.convert(copy.deepcopy(original)), torch.randn(2, 2, 6)
+    with torchconv.record() as calls:
+        torch.testing.assert_close(layer(x), original(x))
+    assert len(calls) == 1
+    assert list(layer.state_dict()) == list(original.state_dict())
+    assert type(nn.utils.parametrize.remove_parametrizations(layer, "weight")) is torchconv.Conv1d
+
+
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
+def test_a_lazy_layer_is_ours_from_its_first_call(name):
+    layer = torchconv.convert(getattr(nn, f"Lazy{name}")(4, 3), layout="nhwc")
+    layer = pickle.loads(pickle.dumps(layer))
+    assert layouts(layer) == ["nhwc"]
+    assert type(layer) is getattr(torchconv, name)

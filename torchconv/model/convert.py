@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from torchconv import config
 from torchconv import nn as layers
@@ -17,13 +18,10 @@ if TYPE_CHECKING:
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
-    nn.Conv1d: layers.Conv1d,
-    nn.Conv2d: layers.Conv2d,
-    nn.Conv3d: layers.Conv3d,
-    nn.ConvTranspose1d: layers.ConvTranspose1d,
-    nn.ConvTranspose2d: layers.ConvTranspose2d,
-    nn.ConvTranspose3d: layers.ConvTranspose3d,
+_REPLACEMENTS: dict[type, type] = {
+    getattr(nn, name): getattr(layers, name)
+    for kind in ("Conv", "ConvTranspose", "LazyConv", "LazyConvTranspose")
+    for name in (f"{kind}1d", f"{kind}2d", f"{kind}3d")
 }
 
 
@@ -57,13 +55,21 @@ def convert(
     ]
 
     for module in names.keys() - excluded:
-        if type(module) in _REPLACEMENTS:
-            module.__class__ = _REPLACEMENTS[type(module)]
+        if replacement := _replacement(module):
+            module.__class__ = replacement
         if isinstance(module, layers._Configured):
             matching = [text for selected, text in special if module in selected]
             for text in (common, *matching, module._own_options):
                 module._options = config.merge(module._options, text)
     return model
+
+
+def _replacement(module: nn.Module) -> type | None:
+    replacement = _REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
+    if replacement is None or not parametrize.is_parametrized(module):
+        return replacement
+    # Its parametrised tensors are properties of a class made for it, which its copies share.
+    return type(type(module).__name__, (replacement,), dict(vars(type(module))))
 
 
 def _select(argument: str, pattern: str, names: Mapping[nn.Module, list[str]]) -> set[nn.Module]:
