@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 
-def reciprocal(name: str, divisor: int) -> dict[str, int]:
-    """The kernel arguments that `divide` needs."""
+def reciprocal(divisor: int) -> tuple[int, int, int]:
+    """The kernel argument that `divide` needs."""
     shift = (divisor - 1).bit_length()
     magic = -(-(1 << 31 + shift) // divisor)
     # Its top bit is set, and scalars travel as signed integers.
-    return {name: divisor, f"{name}_magic": magic - 2**32, f"{name}_shift": shift}
+    return divisor, magic - 2**32, shift
 
 
 @triton.jit

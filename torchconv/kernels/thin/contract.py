@@ -23,7 +23,7 @@ from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
 from torchconv.kernels.thin.arithmetic import rounded
-from torchconv.kernels.thin.layer import Layer, named
+from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Problem
 
 
@@ -88,24 +88,13 @@ def _contract(
     bias: tl.tensor,
     residual: tl.tensor,
     thin: tl.tensor,
-    size_z: tl.tensor,
-    size_y: tl.tensor,
-    size_x: tl.tensor,
-    stride_n: tl.tensor,
-    stride_c: tl.tensor,
-    stride_z: tl.tensor,
-    stride_y: tl.tensor,
-    stride_x: tl.tensor,
-    pad_z: tl.tensor,
-    pad_y: tl.tensor,
-    pad_x: tl.tensor,
+    size: tl.tuple,
+    strides: tl.tuple,
+    padding: tl.tuple,
     wide_z: tl.tensor,
     wide_y: tl.tensor,
     wide_x: tl.tensor,
-    step_n: tl.tensor,
-    step_c: tl.tensor,
-    step_z: tl.tensor,
-    step_y: tl.tensor,
+    steps: tl.tuple,
     strips: tl.tensor,
     strip_pitch: tl.tensor,
     halo: tl.tensor,
@@ -119,6 +108,10 @@ def _contract(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
+    size_z, size_y, size_x = size
+    stride_n, stride_c, stride_z, stride_y, stride_x = strides
+    pad_z, pad_y, pad_x = padding
+    step_n, step_c, step_z, step_y = steps
     block = tl.program_id(0)
     strip, block = block % strips, block // strips
     z, block = block % size_z, block // size_z
@@ -255,10 +248,9 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     band = _band(end - first, strip.open_rows, batch * size[0] * strips, resident)
     bands = triton.cdiv(end - first, band)
 
-    step_names = named("step", "nczy", steps)
-    divisors = dict.fromkeys(step_names, launch.divisor(filter.wide, most=8))
+    divisors = {"steps": launch.divisor(filter.wide, most=8)}
     if not filter.channels_last:
-        divisors = dict.fromkeys((*step_names, "wide_x", "strip_pitch"), alignment)
+        divisors = dict.fromkeys(("steps", "wide_x", "strip_pitch"), alignment)
     run = launch.prepare(
         _contract,
         layer.device,
@@ -271,11 +263,13 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
             "thin": problem.result.dtype,
         },
         {
-            **named("size", "zyx", size),
-            **named("stride", "nczyx", strides),
-            **named("pad", "zyx", layer.padding),
-            **named("wide", "zyx", wide),
-            **step_names,
+            "size": size,
+            "strides": strides,
+            "padding": layer.padding,
+            "wide_z": wide[0],
+            "wide_y": wide[1],
+            "wide_x": wide[2],
+            "steps": steps,
             "strips": strips,
             "strip_pitch": pitch,
             "halo": halo,

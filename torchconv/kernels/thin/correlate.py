@@ -35,40 +35,19 @@ def _correlate(
     pitch: tl.tensor,
     span: tl.tensor,
     step: tl.tensor,
-    tiles: tl.tensor,
-    tiles_magic: tl.tensor,
-    tiles_shift: tl.tensor,
-    size_z: tl.tensor,
-    size_y: tl.tensor,
-    size_x: tl.tensor,
-    stride_n: tl.tensor,
-    stride_c: tl.tensor,
-    stride_z: tl.tensor,
-    stride_y: tl.tensor,
-    stride_x: tl.tensor,
-    pad_z: tl.tensor,
-    pad_y: tl.tensor,
-    pad_x: tl.tensor,
-    rows: tl.tensor,
-    rows_magic: tl.tensor,
-    rows_shift: tl.tensor,
-    columns: tl.tensor,
-    columns_magic: tl.tensor,
-    columns_shift: tl.tensor,
+    tiles: tl.tuple,
+    size: tl.tuple,
+    strides: tl.tuple,
+    padding: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
     F: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    geometry = (
-        (size_z, size_y, size_x),
-        (stride_n, stride_c, stride_z, stride_y, stride_x),
-        (pad_z, pad_y, pad_x),
-        (rows, rows_magic, rows_shift),
-        (columns, columns_magic, columns_shift),
-    )
+    geometry = (size, strides, padding, rows, columns)
     BLOCK: tl.constexpr = T.positions
     CHANNELS: tl.constexpr = T.channels
-    per_sample = (tiles, tiles_magic, tiles_shift)
     COLUMNS: tl.constexpr = W.chunks[0][1]
     SLICES: tl.constexpr = W.columns // COLUMNS
     kind, channel, rank = share(tl.program_id(0) // SLICES, F, T)
@@ -76,11 +55,11 @@ def _correlate(
     start, left = rank * pitch, tl.program_id(0) % SLICES * COLUMNS
 
     sums = tl.zeros((CHANNELS, COLUMNS), tl.float32)
-    sample, first = find(start, per_sample, positions, kind, T)
+    sample, first = find(start, tiles, positions, kind, T)
     loaded = gather(thin, sample, first, left, positions, geometry, BLOCK, F, W)
 
     for index in range(start, tl.minimum(start + span, total), step):
-        sample, first = find(index, per_sample, positions, kind, T)
+        sample, first = find(index, tiles, positions, kind, T)
         along = tl.arange(0, BLOCK)[None, :]
         pointer = wide + offsets(sample, channel, first, along, positions, F, T)
         if T.classes == 1:
@@ -94,7 +73,7 @@ def _correlate(
 
         windows = rounded(as_matrix(loaded[0], thin.dtype.element_ty, BLOCK, W), F.tf32)
         following = tl.minimum(index + step, total - 1)
-        sample, first = find(following, per_sample, positions, kind, T)
+        sample, first = find(following, tiles, positions, kind, T)
         loaded = gather(thin, sample, first, left, positions, geometry, BLOCK, F, W)
         sums = tl.dot(values, windows, sums)
 

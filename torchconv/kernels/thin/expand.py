@@ -50,46 +50,25 @@ def _expand(
     pitch: tl.tensor,
     span: tl.tensor,
     step: tl.tensor,
-    tiles: tl.tensor,
-    tiles_magic: tl.tensor,
-    tiles_shift: tl.tensor,
-    size_z: tl.tensor,
-    size_y: tl.tensor,
-    size_x: tl.tensor,
-    stride_n: tl.tensor,
-    stride_c: tl.tensor,
-    stride_z: tl.tensor,
-    stride_y: tl.tensor,
-    stride_x: tl.tensor,
-    pad_z: tl.tensor,
-    pad_y: tl.tensor,
-    pad_x: tl.tensor,
-    rows: tl.tensor,
-    rows_magic: tl.tensor,
-    rows_shift: tl.tensor,
-    columns: tl.tensor,
-    columns_magic: tl.tensor,
-    columns_shift: tl.tensor,
+    tiles: tl.tuple,
+    size: tl.tuple,
+    strides: tl.tuple,
+    padding: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
     F: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    geometry = (
-        (size_z, size_y, size_x),
-        (stride_n, stride_c, stride_z, stride_y, stride_x),
-        (pad_z, pad_y, pad_x),
-        (rows, rows_magic, rows_shift),
-        (columns, columns_magic, columns_shift),
-    )
+    geometry = (size, strides, padding, rows, columns)
     BLOCK: tl.constexpr = T.positions
     CHANNELS: tl.constexpr = T.channels
-    per_sample = (tiles, tiles_magic, tiles_shift)
     kind, channel, rank = share(tl.program_id(0), F, T)
     start = rank * pitch
 
-    sample, first = find(start, per_sample, positions, kind, T)
+    sample, first = find(start, tiles, positions, kind, T)
     loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
     weights = ()  # type: tuple
     for chunk in tl.static_range(len(W.chunks)):
@@ -114,7 +93,7 @@ def _expand(
         position, whole = first + along, (first >= 0) & (first + BLOCK <= positions)
 
         following = tl.minimum(index + step, total - 1)
-        sample, first = find(following, per_sample, positions, kind, T)
+        sample, first = find(following, tiles, positions, kind, T)
         loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
 
         if bias is not None:

@@ -95,8 +95,3 @@ class Layer:
     def positions(self) -> int:
         """In one sample of the wide tensor."""
         return math.prod(self.wide_size)
-
-
-def named(prefix: str, axes: str, values: Shape) -> dict[str, int]:
-    """Kernel arguments such as size_z, size_y and size_x."""
-    return {f"{prefix}_{axis}": value for axis, value in zip(axes, values, strict=True)}

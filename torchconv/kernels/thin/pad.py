@@ -13,7 +13,7 @@ import triton.language as tl
 from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.thin.arithmetic import divide, reciprocal
-from torchconv.kernels.thin.layer import Layer, named
+from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Operand
 
 _BLOCK = 512
@@ -45,38 +45,24 @@ def _pad(
     thin: tl.tensor,
     padded: tl.tensor,
     total: tl.tensor,
-    size_z: tl.tensor,
-    size_y: tl.tensor,
-    size_x: tl.tensor,
-    stride_n: tl.tensor,
-    stride_c: tl.tensor,
-    stride_z: tl.tensor,
-    stride_y: tl.tensor,
-    stride_x: tl.tensor,
-    pad_z: tl.tensor,
-    pad_y: tl.tensor,
-    pad_x: tl.tensor,
-    planes: tl.tensor,
-    planes_magic: tl.tensor,
-    planes_shift: tl.tensor,
-    rows: tl.tensor,
-    rows_magic: tl.tensor,
-    rows_shift: tl.tensor,
-    columns: tl.tensor,
-    columns_magic: tl.tensor,
-    columns_shift: tl.tensor,
+    size: tl.tuple,
+    strides: tl.tuple,
+    padding: tl.tuple,
+    planes: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    rest, x = divide(position, (columns, columns_magic, columns_shift))
-    rest, y = divide(rest, (rows, rows_magic, rows_shift))
-    n, z = divide(rest, (planes, planes_magic, planes_shift))
-    z, y, x = z - pad_z, y - pad_y, x - pad_x
-    inside = (z >= 0) & (z < size_z) & (y >= 0) & (y < size_y) & (x >= 0) & (x < size_x)
-    source = thin + (n * stride_n + z * stride_z + y * stride_y + x * stride_x)
-    values = _channels(source, stride_c, inside & (position < total), CHANNELS, PADDED, 1)
+    rest, x = divide(position, columns)
+    rest, y = divide(rest, rows)
+    n, z = divide(rest, planes)
+    z, y, x = z - padding[0], y - padding[1], x - padding[2]
+    inside = (z >= 0) & (z < size[0]) & (y >= 0) & (y < size[1]) & (x >= 0) & (x < size[2])
+    source = thin + (n * strides[0] + z * strides[2] + y * strides[3] + x * strides[4])
+    values = _channels(source, strides[1], inside & (position < total), CHANNELS, PADDED, 1)
     # Without the hint a thread would store two positions, which it has not loaded.
     target = padded + (position[:, None] * PADDED + tl.arange(0, PADDED))
     tl.store(tl.max_contiguous(target, (1, PADDED)), values, position[:, None] < total)
@@ -105,12 +91,12 @@ def prepare(layer: Layer) -> Callable[..., None]:
         {"thin": layer.dtype, "padded": layer.dtype},
         {
             "total": total,
-            **named("size", "zyx", layer.thin_size),
-            **named("stride", "nczyx", layer.thin_strides),
-            **named("pad", "zyx", layer.padding),
-            **reciprocal("planes", planes),
-            **reciprocal("rows", rows),
-            **reciprocal("columns", columns),
+            "size": layer.thin_size,
+            "strides": layer.thin_strides,
+            "padding": layer.padding,
+            "planes": reciprocal(planes),
+            "rows": reciprocal(rows),
+            "columns": reciprocal(columns),
         },
         {"CHANNELS": layer.filter.thin, "PADDED": channels, "BLOCK": _BLOCK},
     )

@@ -29,7 +29,7 @@ class Tile:
 class Walk:
     walkers: int  # blocks with the same channels
     blocks: int
-    scalars: dict[str, int]
+    scalars: dict[str, launch.Scalar]
     divisors: dict[str, int]
 
 
@@ -44,13 +44,13 @@ def plan(layer: Layer, tile: Tile, blocks: int, consecutive: bool = False) -> Wa
     total = layer.batch * tiles
     run = triton.cdiv(total, max(blocks // groups, 1))
     walkers = triton.cdiv(total, run)
-    scalars = {
+    scalars: dict[str, launch.Scalar] = {
         "positions": layer.positions,
         "total": total,
         "pitch": run if consecutive else 1,
         "span": run if consecutive else total,
         "step": 1 if consecutive else walkers,
-        **reciprocal("tiles", tiles),
+        "tiles": reciprocal(tiles),
     }
     divisor = 1 if layer.filter.channels_last else 8 // classes(layer)
     return Walk(walkers, walkers * groups, scalars, {"positions": divisor})

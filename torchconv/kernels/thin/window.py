@@ -19,7 +19,8 @@ from torch import Tensor
 from torchconv.errors import Refusal
 from torchconv.kernels.thin import pad
 from torchconv.kernels.thin.arithmetic import divide, reciprocal
-from torchconv.kernels.thin.layer import Layer, named
+from torchconv.kernels.thin.layer import Layer
+from torchconv.problem import Shape
 
 WARPS = 4
 
@@ -43,7 +44,7 @@ class Source:
     """Where a kernel gathers from: the thin tensor itself, or a padded copy."""
 
     window: Window
-    scalars: dict[str, int]
+    scalars: dict[str, Shape]
     fetch: Callable[[Tensor], Tensor]
     workspace_bytes: int
 
@@ -81,11 +82,11 @@ def source(layer: Layer, window: Window) -> Source:
         tuple(max(n // window.vector, 1) for n in copy.strides) if padded else layer.thin_strides
     )
     scalars = {
-        **named("size", "zyx", layer.thin_size),
-        **named("stride", "nczyx", strides),
-        **named("pad", "zyx", (0, 0, 0) if padded else layer.padding),
-        **reciprocal("rows", layer.wide_size[1]),
-        **reciprocal("columns", layer.wide_size[2]),
+        "size": layer.thin_size,
+        "strides": strides,
+        "padding": (0, 0, 0) if padded else layer.padding,
+        "rows": reciprocal(layer.wide_size[1]),
+        "columns": reciprocal(layer.wide_size[2]),
     }
     if not padded:
         return Source(window, scalars, lambda thin: thin, 0)
