@@ -1,6 +1,9 @@
+import contextlib
 import importlib.util
+import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -76,6 +79,24 @@ def kernel_device(monkeypatch):
 def no_tf32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def in_fresh_processes():
+    """Calls each function in a process of its own, all at once, and returns what they return.
+
+    The processes are forked from one that has done nothing but import torch and torchconv.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torchconv"])
+
+    def call(*functions):
+        with contextlib.ExitStack() as stack:
+            pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in functions]
+            futures = [pool.submit(f) for pool, f in zip(pools, functions, strict=True)]
+            return [future.result() for future in futures]
+
+    return call
 
 
 @pytest.fixture

@@ -112,3 +112,54 @@ def test_guards_on_the_keys_of_a_dict():
     compiled(x, w, {"forward": "aten"}).sum().backward()
     with pytest.raises(ValueError, match="names no backend"):
         compiled(x, w, {"forward": "aten", "grad_input": "none:such"}).sum().backward()
+
+
+class Selecting(nn.Module):
+    def __init__(self, library):
+        super().__init__()
+        self.layer = library.Conv2d(4, 6, 3, dtype=torch.float64)
+
+    def forward(self, x, keep):
+        return self.layer(x[keep])
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_a_batch_size_that_depends_on_data(device, how, memory_format):
+    ours, theirs = (Selecting(library).to(device) for library in (torchconv, nn))
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(4, 4, 7, 7, device=device).to(torch.float64, memory_format=memory_format)
+    masks = [torch.arange(4, device=device) < count for count in (3, 1, 0)]
+    torchconv.set_options(search="heuristic")
+    if how == "export":
+        traced = torch.export.export(ours, (x, masks[0])).run_decompositions().module()
+    else:
+        traced = torch.compile(ours, backend="aot_eager", fullgraph=True)
+
+    def step(model, keep):
+        result = model(x, keep)
+        return result, torch.autograd.grad(result.sum(), list(model.parameters()))
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for keep in masks:
+            with torchconv.record() as calls:
+                torch.testing.assert_close(step(traced, keep), step(theirs, keep))
+            assert len(calls) == (2 if keep.any() else 0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_is_saved_and_takes_other_sizes(device, strict, tmp_path):
+    model = nn.Sequential(
+        torchconv.Conv2d(3, 4, 3, activation="gelu", search="heuristic"),
+        torchconv.ConvTranspose2d(4, 2, 3, stride=2, search="heuristic"),
+    ).to(device, torch.float64)
+    example, x = (torch.randn(n, 3, 8, n + 6, device=device).double() for n in (2, 5))
+    sizes = [dict.fromkeys((0, 3), torch.export.Dim.DYNAMIC)]
+    with torch.no_grad():
+        program = torch.export.export(model, (example,), dynamic_shapes=sizes, strict=strict)
+        torch.export.save(program.run_decompositions(), tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
+    with torchconv.record() as calls:
+        result = loaded(x.requires_grad_())
+    assert len(calls) == 2
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (result, model(x))))

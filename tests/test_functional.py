@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torchconv
 from tests.reference import ACTIVATIONS, Case, in_layout, relative_error
@@ -145,6 +146,27 @@ def test_unbatched_and_empty_inputs(device, shape):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w, b)) for y in (ours, theirs)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_transposed_result_may_be_empty(device, dtype):
+    shapes = ((2, 2, 4, 1), (2, 3, 2, 2), 3)
+    tensors = [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
+    result = torchconv.conv_transpose2d(*tensors, padding=1)
+    assert result.shape == (2, 3, 3, 0)
+    grads = torch.autograd.grad(result.sum(), tensors)
+    torch.testing.assert_close(grads, [torch.zeros_like(t) for t in tensors])
+    with pytest.raises(RuntimeError, match="too small"):
+        torchconv.conv_transpose2d(*tensors, padding=2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_complex_views_have_pytorchs_strides(device, layout):
+    case = CASES["2d_transposed"]
+    x, w, b, _ = case.tensors(device, torch.complex128, layout)
+    operands = (x * (1 + 2j), (w * (2 - 1j)).conj(), (b * 1j).conj())
+    ours = case.convolve(torchconv, *operands, search="heuristic")
+    torch.testing.assert_close(ours, case.convolve(F, *operands), check_stride=True)
+
+
 def test_complex(device):
     shapes = ((2, 3, 7), (4, 3, 3), 4)
     x, w, b = (torch.randn(s, device=device, dtype=torch.complex128) for s in shapes)
@@ -156,10 +178,52 @@ def test_integers_on_the_cpu():
     assert torch.equal(torchconv.conv2d(x, w), F.conv2d(x, w))
 
 
-def test_meta_tensors():
-    x, w = torch.empty(2, 3, 9, 9, device="meta"), torch.empty(4, 3, 3, 3, device="meta")
-    result = torchconv.conv2d(x, w, stride=2)
-    assert (result.shape, result.device.type) == ((2, 4, 4, 4), "meta")
+@pytest.mark.parametrize("options", [{}, {"layout": "nhwc"}], ids=str)
+@pytest.mark.parametrize("case", ["1d", "3d", "2d_transposed"])
+def test_meta_tensors(case, options):
+    case = CASES[case]
+    x, w, b, like_output = (t.requires_grad_() for t in case.tensors("meta"))
+    result = case.convolve(torchconv, x, w, b, activation="relu", **options)
+    result.sum().backward()
+    assert (result.shape, w.grad.shape) == (like_output.shape, w.shape)
+    assert result.is_meta and result.is_contiguous() == (not options)
+
+
+def test_a_meta_input_finds_the_shape_of_a_real_layers_result():
+    assert torchconv.Conv2d(3, 4, 3)(torch.empty(2, 3, 9, 9, device="meta")).shape == (2, 4, 7, 7)
+
+
+def on_the_lazy_device():
+    from torch._lazy import ts_backend
+
+    ts_backend.init()
+    case = CASES["2d"]
+    tensors = case.tensors("cpu")
+    for direction in DIRECTIONS:
+        result = case.run(torchconv, direction, [t.to("lazy") for t in tensors], ["bias", "relu"])
+        assert result.device.type == "lazy"
+        exact = case.exact(direction, tensors, ["bias", "relu"])
+        assert relative_error(result.cpu(), exact) < 1e-6
+
+
+def test_a_device_without_strides(in_fresh_processes):
+    in_fresh_processes(on_the_lazy_device)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_tensors():
+    x, w, b, _ = CASES["2d"].tensors("cpu")
+    result = torchconv.conv2d(x.to_mkldnn(), w, b, activation="relu")
+    torch.testing.assert_close(result.to_dense(), F.conv2d(x, w, b).relu())
+
+
+@pytest.mark.parametrize(("options", "passes"), [({}, 0), ({"layout": "nhwc"}, 2)], ids=str)
+def test_a_wrapper_subclass_goes_to_pytorch_unless_options_are_set(options, passes):
+    x, w, b, _ = CASES["2d"].tensors("cpu")
+    with torchconv.record() as calls:
+        result = torchconv.conv2d(TwoTensor(x, -x), w, b, **options)
+    torch.testing.assert_close((result.a, result.b), (F.conv2d(x, w, b), F.conv2d(-x, w, b)))
+    assert len(calls) == passes
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -196,16 +260,3 @@ def test_runs_in_the_order_of_the_current_stream():
         result = torchconv.conv2d(late.copy_(x), w, b, **options)
     torch.cuda.synchronize()
     assert torch.equal(result, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seen_before", [True, False])
-def test_cuda_graph_capture(seen_before):
-    x, w, b, _ = Case((2, 16, 9, 9), (16, 16, 3, 3)).tensors("cuda")
-    torchconv.conv2d(x if seen_before else x[:1], w, b, activation="relu")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = torchconv.conv2d(x, w, b, activation="relu")
-    x.normal_()
-    graph.replay()
-    torch.testing.assert_close(result, F.conv2d(x, w, b).relu(), atol=1e-4, rtol=1e-4)

@@ -27,11 +27,55 @@ def test_is_a_subclass_with_the_same_state_and_result(device, no_tf32, name):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-def test_padding_modes(mode):
-    ours, theirs = pair("Conv2d", 2, 3, (3, 2), padding="same", padding_mode=mode)
-    x = torch.randn(2, 2, 6, 6)
-    torch.testing.assert_close(ours(x), theirs(x))
+def step(layer, x):
+    """The result and the parameters' gradients."""
+    result = layer(x)
+    return result, torch.autograd.grad(result.sin().sum(), list(layer.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("padding", [1, "same", "valid"])
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_padding_modes(device, rank, mode, padding):
+    settings = {"padding": padding, "padding_mode": mode, "device": device, "dtype": torch.float64}
+    ours, theirs = pair(f"Conv{rank}d", 2, 3, (4, 3, 2)[:rank], **settings)
+    x = torch.randn(2, 2, *[6] * rank, device=device, dtype=torch.float64)
+    with torchconv.options(search="heuristic"), torchconv.record() as calls:
+        torch.testing.assert_close(step(ours, x), step(theirs, x))
+    assert len(calls) == 2
+
+
+class Halved(nn.Module):
+    def forward(self, weight):
+        return weight / 2
+
+
+CHANGES = {
+    "weight_norm": nn.utils.parametrizations.weight_norm,
+    "old_weight_norm": nn.utils.weight_norm,
+    "spectral_norm": nn.utils.parametrizations.spectral_norm,
+    "parametrised": lambda m: nn.utils.parametrize.register_parametrization(m, "weight", Halved()),
+    "parametrised_copy": lambda m: copy.deepcopy(nn.utils.parametrizations.weight_norm(m)),
+    "channels_last": lambda m: m.to(memory_format=torch.channels_last),
+    "there_and_back": lambda m: m.to(torch.float16).to(torch.float64),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
+def test_survives_a_change_after_its_first_call(device, name, change):
+    def changed(layer):
+        layer(torch.randn(2, 4, 6, 6))
+        torch.manual_seed(0)
+        return CHANGES[change](layer.to(device, torch.float64))
+
+    ours, theirs = map(changed, pair(name, 4, 6, 3))
+    x = torch.randn(2, 4, 6, 6, device=device, dtype=torch.float64)
+    with torchconv.options(search="heuristic"), torchconv.record() as calls:
+        torch.testing.assert_close(step(ours, x), step(theirs, x), check_stride=True)
+    assert len(calls) == 2
 
 
 def test_output_size():

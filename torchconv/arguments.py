@@ -1,7 +1,7 @@
 """A call's arguments in one form, and the checks that name what is wrong with them.
 
-Arguments that PyTorch would reject raise the type of error that it raises, with the phrases that its
-own tests look for, so that `except` clauses and tests written for it keep working.
+Arguments that PyTorch would reject raise the type of error that it raises, with the phrases that
+its own tests look for, so that `except` clauses and tests written for it keep working.
 """
 
 from __future__ import annotations

@@ -26,6 +26,8 @@ ops.library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
+_WITHOUT_STRIDES = ("lazy", "xla")
+
 
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
@@ -34,9 +36,7 @@ def convolve(
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         dtype, tensors = torch.get_autocast_dtype(kind), (input, weight, bias, residual)
         input, weight, bias, residual = (autocast.cast(tensor, dtype) for tensor in tensors)
-    if any(_needs_pytorch(tensor, call) for tensor in (input, weight, bias)) or (
-        input.is_meta and not call.options
-    ):
+    if any(t is not None and _needs_pytorch(t, input, call) for t in (input, weight, bias)):
         return _finish(_with_pytorch(input, weight, bias, call), residual, call)
     spec = single_pass(input, weight, bias, residual, call)
     if spec is None:
@@ -125,12 +125,16 @@ def _is_empty(*shapes: Sequence[int]) -> bool:
     return any(arguments.is_known(size == 0) for shape in shapes for size in shape)
 
 
-def _needs_pytorch(tensor: Tensor | None, call: Arguments) -> bool:
-    """Whether it is of a kind that knows only PyTorch's operators, such as a DTensor."""
-    if tensor is None or isinstance(tensor, (FakeTensor, FunctionalTensor)):
+def _needs_pytorch(tensor: Tensor, input: Tensor, call: Arguments) -> bool:
+    """Whether a tensor is of a kind that only PyTorch's own operators take, such as a DTensor."""
+    if input.is_meta:
+        # PyTorch lets a meta input find the shape of any layer's result.
+        return (tensor.device, tensor.dtype) != (input.device, input.dtype)
+    if tensor.is_mkldnn or tensor.device.type in _WITHOUT_STRIDES:
+        return True
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if not wrapper or isinstance(tensor, (FakeTensor, FunctionalTensor)):
         return False
-    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        return tensor.is_mkldnn
     # PyTorch would ignore the options, so with any the subclass is asked to run our operator.
     return config.decode(call.options).keys() <= {"search"}
 

@@ -62,7 +62,7 @@ class _Configured(nn.modules.conv._ConvNd):
         return super().extra_repr() + "".join(f", {k}={v!r}" for k, v in settings.items())
 
 
-# TorchScript compiles the methods below as far as `is_scripting` lets it, so they keep to its types.
+# TorchScript compiles these methods as far as `is_scripting` lets it, so they keep to its types.
 class _Conv(_Configured):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.padding_mode != "zeros":

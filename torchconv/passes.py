@@ -97,10 +97,12 @@ class Site:
     ) -> Tensor:
         run = self._run or self._choose(first, second, bias, residual)
         try:
-            result = run(first, second, bias, residual)
+            result, failure = run(first, second, bias, residual), None
         except torch.OutOfMemoryError as error:
-            # The traceback holds on to whatever the plan had allocated.
-            result = self._run_in_less(error.with_traceback(None), (first, second, bias, residual))
+            failure = str(error)
+        if failure is not None:
+            # Outside the handler, whose traceback holds on to whatever the plan had allocated.
+            result = self._run_in_less(failure, (first, second, bias, residual))
         for calls in recording.thread.records:
             calls.append(self._call)
         return result
@@ -113,12 +115,12 @@ class Site:
             self._run = choice.plan.run
         return choice.plan.run
 
-    def _run_in_less(self, error: torch.OutOfMemoryError, operands: tuple[Any, ...]) -> Tensor:
+    def _run_in_less(self, failure: str, operands: tuple[Any, ...]) -> Tensor:
         """The plan was chosen for the memory that was free then, often before a model filled it."""
         problem, policy = self._pose(operands)
-        choice = self._call.workspace_bytes and tuning.choose_again(problem, policy, operands)
+        choice = self._call.workspace_bytes != 0 and tuning.choose_again(problem, policy, operands)
         if not choice:
-            raise error
+            raise torch.OutOfMemoryError(failure)
         self._call, self._run = _describe(problem, policy, choice), choice.plan.run
         return choice.plan.run(*operands)
 
