@@ -82,6 +82,7 @@ def test_explain_prints_a_table_and_draws_a_plot(tmp_path):
         (f"tune {MODEL} 1x3x8x8", 1, "takes 4 channels"),
         (f"tune {MODEL} 1x4x8x8 --search heuristic", 2, "nothing to save"),
         (f"tune {MODEL} 1x4x8x8 --autocast", 2, "--dtype float16"),
+        (f"tune {MODEL} 1x4x8x8 --fuse --train", 2, "for inference"),
         ("cache merge absent.json", 2, "does not exist"),
     ],
 )
@@ -91,7 +92,7 @@ def test_bad_input_gets_a_message_and_writes_nothing(line, status, message, tmp_
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--train", "--layout nhwc", "--autocast --dtype bfloat16 --train"]
+    "flags", ["", "--train", "--layout nhwc", "--fuse", "--autocast --dtype bfloat16 --train"]
 )
 def test_a_tuned_model_times_nothing(flags, monkeypatch):
     monkeypatch.setenv("TORCHCONV_CACHE", "0")
@@ -99,7 +100,8 @@ def test_a_tuned_model_times_nothing(flags, monkeypatch):
     memo.clear_all()
     monkeypatch.delattr(measure, "time_plan")
     torchconv.load_tuning("tuning.json")
-    converted = torchconv.convert(model(), layout="nhwc" if "nhwc" in flags else None)
+    adopt = torchconv.fuse if "fuse" in flags else torchconv.convert
+    converted = adopt(model(), layout="nhwc" if "nhwc" in flags else None)
     for size in (6, 30):
         with torchconv.record() as calls, torch.autocast("cpu", enabled="autocast" in flags):
             result = converted(torch.randn(2, 4, size, size))

@@ -20,6 +20,16 @@ def test_counts_operations_and_only_the_bytes_that_are_needed(fixed_rates):
     assert (least.bound, least.time_us) == ("memory", least.memory_us)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(1, 1, 1), (7, 1, 1), (6, 2, 3), (9, 4, 2)]
+)
+def test_leaves_out_products_with_padding(fixed_rates, size, stride, dilation):
+    x, w = torch.ones(2, 3, size, size), torch.ones(4, 3, 3, 3)
+    steps = {"stride": stride, "padding": dilation, "dilation": dilation}
+    products = torch.conv2d(x, w, **steps).sum().item()
+    assert floor_of(x, w, **steps).arithmetic_us == pytest.approx(2 * products / FLOPS * 1e6)
+
+
 @pytest.fixture
 def unmeasured():
     yield floor._product_rate.cache_clear(), floor._bytes_per_second.cache_clear()

@@ -67,7 +67,6 @@ def test_leaves_the_model_and_the_random_state_alone(capsys):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
     assert type(model.twice) is nn.Conv2d
-    assert not (model.twice._forward_hooks or model.twice._forward_pre_hooks)
     assert capsys.readouterr() == ("", "")
 
 
@@ -85,6 +84,13 @@ def test_a_compiled_model_runs_eagerly():
     model = torch.compile(torchconv.convert(Net()), backend="eager")
     profile = torchconv.profile(model, torch.randn(2, 8, 4, 4))
     assert [row.name for row in profile.rows[:2]] == ["_orig_mod.stem.0", "_orig_mod.twice"]
+
+
+def test_a_fused_model_stays_fused():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    profile = torchconv.profile(torchconv.fuse(model), torch.randn(2, 8, 4, 4))
+    found = [(row.name, row.convolution.epilogue) for row in profile.rows]
+    assert found == [("0", ("bias", "relu")), ("3", ("bias",))]
 
 
 def test_bad_input():

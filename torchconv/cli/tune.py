@@ -8,7 +8,6 @@ import logging
 import pkgutil
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +38,7 @@ _logger = logging.getLogger("torchconv")
     help="The tuning file. If it exists, its other entries are kept.",
 )
 @click.option("--train", is_flag=True, help="Tune in training mode, with the backward pass.")
+@click.option("--fuse", is_flag=True, help="Tune the model as torchconv.fuse gives it.")
 @click.option(
     "--autocast", is_flag=True, help="Keep the model in float32, and autocast to --dtype."
 )
@@ -48,6 +48,7 @@ def tune(
     shapes: Sequence[Shape],
     output: Path,
     train: bool,
+    fuse: bool,
     autocast: bool,
     dtype: torch.dtype,
     device: torch.device,
@@ -64,22 +65,27 @@ def tune(
             "--search heuristic and --deterministic time nothing, so there would be nothing to "
             "save. Tune without them: a loaded file serves such runs too."
         )
+    if fuse and train:
+        raise click.UsageError("--fuse is for inference, and cannot go with --train")
     if autocast and dtype.itemsize != 2:
         raise click.UsageError("--autocast needs --dtype float16 or --dtype bfloat16")
     # A model that computes in NHWC may be given its input in either layout.
-    layouts = LAYOUTS if chosen.get("layout") == "nhwc" else LAYOUTS[:1]
+    layouts = LAYOUTS if fuse or chosen.get("layout") == "nhwc" else LAYOUTS[:1]
     stored = torch.float32 if autocast else dtype
 
-    with terminal.plain_errors(), terminal.progress(), torchconv.record() as calls:
+    with terminal.plain_errors(), terminal.progress():
         interception.require_measurable(dtype, device)
         if output.exists():
             torchconv.load_tuning(output)
-        model = torchconv.convert(_load(path).to(device, stored).train(train), **options)
+        adopt = torchconv.fuse if fuse else torchconv.convert
+        model = adopt(_load(path).to(device, stored).train(train), **options)
+        announcer = _Announcer()
         for shape, layout in itertools.product(shapes, layouts):
             input = interception.generate(Operand.packed(shape, layout, stored), device)
-            with torch.autocast(device.type, dtype) if autocast else contextlib.nullcontext():
+            casting = torch.autocast(device.type, dtype) if autocast else contextlib.nullcontext()
+            with casting, announcer:
                 _run(model, input, train)
-        if not calls:
+        if not announcer.passes:
             raise ValueError(f"{path} ran no convolution that torchconv.convert can take over")
         torchconv.save_tuning(output)
         entries = wording.count(len(files.read(output)), "entry", "entries")
@@ -103,18 +109,22 @@ def _load(path: str) -> nn.Module:
     return model
 
 
+class _Announcer(interception.Interceptor):
+    """Logs each pass before it runs. Hooks would miss gradients, and undo fusion."""
+
+    passes = 0
+
+    def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if operator is torch.ops.torchconv.run_pass.default:
+            self.passes += 1
+            _logger.info("%d: %s", self.passes, interception.task_of(arguments).problem)
+        return operator(*arguments, **keywords)
+
+
 def _run(model: nn.Module, input: torch.Tensor, train: bool) -> None:
-    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.modules.conv._ConvNd)]
-
-    def announce(done: int, name: str, *_: object) -> None:
-        _logger.info("tuning %s", name, extra={"progress": (done, len(layers))})
-
-    with contextlib.ExitStack() as hooks, torch.set_grad_enabled(train):
-        for done, (name, layer) in enumerate(layers):
-            hooks.enter_context(layer.register_forward_pre_hook(partial(announce, done, name)))
+    with torch.set_grad_enabled(train):
         results = pytree.tree_leaves(model(input))
     if train:
-        _logger.info("tuning the backward pass")
         results = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
         if not results:
             raise ValueError("--train needs a model that returns a tensor with a gradient")

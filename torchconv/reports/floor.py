@@ -38,19 +38,41 @@ def floor(problem: Problem, policy: Policy) -> Floor | None:
         return None
     if flops is None:
         return None
-    return Floor(problem.geometry.flops / flops * 1e6, least_bytes(problem) / bandwidth * 1e6)
+    geometry = problem.geometry
+    products = (
+        math.prod(map(sum, _uses(geometry))) * geometry.input[0] * math.prod(geometry.weight[:2])
+    )
+    return Floor(2 * products / flops * 1e6, least_bytes(problem) / bandwidth * 1e6)
 
 
 def least_bytes(problem: Problem) -> int:
-    """Each tensor once, less the positions of the input that a stride steps over."""
+    """Each tensor once, less what a stride steps over and the taps that only ever meet padding."""
     tensors = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
-    total = sum(tensor.nbytes for tensor in tensors if tensor)
-    if problem.direction == "grad_input":
-        return total
-    geometry = problem.geometry
-    axes = zip(geometry.input[2:], geometry.output[2:], geometry.filter, strict=True)
-    unread = math.prod(geometry.input[2:]) - math.prod(min(n, out * k) for n, out, k in axes)
-    return total - unread * math.prod(geometry.input[:2]) * problem.first.dtype.itemsize
+    geometry, unread = problem.geometry, 0
+    uses = _uses(geometry)
+    if problem.direction != "grad_input":
+        read = math.prod(
+            min(n, sum(taps)) for n, taps in zip(geometry.input[2:], uses, strict=True)
+        )
+        unread += math.prod(geometry.input) - read * math.prod(geometry.input[:2])
+    if problem.direction != "grad_weight":
+        read = math.prod(sum(map(bool, taps)) for taps in uses)
+        unread += math.prod(geometry.weight) - read * math.prod(geometry.weight[:2])
+    return sum(t.nbytes for t in tensors if t) - unread * problem.first.dtype.itemsize
+
+
+def _uses(geometry: Geometry) -> list[list[int]]:
+    """For each axis and each tap, at how many outputs it meets the input and not padding."""
+    sizes = (geometry.input[2:], geometry.output[2:], geometry.filter)
+    axes = zip(*sizes, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+
+    def below(end: int, start: int, step: int, outputs: int) -> int:
+        return min(len(range(start, end, step)), outputs)
+
+    return [
+        [below(n, r * d - p, s, out) - below(0, r * d - p, s, out) for r in range(k)]
+        for n, out, k, s, p, d in axes
+    ]
 
 
 def flops_per_second(device: torch.device, policy: Policy) -> float | None:

@@ -150,7 +150,7 @@ class Adviser:
             text = f"It is bound by memory: copying its {moved} would take"
             remedy = "moving fewer bytes"
         else:
-            text = "It is bound by arithmetic: a plain matrix product of its size would take"
+            text = "It is bound by arithmetic: at the rate of a large matrix product it would take"
             remedy = "fewer operations or a narrower type"
         time = wording.duration(least.time_us)
         return Advice(least.bound, f"{text} {time}. Nothing but {remedy} will gain much.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchconv import functional
 from torchconv.reports import floor, interception, timing, wording
@@ -31,13 +32,7 @@ def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _logger.info("running the model")
-    with (
-        torch.no_grad(),
-        _uncompiled(),
-        _restoring(model),
-        _Watcher() as watcher,
-        watcher.naming(model),
-    ):
+    with torch.no_grad(), _uncompiled(), _restoring(model), _Watcher(model) as watcher:
         model(*inputs, **keywords)
     if not watcher.seen:
         raise ValueError(f"this {type(model).__name__} ran no convolution on these inputs")
@@ -116,37 +111,36 @@ class _Seen(NamedTuple):
 
 
 class _Watcher(interception.Interceptor):
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.seen: list[_Seen] = []
-        self._names: list[str] = []
+        self._model = type(model).__name__
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._owners = {
+            id(tensor): name.rpartition(".")[0]
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
 
-    @contextlib.contextmanager
-    def naming(self, model: nn.Module) -> Iterator[None]:
-        """Keeps track of which of the model's modules is running."""
-
-        def enter(name: str, *_: object) -> None:
-            self._names.append(name)
-
-        def leave(*_: object) -> None:
-            self._names.pop()
-
-        self._names = [type(model).__name__]
-        with contextlib.ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if name and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-                    hooks.enter_context(module.register_forward_hook(leave))
-            yield
+    def _layer(self, weight: Tensor) -> str:
+        """The innermost module on Python's stack. Hooks would make a fused model run unfused."""
+        frame = inspect.currentframe()
+        while frame and id(frame.f_locals.get("self")) not in self._names:
+            frame = frame.f_back
+        running = self._names[id(frame.f_locals["self"])] if frame else ""
+        # A fused or scripted module runs its layers inline, and only their weights tell them apart.
+        owner = self._owners.get(id(weight), "")
+        return (owner if not running or owner.startswith(f"{running}.") else running) or self._model
 
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         result = operator(*arguments, **keywords)
         aten = torch.ops.aten
         if operator is torch.ops.torchconv.run_pass.default:
-            self.seen.append(_Seen(self._names[-1], interception.task_of(arguments), True))
+            self.seen.append(
+                _Seen(self._layer(arguments[1]), interception.task_of(arguments), True)
+            )
         elif operator in (aten.convolution.default, aten._convolution.default):
             found = interception.passes_of(partial(_as_torchconv, *arguments[:9]))
-            self.seen += [_Seen(self._names[-1], task, False) for task, _ in found]
+            self.seen += [_Seen(self._layer(arguments[1]), task, False) for task, _ in found]
         return result
 
 

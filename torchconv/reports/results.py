@@ -137,7 +137,7 @@ class Report(_Printable):
 class Row:
     """One convolution that a model ran."""
 
-    name: str  # of the innermost module that was running
+    name: str  # of its layer, or of the innermost module that was running
     convolution: Convolution
     converted: bool  # False: PyTorch ran it, and the rest says what torchconv would do
     algorithm: str
