@@ -24,6 +24,7 @@ CASES = {
 PADDED = {
     "patches": Case((2, 8, 10, 13), (24, 8, 4, 4), stride=4, padding=(1, 2)),
     "rows": Case((2, 3, 3, 7, 16), (24, 3, 2, 3, 4), stride=(2, 3, 4), padding=(1, 1, 0)),
+    "odd_window": Case((2, 3, 6, 24), (16, 3, 3, 3), stride=3),
     "overlapping": Case((1, 16, 5, 4), (32, 16, 3, 3), padding=1),
 }
 
@@ -123,7 +124,7 @@ def compile_patches():
     geometry = Geometry((8, 3, 224, 224), (768, 3, 16, 16), (16, 16), (2, 0), (1, 1), 1)
     with offline.collecting() as found:
         for layout, scatter in zip(LAYOUTS, (False, True), strict=True):
-            patches.prepare(offline.GPU, geometry, layout, torch.bfloat16, scatter)
+            patches.prepare(offline.GPU, geometry, layout, torch.bfloat16, scatter, 776)
     offline.compile_all(found)
 
 

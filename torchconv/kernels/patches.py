@@ -35,13 +35,14 @@ def _move(
     DILATION: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     SCATTER: tl.constexpr,
+    PITCH: tl.constexpr,
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
     WINDOW: tl.constexpr = TAPS * CHANNELS
-    TILES: tl.constexpr = (WINDOW + COLUMNS - 1) // COLUMNS
+    TILES: tl.constexpr = (PITCH + COLUMNS - 1) // COLUMNS
     row = tl.program_id(0) // TILES * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)
     in_matrix = (row < rows)[:, None] & (column < WINDOW)[None, :]
@@ -76,11 +77,12 @@ def _move(
     index = corner[:, None] + step[None, :]
     index = tl.max_contiguous(tl.multiple_of(index, (1, VECTOR)), (1, VECTOR))
 
-    patches += row[:, None] * WINDOW + column[None, :]
+    patches += row[:, None] * PITCH + column[None, :]
     if SCATTER:
         tl.store(image + index, tl.load(patches, in_matrix), in_image)
     else:
-        tl.store(patches, tl.load(image + index, in_image, 0.0), in_matrix)
+        in_rows = (row < rows)[:, None] & (column < PITCH)[None, :]
+        tl.store(patches, tl.load(image + index, in_image, 0.0), in_rows)
 
 
 @triton.jit
@@ -90,21 +92,29 @@ def _within(start: tl.tensor, tap: tl.tensor, size: tl.tensor, VECTOR: tl.conste
 
 
 def prepare(
-    device: torch.device, geometry: Geometry, layout: Layout, dtype: torch.dtype, scatter: bool
+    device: torch.device,
+    geometry: Geometry,
+    layout: Layout,
+    dtype: torch.dtype,
+    scatter: bool,
+    pitch: int,
 ) -> Callable[..., None]:
-    """A function of (image, patches). Scattering leaves alone what no patch covers."""
+    """A function of (image, patches). Scattering leaves alone what no patch covers.
+
+    Zeros fill a row of the matrix up to `pitch` elements.
+    """
     geometry = geometry.lifted(3)
     batch, channels, *sizes = geometry.input
-    rows, window = batch * math.prod(geometry.output[2:]), math.prod(geometry.weight[1:])
+    rows = batch * math.prod(geometry.output[2:])
     run = channels if layout == "nhwc" else 1
     if geometry.padding[2] == 0 and geometry.dilation[2] == 1:
         run *= math.gcd(geometry.filter[2], geometry.stride[2], sizes[2])
-    columns = min(triton.next_power_of_2(window), 64)
+    columns = min(triton.next_power_of_2(pitch), 64)
     names = ("depth", "height", "width", "out_depth", "out_height", "out_width")
     return launch.prepare(
         _move,
         device,
-        [triton.cdiv(rows, _ELEMENTS // columns) * triton.cdiv(window, columns)],
+        [triton.cdiv(rows, _ELEMENTS // columns) * triton.cdiv(pitch, columns)],
         {"image": dtype, "patches": dtype},
         {"rows": rows, **dict(zip(names, (*sizes, *geometry.output[2:]), strict=True))},
         {
@@ -115,6 +125,7 @@ def prepare(
             "DILATION": geometry.dilation,
             "CHANNELS_LAST": layout == "nhwc",
             "SCATTER": scatter,
+            "PITCH": pitch,
             "VECTOR": launch.divisor(run, most=8),
             "ROWS": _ELEMENTS // columns,
             "COLUMNS": columns,

@@ -57,11 +57,11 @@ def _check(problem: Problem, policy: Policy) -> None:
     geometry = problem.geometry
     if geometry.groups > 1:
         raise Refusal("it takes no groups")
-    gathered = math.prod(patches.shape(geometry))
+    rows, window = patches.shape(geometry)
     if patches.overlap(geometry):
         if problem.direction == "grad_input":
             raise Refusal("the filter's positions overlap")
-        if gathered > 2 * math.prod(geometry.weight):
+        if rows * window > 2 * math.prod(geometry.weight):
             raise Refusal("the filter's positions overlap, and a copy of them would be large")
     if not (problem.on_gpu or problem.device.type == "cpu"):
         raise Refusal("it needs an NVIDIA GPU or a CPU")
@@ -74,7 +74,7 @@ def _check(problem: Problem, policy: Policy) -> None:
     if policy.tensor_cores is False and policy.precision == "tf32":
         raise Refusal("TF32 exists only on tensor cores")
     rules.require_32_bit_indexes(problem)
-    if gathered >= 2**31 - 2**27:
+    if max(rows, geometry.weight[0]) * (window + ALIGNMENT) >= 2**31 - 2**27:
         raise Refusal("its indexes have 32 bits")
 
 
@@ -106,24 +106,31 @@ def _build(problem: Problem, policy: Policy, layout: Layout, batched: bool, rank
     # Each sample gives its own weight gradient, and these are summed.
     sums = batched and direction == "grad_weight" and geometry.input[0] > 1
     inner = _inner_problem(problem, policy, layout, batched, sums)
-    gathered = Operand.packed(patches.shape(geometry), "nchw", inner.first.dtype)
-    partials = Operand.packed((geometry.input[0], inner.result.numel), "nchw", inner.result.dtype)
-    scratch = gathers * gathered.nbytes + sums * partials.nbytes
+    rows, window = patches.shape(geometry)
+    pitch = patches.pitch(problem.device, geometry, inner.first.dtype) if gathers else window
+    gathered = Operand.packed((rows, pitch), "nchw", inner.first.dtype)
+    weight = inner.result if direction == "grad_weight" else inner.second
+    padded = Operand.packed((geometry.weight[0], pitch), "nchw", weight.dtype)
+    partials = Operand.packed((geometry.input[0], padded.numel), "nchw", weight.dtype)
+    scratch = gathers * gathered.nbytes + sums * partials.nbytes + (pitch > window) * padded.nbytes
 
-    matrices = _product(problem, batched, gathers)
+    matrices = _product(problem, batched, gathers, pitch)
     if problem.on_gpu:
         spare = _CUBLAS_WORKSPACE
         if policy.workspace_limit is not None:
             staged = staging.plan(problem, inner, print, scratch).workspace_bytes or 0
             spare = int(min(spare, max(policy.workspace_limit - staged, 0)))
-        routine, workspace_bytes = product.with_cublas(matrices, inner, policy, rank, spare)
+        routine, workspace_bytes, cores = product.with_cublas(matrices, inner, policy, rank, spare)
     else:
-        routine, workspace_bytes = product.with_torch(matrices), 0
+        routine, workspace_bytes, cores = product.with_torch(matrices), 0, False
     if sums:
         routine = _summing(routine, partials, problem.device)
     if gathers:
         routine = _gathering(routine, gathered, problem, layout)
-    return staging.plan(problem, inner, routine, scratch + workspace_bytes)
+    if pitch > window:
+        routine = _padding(routine, padded, problem, layout)
+    scratch += workspace_bytes
+    return staging.plan(problem, inner, routine, scratch, tensor_cores=cores, deterministic=True)
 
 
 def _inner_problem(
@@ -155,10 +162,10 @@ def _inner_problem(
     )
 
 
-def _product(problem: Problem, batched: bool, gathers: bool) -> Product:
+def _product(problem: Problem, batched: bool, gathers: bool, window: int) -> Product:
     geometry = problem.geometry
     batch = geometry.input[0] if batched else 1
-    rows, window = patches.shape(geometry)
+    rows, _ = patches.shape(geometry)
     input = Matrix(rows // batch, window, row_major=gathers or not batched)
     weight = Matrix(geometry.weight[0], window, shared=problem.direction != "grad_weight")
     output = Matrix(rows // batch, geometry.weight[0], row_major=not batched)
@@ -176,6 +183,27 @@ def _summing(multiply: Routine, partials: Operand, device: torch.device) -> Rout
         each = partials.empty(device)
         multiply(first, second, None, None, each)
         torch.sum(each, 0, out=result.as_strided(partials.shape[1:], (1,)))
+
+    return routine
+
+
+def _padding(multiply: Routine, padded: Operand, problem: Problem, layout: Layout) -> Routine:
+    """Gives the weight's rows the length of the gathered ones."""
+    device, writes = problem.device, problem.direction == "grad_weight"
+    copy = patches.prepare(
+        device, patches.of_weight(problem.geometry), layout, padded.dtype, writes
+    )
+
+    def routine(
+        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
+    ) -> None:
+        weight = padded.empty(device)
+        if writes:
+            multiply(first, second, None, None, weight)
+            copy(result, weight)
+        else:
+            copy(second, weight)
+            multiply(first, weight, bias, residual, result)
 
     return routine
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 
@@ -11,13 +10,27 @@ from torch import Tensor
 
 from torchconv import kernels
 from torchconv.errors import Refusal
-from torchconv.problem import Geometry, Layout, packed_strides
+from torchconv.problem import ALIGNMENT, Geometry, Layout, packed_strides
 
 Copy = Callable[[Tensor, Tensor], object]  # (image, patches)
 
 
 def shape(geometry: Geometry) -> tuple[int, int]:
     return geometry.input[0] * math.prod(geometry.output[2:]), math.prod(geometry.weight[1:])
+
+
+def pitch(device: torch.device, geometry: Geometry, dtype: torch.dtype) -> int:
+    """How long a row of the matrix is. cuBLAS's fast kernels need aligned ones."""
+    window = shape(geometry)[1]
+    return (
+        window + -window % (ALIGNMENT // dtype.itemsize) if _has_kernel(device, dtype) else window
+    )
+
+
+def of_weight(geometry: Geometry) -> Geometry:
+    """The geometry in which the weight is the image, and each filter is its one patch."""
+    weight, rank = geometry.weight, geometry.rank
+    return Geometry(weight, weight, geometry.filter, (0,) * rank, (1,) * rank, 1)
 
 
 def overlap(geometry: Geometry) -> bool:
@@ -38,15 +51,22 @@ def prepare(
     return lambda image, patches: copy(image.zero_(), patches)
 
 
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    try:
+        kernels.require(device)
+    except Refusal:
+        return False
+    return dtype in kernels.DTYPES
+
+
 def _copy(
     device: torch.device, geometry: Geometry, layout: Layout, dtype: torch.dtype, scatter: bool
 ) -> Copy:
-    if dtype in kernels.DTYPES:
-        with contextlib.suppress(Refusal):
-            kernels.require(device)
-            from torchconv.kernels import patches
+    if _has_kernel(device, dtype):
+        from torchconv.kernels import patches
 
-            return patches.prepare(device, geometry, layout, dtype, scatter)
+        row = pitch(device, geometry, dtype)
+        return patches.prepare(device, geometry, layout, dtype, scatter, row)
     if any(geometry.padding):
         raise Refusal("only its Triton kernel gathers patches that take in padding")
 

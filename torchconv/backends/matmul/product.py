@@ -48,8 +48,8 @@ class Product(NamedTuple):
 
 def with_cublas(
     product: Product, problem: Problem, policy: Policy, rank: int, workspace_limit: int
-) -> tuple[Routine, int]:
-    """A routine around cuBLAS's `rank`th suggestion, and the bytes that it allocates.
+) -> tuple[Routine, int, bool]:
+    """A routine around cuBLAS's `rank`th suggestion, its bytes, and if it uses tensor cores.
 
     `problem` gives the dtypes and the epilogue. A bias runs along the result's contiguous side.
     """
@@ -101,7 +101,7 @@ def with_cublas(
             address,
         )
 
-    return routine, workspace_bytes
+    return routine, workspace_bytes, native.tensor_cores
 
 
 def with_torch(product: Product) -> Routine:
