@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -6,7 +8,7 @@ from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
 from torchconv.backends import grouped
-from torchconv.problem import DIRECTIONS, Geometry
+from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -43,6 +45,40 @@ def test_every_candidate_is_right(kernel_device, case, direction):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_channels_first_operands_are_copied(kernel_device, direction):
     assert "tiles" in check(CASES["strided"], kernel_device, direction, layout="nchw")
+
+
+SLABS = {
+    "ragged": Case((2, 40, 5, 7), (40, 8, 3, 3), padding=1, groups=5),
+    "wide": Case((1, 32, 3, 33), (32, 16, 2, 3), padding=(2, 0), groups=2),
+    "strided": Case((2, 32, 7, 6), (32, 2, 3, 3), stride=2, padding=1, groups=16),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "direction", "layout", "arithmetic"),
+    [
+        *(("ragged", direction, "nhwc", "float16") for direction in DIRECTIONS),
+        *(("wide", direction, "nchw", "float16") for direction in DIRECTIONS),
+        ("strided", "grad_input", "nhwc", "float16"),
+        *(pytest.param("wide", d, "nhwc", "bfloat16", marks=pytest.mark.gpu) for d in DIRECTIONS),
+    ],
+)
+def test_slabs_are_right(kernel_device, case, direction, layout, arithmetic):
+    def slabs(*arguments):
+        return [c for c in grouped.candidates(*arguments) if ":slabs" in c.name]
+
+    backend = SimpleNamespace(NAME=grouped.NAME, candidates=slabs)
+    tensors = SLABS[case].tensors(kernel_device, ARITHMETICS[arithmetic].dtype, layout)
+    epilogue = ("bias", "residual", "relu")
+    assert conformance.check(backend, SLABS[case], direction, arithmetic, tensors, epilogue)
+
+
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_window_of_one_step(kernel_device, layout, direction):
+    sides = (24, 144) if direction == "forward" else (144, 24)
+    case = Case((2, sides[0], 5, 8), (sides[1], sides[0], 1, 1))
+    assert "tiles" in check(case, kernel_device, direction, layout=layout, epilogue=("bias",))
 
 
 @pytest.mark.parametrize("direction", ["forward", "grad_input"])
@@ -121,9 +157,18 @@ def test_refusals(kernel_device, case, direction):
 
 def compile_kernels():
     geometry = Geometry((8, 128, 28, 28), (128, 4, 3, 3), (1, 1), (1, 1), (1, 1), 32)
-    for direction, dtype in (("grad_input", torch.float16), ("grad_weight", torch.float32)):
-        problem = offline.problem_on_gpu(geometry, direction, dtype, "nhwc")
-        offline.compile_all(offline.kernels_of(grouped, problem))
+    found = {}
+    for direction, dtype, layout in (
+        ("grad_input", torch.float16, "nchw"),
+        ("grad_weight", torch.float32, "nhwc"),
+        ("grad_weight", torch.float16, "nhwc"),
+    ):
+        problem = offline.problem_on_gpu(geometry, direction, dtype, layout)
+        for kernel in offline.kernels_of(grouped, problem):
+            found.setdefault(kernel.name, kernel)
+    ours = [kernel for name, kernel in found.items() if ".grouped." in name]
+    assert len(ours) == 7
+    offline.compile_all(ours)
 
 
 def test_compiles_for_ampere_and_hopper():

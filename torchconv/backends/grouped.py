@@ -49,7 +49,11 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         offers = [*_weight_offers(problem, policy)]
     else:
         offers = [*_row_offers(problem, policy), *_gemm_offers(problem, policy)]
-    offers = [*_slab_offers(problem, policy), *offers]
+    if slabs := [*_slab_offers(problem, policy)]:
+        # Only the other kernels write a channels-first result without a further pass.
+        planar = "nhwc" not in problem.result.layouts and problem.direction != "grad_weight"
+        others = [o._replace(likely=o.likely and (planar or i == 0)) for i, o in enumerate(offers)]
+        offers = slabs + others
     offers = [offer for offer in offers if offer.layout in policy.layouts(problem)]
     if not offers:
         raise Refusal("for this shape it computes only in nhwc")
@@ -137,9 +141,12 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     build = partial(_build_gemm, problem, policy, sweep)
     # Unlike cuDNN's fast kernels, these write a channels-first result without a further pass.
     likely = not _suits_cudnn(problem, 8) or "nhwc" not in problem.result.layouts
+    # A window of one step leaves nothing to pipeline, so small blocks overlap with each other.
+    short = Tiling(64, 256, step_bytes=64, stages=2)
+    plain = short if sweep.taps * sweep.inputs <= _NARROW else Tiling()
     if sweep.taps == 1 and {*sweep.stride, *sweep.spread} == {1} and not any(sweep.padding):
         planar = "nhwc" not in problem.first.layouts
-        yield _Offer("tiles", partial(build, Tiling(), 1, "nchw"), planar, "nchw")
+        yield _Offer("tiles", partial(build, plain, 1, "nchw"), planar, "nchw")
 
     fold = min(sweep.filter[2] - 1, 4)
     long = sweep.filter[2] >= 7 and sweep.outputs <= 64
@@ -160,7 +167,7 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     if split:
         yield _Offer("split", partial(build, tiling, splits))
 
-    yield _Offer("tiles", partial(build, Tiling()), likely)
+    yield _Offer("tiles", partial(build, plain), likely)
     if sweep.outputs > 128 and sweep.taps > 1 and not split:
         yield _Offer("wide", partial(build, wide), likely)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 NAME = "depthwise"
 
-_QUICK_KERNELS = 3
+_QUICK_KERNELS = 2  # Triton parses them one at a time, since that holds the GIL.
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:

@@ -29,9 +29,12 @@ def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
         # Just one, so that a quick search also reaches tensor cores through a change of layout.
         return [*direct[:1]]
     stacked = [shape for shape in fitting if shape.stacked]
+    banded = _banded(problem)
     if problem.direction == "grad_weight" and problem.first.dtype == torch.float32:
         stacked = []  # Its window of rows would take twice the registers.
-    return [*stacked[:2], *_banded(problem), *direct[:1]]
+    if problem.direction == "grad_weight" and problem.geometry.rank == 1:
+        return [*banded, *direct[:1], *stacked[:1]]
+    return [*stacked[:2], *banded, *direct[:1]]
 
 
 def _nhwc(problem: Problem) -> list[Shape]:
@@ -48,11 +51,18 @@ def _nhwc(problem: Problem) -> list[Shape]:
         return [shape(4, 1, 8, 512), shape(4, 1, 8, 256)]
     if geometry.rank == 1:
         return [shape(2, 1, 4 if weight else 8, 256), shape(1, 1, 8, 256)]
+    strided = max(geometry.stride) > 1
+    # Every strip of a weight gradient writes its own sums, so it takes few.
+    if small and weight:
+        return [shape(4, 4, 2, 256), shape(4, 4, 2, 128), shape(2, 4, 2, 256)]
     if small:
-        return [shape(4, 4, 2, 512), shape(4, 4, 2, 256), shape(4, 2, 3, 256)]
-    if weight:
-        return [shape(2, 4, 2, 256), shape(2, 2, 2, 256), shape(1, 4, 2, 384)]
-    return [shape(2, 4, 2, 384), shape(1, 4, 2, 512)]
+        return [shape(4, 2, 3, 4096 if strided else 256), shape(4, 4, 2, 512), shape(4, 4, 2, 4096)]
+    if strided:
+        return [shape(2, 4, 2, 256), shape(2, 2, 3, 256), shape(1, 4, 2, 384)]
+    # One channel leaves registers for a wide strip, which loads less for each product.
+    width = geometry.input[-1] if problem.direction == "grad_input" else geometry.output[-1]
+    wide = shape(1, 7 if width % 7 == 0 else 8, 1, 256)
+    return [shape(2, 4, 2, 256 if weight else 384), wide, shape(1, 4, 2, 384)]
 
 
 def _nchw(problem: Problem) -> list[Shape]:
@@ -62,13 +72,22 @@ def _nchw(problem: Problem) -> list[Shape]:
     if geometry.rank == 1 and small:
         return [shape(8, 2, 1024), shape(4, 4, 2048)]
     if geometry.rank == 1:
-        return [shape(32, 3, 128, stacked=16), shape(16, 1, 384), shape(4, 2, 512)]
+        return [
+            shape(32, 3, 128, stacked=16),
+            shape(32, 3, 384, stacked=16),
+            shape(16, 1, 384),
+            shape(4, 2, 512),
+        ]
+    # Short rows that are not aligned are moved a word at a time, whatever a strip's width.
+    narrow = 2 if geometry.input[-1] < 32 and geometry.input[-1] % 4 else 4
     if small and weight:
-        return [shape(8, 3, 512), shape(8, 3, 1024), shape(4, 4, 1024)]
+        return [shape(8, 3, 512), shape(narrow, 4, 256), shape(narrow, 4, 1024)]
     if small:
-        return [shape(8, 3, 4096), shape(8, 3, 512), shape(4, 4, 4096)]
-    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 768, stacked=32)]
+        return [shape(8, 3, 4096), shape(8, 3, 512), shape(narrow, 4, 4096), shape(narrow, 4, 512)]
+    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 128, stacked=32)]
     lighter = [shape(8, 4, 384, stacked=16), shape(4, 2, 512)]
+    if max(geometry.stride) > 1:
+        return [shape(4, 2, 512), shape(8, 1, 512), *stacked, *lighter]
     if geometry.rank == 3:
         return [shape(8, 2, 384), *stacked, *lighter]
     return [*stacked, shape(8, 2, 384), *lighter]
@@ -91,6 +110,9 @@ def _banded(problem: Problem) -> list[Tile]:
         aligned = divisor(geometry.input[3], geometry.output[3]) >= 8
         if aligned and problem.first.dtype != torch.float32:
             return [Tile(32, rows, columns, columns, 4, 4)]
+        if columns == 16:
+            # So few products leave the summing of diagonals to dominate, which grows with the rows.
+            return [Tile(32, 1, 16, 16, 4, 3), Tile(32, 2, 16, 16, 4, 3)]
         # More and narrower loads take registers, which a thread gains by keeping fewer sums.
         return [Tile(32, rows, columns, columns, 8, 3), Tile(32, rows // 2, columns, columns, 4, 3)]
     chunk = min(columns, 128 // problem.first.dtype.itemsize)

@@ -164,9 +164,12 @@ def shapes(problem: Problem) -> list[strips.Shape]:
         return []
     if problem.first.dtype.itemsize > 2 or geometry.rank != 2 or math.prod(geometry.filter) > 9:
         return []
-    if max(geometry.stride) > 2 or geometry.dilation != (1, 1):
+    # With a stride an implicit GEMM rereads little, unless it has to run in phases.
+    if max(geometry.stride) > 1 + (problem.direction == "grad_input") or max(geometry.dilation) > 1:
         return []
-    return [strips.Shape("nhwc", 2, 2, 64, channels=min(channels // 32 * 32, 64), stacked=16)]
+    columns = 4 if geometry.input[3] >= 32 else 2
+    counts = (32, 16) if problem.direction == "grad_weight" else (48, 96)
+    return [strips.Shape("nhwc", columns, 2, n, channels=2 * BUNDLE, stacked=16) for n in counts]
 
 
 def weight_strides(problem: Problem) -> dict[str, int]:
