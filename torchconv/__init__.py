@@ -18,21 +18,33 @@ from torchconv.functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from torchconv.model import registration as _registration
 from torchconv.model.convert import convert
 from torchconv.nn import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torchconv.recording import record
 from torchconv.saving import load_tuning, save_tuning
 
+_registration.register()
+
+# These load on first use, which keeps `import torchconv` light.
+_LAZY = {
+    "explain": "reports.explain",
+    "fuse": "model.fusion.fuse",
+    "profile": "reports.profile",
+    "revert": "model.revert",
+}
+
 if TYPE_CHECKING:
+    from torchconv.model.fusion.fuse import fuse
+    from torchconv.model.revert import revert
     from torchconv.reports.explain import explain
     from torchconv.reports.profile import profile
 else:
 
     def __getattr__(name: str) -> object:
-        """Reports load on first use, which keeps `import torchconv` light."""
-        if name not in ("explain", "profile"):
+        if name not in _LAZY:
             raise AttributeError(f"module 'torchconv' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"torchconv.reports.{name}"), name)
+        return getattr(importlib.import_module(f"torchconv.{_LAZY[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -56,10 +68,12 @@ __all__ = [
     "conv_transpose3d",
     "convert",
     "explain",
+    "fuse",
     "load_tuning",
     "options",
     "profile",
     "record",
+    "revert",
     "save_tuning",
     "set_options",
 ]

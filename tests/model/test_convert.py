@@ -3,9 +3,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import torchconv
+from tests.model.checks import assert_same, fusions, pickled, with_statistics
 
 
 def make_model():
@@ -61,16 +63,6 @@ def test_a_bad_argument_leaves_the_model_as_it_was(arguments):
     assert layouts(model) == []
 
 
-def test_a_subclass_keeps_its_own_behaviour():
-    class Doubled(nn.Conv1d):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    layer, x = Doubled(2, 2, 3), torch.randn(1, 2, 5)
-    expected = layer(x)
-    torch.testing.assert_close(torchconv.convert(layer)(x), expected)
-
-
 def test_a_layers_own_options_win():
     model = make_model()
     model.head = torchconv.Conv2d(4, 2, 3, layout="nchw")
@@ -93,3 +85,92 @@ def test_a_lazy_layer_is_ours_from_its_first_call(name):
     layer = pickle.loads(pickle.dumps(layer))
     assert layouts(layer) == ["nhwc"]
     assert type(layer) is getattr(torchconv, name)
+
+
+def test_an_earlier_optimiser_and_tied_weights_still_work():
+    model = nn.Sequential(nn.Conv1d(2, 2, 3), nn.Conv1d(2, 2, 3))
+    model[1].weight = model[0].weight
+    models, x = (model, copy.deepcopy(model)), torch.randn(2, 2, 9)
+    optimisers = [torch.optim.SGD(one.parameters(), lr=0.1) for one in models]
+    torchconv.convert(model)
+    for one, optimiser in zip(models, optimisers, strict=True):
+        one(x).square().sum().backward()
+        optimiser.step()
+    assert model[1].weight is model[0].weight
+    torch.testing.assert_close(model.state_dict(), models[1].state_dict())
+
+
+class Causal(nn.Conv3d):
+    def forward(self, x, past=2):
+        return super().forward(F.pad(x, (0, 0, 0, 0, past, 0)))
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight - self.weight.mean(), self.bias, padding=[1, 2])
+
+
+class Cropped(nn.ConvTranspose1d):
+    def forward(self, x):
+        return super().forward(x)[..., 1:]
+
+
+class Doubled(nn.ConvTranspose1d):
+    def forward(self, x):
+        return 2 * F.conv_transpose1d(x, self.weight, None, 2, 1, 1)
+
+
+class Renamed(nn.Conv1d):
+    pass
+
+
+SUBCLASSES = [Causal, Standardised, Cropped, Doubled, Renamed]
+
+
+def layer_and_input(subclass, device="cpu"):
+    layer = subclass(4, 4, 3, device=device)
+    return layer, torch.randn(2, 4, *[6] * len(layer.kernel_size), device=device)
+
+
+@pytest.mark.usefixtures("no_tf32")
+@pytest.mark.parametrize("subclass", SUBCLASSES)
+def test_a_subclass_keeps_its_behaviour_and_gets_our_convolution(device, subclass):
+    layer, x = layer_and_input(subclass, device)
+    expected = layer(x)
+    torchconv.convert(torchconv.convert(layer, search="heuristic"), layout="nhwc")
+    for one in (layer, copy.deepcopy(layer), pickled(layer)):
+        with torchconv.record() as calls:
+            torch.testing.assert_close(one(x), expected)
+        assert [call.layout for call in calls] == ["nhwc"]
+        assert isinstance(one, subclass)
+    assert type(torchconv.revert(layer)) is subclass
+
+
+@pytest.mark.parametrize("subclass", SUBCLASSES)
+def test_a_subclass_compiles_in_one_graph_and_fuses(subclass):
+    layer, x = layer_and_input(subclass)
+    model = with_statistics(nn.Sequential(layer, getattr(nn, f"BatchNorm{x.dim() - 2}d")(4)))
+    expected, fused = model(x), torchconv.fuse(model)
+    assert fusions(fused) == ["0 + 1" if subclass in (Causal, Renamed) else "0"]
+    for one in (fused, torch.compile(torchconv.convert(model), backend="eager", fullgraph=True)):
+        with torchconv.record() as calls:
+            assert_same(one(x), expected)
+        assert len(calls) == 1
+
+
+def test_an_excluded_layer_inside_a_subclass():
+    class Adapted(nn.Conv1d):
+        def forward(self, x):
+            return F.conv1d(x, self.weight) + self.adapter(x)
+
+    layer, x = layer_and_input(Adapted)
+    layer.adapter = nn.Conv1d(4, 1, 3)
+    with torchconv.record() as calls:
+        torchconv.convert(layer, exclude="adapter")(x)
+    assert [call.weight_shape for call in calls] == [(4, 4, 3)]
+
+
+def test_a_subclass_that_uses_one_of_our_names_is_left_alone():
+    layer, _ = layer_and_input(Renamed)
+    layer._activation = nn.Tanh()
+    assert type(torchconv.convert(layer)) is Renamed

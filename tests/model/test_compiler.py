@@ -1,0 +1,230 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.decomposition import select_decomp_table
+from torch.utils.checkpoint import checkpoint
+
+import torchconv
+from tests.model.checks import assert_same, with_statistics
+from torchconv import ops
+from torchconv.model import compiler
+
+pytestmark = pytest.mark.usefixtures("no_tf32")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def problems(monkeypatch):
+    """Every pass that compiled code runs."""
+    found, site_of = [], ops.site_of
+
+    def spy(spec, *tensors):
+        found.append(spec.problem(*tensors))
+        return site_of(spec, *tensors)
+
+    monkeypatch.setattr(ops, "site_of", spy)
+    return found
+
+
+def epilogues(problems):
+    parts = ((p.bias and "bias", p.residual and "residual", p.activation.name) for p in problems)
+    return [" ".join(name for name in names if name and name != "none") for names in parts]
+
+
+def needs_no_copy(problem):
+    tensors = (problem.first, problem.second, problem.result, problem.residual)
+    return all("nhwc" in tensor.layouts for tensor in tensors if tensor)
+
+
+def without_codegen(model, **settings):
+    """Our pass on Inductor's decompositions, run in eager, which checks every view."""
+
+    def optimise(module, *_):
+        compiler.optimise(module.graph)
+        module.graph.lint()
+        module.recompile()
+        return module
+
+    def partition(joint, *args, **kwargs):
+        return min_cut_rematerialization_partition(optimise(joint), *args, **kwargs)
+
+    backend = aot_autograd(
+        fw_compiler=lambda module, _: module,
+        inference_compiler=optimise,
+        partition_fn=partition,
+        decompositions=select_decomp_table(),
+    )
+    converted = torchconv.convert(copy.deepcopy(model))
+    return torch.compile(converted, backend=backend, fullgraph=True, **settings)
+
+
+class Net(nn.Module):
+    def __init__(self, function=None):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1, bias=False)
+        self.up = nn.ConvTranspose2d(8, 4, 2, stride=2)
+        self.m, self.n, self.k = nn.BatchNorm2d(8), nn.BatchNorm2d(8), nn.BatchNorm2d(4)
+        self.gain, self.function = nn.Parameter(torch.randn(8, 1, 1)), function
+        with_statistics(self)
+
+    def forward(self, x):
+        if self.function:
+            return self.function(self, x)
+        y = self.m(self.a(x * 2)).relu()
+        z = self.n(self.b(y))
+        z += y
+        return F.conv2d(z.relu_(), self.a.weight, stride=2).view(len(x), -1).tanh()
+
+
+def images(device="cpu", batch=4):
+    return torch.randn(batch, 8, 7, 6, device=device)
+
+
+def with_gradients(model, x):
+    x = x.clone().requires_grad_()
+    result = model(x)
+    leaves = [x, *model.parameters()]
+    gradients = torch.autograd.grad(result.square().sum(), leaves, allow_unused=True)
+    return result, torch.cat([g.flatten() for g in gradients if g is not None])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_recognises_every_activation(problems, dtype):
+    known = [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.3), nn.GELU(), nn.GELU("tanh")]
+    known += [nn.SiLU(), nn.Hardswish(), nn.Hardtanh(0, 5), nn.Mish()]
+    model = Net(lambda s, x: [act(s.m(s.a(x + i))) for i, act in enumerate(known)]).to(dtype)
+    x = 9 * images().to(dtype)
+    assert_same(without_codegen(model)(x), model(x), max(1e-5, 2 * torch.finfo(dtype).eps))
+    names = ["relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish"]
+    assert epilogues(problems)[:7] == [f"bias {name}" for name in names]
+
+
+def mutates(self, x):
+    y = self.a(x)
+    x.mul_(2)
+    y.view(-1).add_(1)
+    return self.b(y) + x
+
+
+CASES = {
+    "block": (None, ["bias relu", "bias residual relu"]),
+    "used_twice": (lambda s, x: ((y := s.b(x)).relu(), y), [""]),
+    "alpha": (lambda s, x: torch.add(s.b(x), x, alpha=2), [""]),
+    "wider": (lambda s, x: s.b(x) + x.double(), [""]),
+    "rounded": (lambda s, x: s.b(x).bfloat16().float() + x, [""]),
+    "broadcast": (lambda s, x: s.b(x) + x[:1], [""]),
+    "subtracted": (lambda s, x: s.gain - s.b(x), [""]),
+    "scaled": (lambda s, x: s.gain * (s.a(x) - s.gain) + x, ["bias residual"]),
+    "scaled_after_residual": (lambda s, x: s.gain * (s.b(x) + x), ["residual"]),
+    "transposed": (lambda s, x: s.k(s.up(x)).relu(), ["bias relu"]),
+    "views": (lambda s, x: ((y := s.b(x)).permute(0, 2, 3, 1), y[:, 1::2], y.view(-1)), [""]),
+    "as_strided": (lambda s, x: s.b(x).as_strided((5, 5), (3, 2), 1) * 2, [""]),
+    "bits": (lambda s, x: s.b(x).view(torch.int16)[..., 1::2] >> 15, [""]),
+    "mutates": (mutates, ["bias", "residual"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_inference(problems, name):
+    model, x = Net(CASES[name][0]), images()
+    tolerance = 1e-2 if name == "rounded" else 1e-5
+    assert_same(without_codegen(model)(x.clone()), model(x), tolerance)
+    assert epilogues(problems) == CASES[name][1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        None,
+        lambda s, x: s.up(F.interpolate(F.silu(F.group_norm(s.a(x.sin()), 2)), scale_factor=2)) * 2,
+        lambda s, x: checkpoint(lambda y: s.b(s.a(y).relu()), x.sin(), use_reentrant=False).cos(),
+    ],
+    ids=["block", "decoder", "checkpoint"],
+)
+def test_training_stays_channels_last(problems, function):
+    model, x = Net(function).train(), images()
+    assert_same(with_gradients(without_codegen(model), x), with_gradients(model, x), 1e-4)
+    assert all(needs_no_copy(p) for p in problems if p.direction != "grad_weight")
+    assert all("nhwc" in p.first.layouts + p.second.layouts for p in problems)
+
+
+def test_dynamic_shapes(problems):
+    model = Net()
+    compiled = without_codegen(model, dynamic=True)
+    for repeat, x in enumerate((images(batch=3), torch.randn(5, 8, 11, 9))):
+        with torch.compiler.set_stance("fail_on_recompile" if repeat else "default"):
+            assert_same(with_gradients(compiled, x), with_gradients(model, x), 1e-4)
+    assert needs_no_copy(problems[0])
+
+
+@pytest.mark.parametrize("route", ["backend", "converted"])
+@torch.no_grad()
+def test_inductor_inference(device, problems, route):
+    model, x = Net().to(device), images(device)
+    if route == "backend":
+        compiled = torch.compile(model, backend="torchconv", fullgraph=True)
+    else:
+        compiled = torch.compile(torchconv.convert(copy.deepcopy(model)), fullgraph=True)
+    with torchconv.options(search="heuristic"):
+        assert_same(compiled(x), model(x))
+    # `convert` leaves the functional call alone.
+    expected = ["bias relu", "bias residual relu", ""][: 3 if route == "backend" else 2]
+    assert epilogues(problems) == expected
+    assert all(map(needs_no_copy, problems))
+
+
+def test_inductor_training(device, problems):
+    model, x = Net().to(device).train(), images(device)
+    compiled = torch.compile(copy.deepcopy(model), backend="torchconv", fullgraph=True)
+    with torchconv.options(search="heuristic"):
+        assert_same(with_gradients(compiled, x), with_gradients(model, x), 1e-4)
+    assert len(problems) == 9
+    assert all(needs_no_copy(p) for p in problems if p.direction != "grad_weight")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_frozen_and_in_cuda_graphs(problems):
+    model = Net().to("cuda", torch.float16)
+    settings = {"freezing": True, "triton.cudagraphs": True}
+    compiled = torch.compile(copy.deepcopy(model), backend="torchconv", options=settings)
+    for _ in range(4):
+        x = images("cuda").half()
+        assert_same(compiled(x).clone(), model(x), 2e-2)
+    # Once to warm up and once to capture. Replays don't come through Python.
+    assert epilogues(problems) == ["bias relu", "bias residual relu", ""] * 2
+
+
+@torch.no_grad()
+def test_the_backend_guards_on_options():
+    compiled = torch.compile(lambda x, w: F.conv1d(x, w), backend="torchconv")
+    x, w = torch.randn(2, 4, 9), torch.randn(4, 4, 3)
+    assert_same(compiled(x, w), F.conv1d(x, w))
+    with torchconv.options(algorithm="no:such"), pytest.raises(ValueError, match="no backend"):
+        compiled(x, w)
+
+
+@pytest.mark.parametrize("first", ["torchconv", "torch._dynamo"])
+def test_the_backend_is_known_without_loading_dynamo(first):
+    script = f"""
+import sys, {first}, torchconv, torch
+assert ("torch._dynamo" in sys.modules) == {first != "torchconv"}
+torch.compile(abs, backend="torchconv")
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=Path(torchconv.__path__[0]).parent
+    )

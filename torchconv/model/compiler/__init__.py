@@ -1,0 +1,62 @@
+"""torch.compile: a backend that routes convolutions to us, and a pass over Inductor's graphs.
+
+The pass serves every graph with our operator in it, whichever backend was named. It sees forward
+and backward together, with nothing done in place, before they are split and before freezing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torchconv.dispatch import convolve
+from torchconv.model import calls
+from torchconv.model.compiler import epilogues, layouts
+from torchconv.model.compiler.nodes import RUN_PASS
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    """`mode` and `options` are Inductor's."""
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            for node in inner.graph.nodes:
+                if node.op == "call_function" and node.target in calls.CONVOLUTIONS:
+                    node.args = calls.read(node.target, node.args, node.kwargs)
+                    node.target, node.kwargs = routed, {}
+            inner.recompile()
+    _guard_on_options()
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, example_inputs)
+
+
+def routed(input: Tensor, weight: Tensor, bias: Tensor | None, spelled: Any) -> Tensor:
+    return convolve(input, weight, bias, None, spelled, None, "")
+
+
+def _guard_on_options() -> None:
+    """Dynamo has not seen them read, since it traced PyTorch's convolutions."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    config = InstructionTranslator.current_tx().import_source("torchconv.config")
+    of_thread = AttrSource(AttrSource(config, "thread"), "options")
+    for source in (of_thread, AttrSource(config, "process_options")):
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def optimise(graph: fx.Graph) -> int:
+    """Returns how many convolution passes the graph has."""
+    passes = graph.find_nodes(op="call_function", target=RUN_PASS)
+    if passes:
+        for node in passes:
+            epilogues.absorb(node)
+        layouts.keep_channels_last(graph)
+    return len(passes)

@@ -1,0 +1,127 @@
+"""Moves what follows a forward pass into it: per-channel arithmetic, a residual, an activation.
+
+A value that the backward pass needs has a second user, which ends the chain there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from torchconv.model.compiler import activations
+from torchconv.model.compiler.nodes import CAST, RUN_PASS, has_strides, insert, spec_of, value
+from torchconv.problem import Activation, user_direction
+
+aten = torch.ops.aten
+ADD, SUB, MUL = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor
+
+
+@dataclass
+class _Chain:
+    nodes: list[fx.Node]  # the pass first
+    affine: list[tuple[Any, fx.Node]] = field(default_factory=list)  # operator, per-channel operand
+    residual: fx.Node | None = None
+    activation: Activation | None = None
+
+
+def absorb(node: fx.Node) -> None:
+    spec = spec_of(node)
+    if user_direction(spec.direction, spec.transposed) != "forward":
+        return
+    if spec.activation_name != "none" or len((chain := _longest_chain(node)).nodes) == 1:
+        return
+    last = chain.nodes[-1]
+    # What follows may count on the strides of the chain's result.
+    if not has_strides(value(last), value(node).stride()):
+        return
+    weight, bias = _fold(node, chain.affine, last) if chain.affine else node.args[1:3]
+    if chain.activation:
+        spec = spec._replace(activation_name=chain.activation.name, slope=chain.activation.slope)
+    residual = chain.residual or node.args[3]
+    last.replace_all_uses_with(insert(last, RUN_PASS, node.args[0], weight, bias, residual, *spec))
+    for absorbed in reversed(chain.nodes):
+        node.graph.erase_node(absorbed)
+
+
+def _longest_chain(node: fx.Node) -> _Chain:
+    result = value(node)
+    best = chain = _Chain([node])
+    while True:
+        last = chain.nodes[-1]
+        if found := activations.after(last, result.dtype):
+            return _Chain(chain.nodes + found[1], chain.affine, chain.residual, found[0])
+        if len(last.users) != 1 or not (longer := _extend(chain, next(iter(last.users)))):
+            return best
+        chain = longer
+        if value(chain.nodes[-1]).dtype == result.dtype:
+            best = chain
+
+
+def _extend(chain: _Chain, user: fx.Node) -> _Chain | None:
+    node, last = chain.nodes[0], chain.nodes[-1]
+    result, nodes = value(node), [*chain.nodes, user]
+    if user.target is CAST and user.args[1] in (result.dtype, torch.float32):
+        widens = result.dtype != torch.float64
+        return _Chain(nodes, chain.affine, chain.residual) if widens else None
+    if user.target not in (ADD, SUB, MUL) or user.kwargs or len(user.all_input_nodes) != 2:
+        return None
+    other = next(operand for operand in user.all_input_nodes if operand is not last)
+    operand = value(other)
+    if chain.residual or node.args[3] or not isinstance(operand, Tensor):
+        return None
+    if operand.device != result.device or value(user).dtype not in (result.dtype, torch.float32):
+        return None
+    if user.target is ADD and operand.dtype == result.dtype and _same(operand.shape, result.shape):
+        return _Chain(nodes, chain.affine, other)
+    per_channel = (1, result.shape[1], *[1] * (result.dim() - 2))
+    if not any(_same(operand.shape, shape) for shape in (per_channel, per_channel[1:])):
+        return None
+    if (user.target is SUB and user.args[0] is other) or (user.target is MUL and not _scales(node)):
+        return None
+    return _Chain(nodes, [*chain.affine, (user.target, other)])
+
+
+def _same(shape: Any, other: Any) -> bool:
+    return len(shape) == len(other) and statically_known_true(sym_eq(tuple(shape), tuple(other)))
+
+
+def _scales(node: fx.Node) -> bool:
+    """Whether to scale the weight. Unless it is frozen, that is done again in every call."""
+    spec = spec_of(node)
+    if spec.transposed and spec.groups > 1:
+        return False
+    frozen = config.freezing and not torch.is_grad_enabled()
+    return frozen or not statically_known_true(value(node.args[1]).numel() > value(node).numel())
+
+
+def _fold(node: fx.Node, affine: list[tuple[Any, fx.Node]], before: fx.Node) -> tuple[Any, Any]:
+    """The weight and the bias, worked out in at least float32."""
+    add = partial(insert, before)
+    weight, bias, dtype = node.args[1], node.args[2], value(node).dtype
+    wide = torch.promote_types(dtype, torch.float32)
+
+    def cast(tensor: Any, to: torch.dtype) -> fx.Node:
+        return tensor if value(tensor).dtype == to else add(CAST, tensor, to)
+
+    scale, shift = None, bias and cast(bias, wide)
+    for target, operand in affine:
+        vector = cast(add(aten.squeeze.default, operand), wide)
+        vector = add(aten.view.default, vector, [-1])
+        if target is MUL:
+            scale = add(MUL, scale, vector) if scale else vector
+            shift = shift and add(MUL, shift, vector)
+        elif shift:
+            shift = add(target, shift, vector)
+        else:
+            shift = vector if target is ADD else add(aten.neg.default, vector)
+    if scale:
+        ones = [1] * (value(weight).dim() - 1 - spec_of(node).transposed)
+        scale = add(aten.view.default, scale, [-1, *ones])
+        weight = cast(add(MUL, cast(weight, wide), scale), dtype)
+    return weight, shift and cast(shift, dtype)

@@ -1,0 +1,158 @@
+"""Has every pass take and give channels-last tensors, as Inductor does for PyTorch's convolutions.
+
+Inductor folds a change of layout into the kernel that makes the tensor, so the copies added here
+seldom run. New strides spread through the operators that take any; the rest get the old ones back.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from torchconv import config
+from torchconv.model.compiler.nodes import (
+    CAST,
+    RUN_PASS,
+    evaluate,
+    has_strides,
+    inherit,
+    insert,
+    spec_of,
+    value,
+)
+from torchconv.problem import packed_strides
+
+aten = torch.ops.aten
+
+_TAKE_ANY = {"cat", "constant_pad_nd", "sum", "mean", "var_mean", "amax", "_unsafe_index"}
+_TAKE_ANY |= {"avg_pool2d", "avg_pool2d_backward", "_adaptive_avg_pool2d"}
+_TAKE_ANY |= {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
+_TAKE_ANY |= {"_low_memory_max_pool_with_offsets", "_low_memory_max_pool_offsets_to_indices"}
+_VIEWS = {"alias", "expand", "permute", "select", "slice", "squeeze", "unsqueeze", "view"}
+# These address a tensor's storage, which a copy with the same strides does not reproduce.
+_READ_STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter", "sym_storage_offset"}
+
+
+def keep_channels_last(graph: fx.Graph) -> None:
+    passes = graph.find_nodes(op="call_function", target=RUN_PASS)
+    if any(_name(node) in _READ_STORAGE for node in graph.nodes):
+        return
+    # Depthwise layers alone are as fast in the layout that they are given.
+    if all(map(_is_depthwise, passes)):
+        return
+    before: dict[fx.Node, Any] = {}  # the old value of each node whose strides have changed
+    restored: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        old, moved = value(node), [x for x in node.all_input_nodes if x in before]
+        if node.target is RUN_PASS:
+            _move(node)
+        elif not moved:
+            continue
+        elif not _follows(node):
+            for operand in moved:
+                if operand not in restored:
+                    restored[operand] = _restore(operand, before[operand])
+                node.replace_input_with(operand, restored[operand])
+            continue
+        pairs = zip(tree_leaves(old), tree_leaves(value(node)), strict=True)
+        if any(isinstance(a, Tensor) and not has_strides(b, a.stride()) for a, b in pairs):
+            before[node] = old
+
+
+def _name(node: fx.Node) -> str | None:
+    is_builtin = getattr(node.target, "namespace", None) in ("aten", "prims")
+    return node.target._opname if is_builtin else None  # type: ignore[union-attr]
+
+
+def _is_depthwise(node: fx.Node) -> bool:
+    spec = spec_of(node)
+    weight = value(node if spec.direction == "grad_weight" else node.args[1])
+    return spec.groups > 1 and statically_known_true(weight.shape[1] == 1)
+
+
+def _move(node: fx.Node) -> None:
+    spec = spec_of(node)
+    if config.decode(spec.options).get("layout") != "nchw":
+        # At the graph's edges there is no kernel to fold a copy into, and a plan may need none.
+        if any(user.op != "output" for user in node.users):
+            node.args = (*node.args[:4], *spec._replace(result_layout="nhwc"))
+        weights = () if spec.direction == "grad_weight" else (1,)
+        for index in (0, 1, 3):
+            operand: Any = node.args[index]
+            if operand and (index in weights or operand.op != "placeholder"):
+                node.update_arg(index, _channels_last(operand, node))
+    evaluate(node)
+
+
+def _channels_last(node: fx.Node, user: fx.Node) -> fx.Node:
+    tensor = value(node)
+    if has_strides(tensor, packed_strides(tensor.shape, "nhwc")):
+        return node
+    return _copy(node, [0, *range(2, tensor.dim()), 1], user)
+
+
+def _copy(node: fx.Node, order: list[int], before: fx.Node) -> fx.Node:
+    """Packed, with its dimensions in `order` from the outermost."""
+    if order == sorted(order):
+        return insert(before, aten.clone.default, node, memory_format=torch.contiguous_format)
+    packed = _copy(insert(before, aten.permute.default, node, order), sorted(order), before)
+    return insert(before, aten.permute.default, packed, [*map(order.index, sorted(order))])
+
+
+def _follows(node: fx.Node) -> bool:
+    """Gives it the strides that its operands' new ones lead to, if it is safe to."""
+    name = _name(node)
+    elementwise = name and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    if node.target is operator.getitem or node.target is CAST or name in _TAKE_ANY:
+        safe = True
+    elif name in _VIEWS:
+        safe = not _is_exposed(node)
+    else:
+        safe = bool(elementwise) and not node.target._schema.is_mutable  # type: ignore[union-attr]
+    if not safe or (name in _VIEWS and free_unbacked_symbols(value(node))):
+        return False
+    if name == "view" and not _can_view(value(node.args[0]), value(node).shape):
+        return False
+    evaluate(node)
+    return True
+
+
+def _can_view(tensor: Tensor, shape: Any) -> bool:
+    """Whether it only splits dimensions, or adds and drops ones of size 1."""
+    sizes = [size for size in shape if not statically_known_true(size == 1)]
+    for whole in tensor.shape:
+        product = 1
+        while not statically_known_true(product == whole):
+            if not sizes:
+                return False
+            product *= sizes.pop(0)
+    return True
+
+
+def _is_exposed(view: fx.Node) -> bool:
+    """Whether it reaches an output, or an operator that is not ATen's, as a view.
+
+    Those need the very strides that it had, gaps included, and outputs may share their memory.
+    """
+    return any(
+        _is_exposed(user)
+        if user.target is operator.getitem or getattr(user.target, "is_view", False)
+        else user.target is not RUN_PASS and _name(user) in (None, "sym_stride")
+        for user in view.users
+    )
+
+
+def _restore(node: fx.Node, old: Tensor) -> fx.Node:
+    """Placed right after `node`, so that every later user can share it."""
+    following = node.next
+    copy = _copy(node, list(old.dim_order()), following)
+    added = node.next
+    while added is not following:
+        inherit(added, node)
+        added = added.next
+    return copy

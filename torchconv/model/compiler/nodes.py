@@ -1,0 +1,62 @@
+"""Reads and adds nodes in a graph of ATen operators, where each node has a fake value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchconv.passes import Pass
+
+RUN_PASS = torch.ops.torchconv.run_pass.default
+CAST = torch.ops.prims.convert_element_type.default
+
+# These tell the partitioner whether a node is forward or backward, and whether to recompute it.
+_INHERITED = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace")
+
+
+def value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def spec_of(node: fx.Node) -> Pass:
+    return Pass._make(node.args[4:])
+
+
+def has_strides(tensor: Tensor, strides: Any) -> bool:
+    """Dimensions of size 1 aside."""
+    triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(
+        statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in triples
+    )
+
+
+def evaluate(node: Any) -> None:
+    """Works out its fake value from its operands'."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    mode: Any = detect_fake_mode(args)
+    with mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+        node.meta["val"] = node.target(*args, **kwargs)
+    node.meta.pop("tensor_meta", None)
+    if node.target is RUN_PASS:
+        # Inductor gives an operator that it does not know exactly these strides.
+        node.meta["eager_input_vals"] = (args, kwargs)
+
+
+def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    inherit(node, before)
+    evaluate(node)
+    return node
+
+
+def inherit(node: fx.Node, other: fx.Node) -> None:
+    for key in _INHERITED:
+        node.meta.pop(key, None)
+        if key in other.meta:
+            node.meta[key] = other.meta[key]

@@ -1,0 +1,51 @@
+"""Moves the addition and the activation that follow a convolution into it."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+from torchconv.model.fusion import operations
+from torchconv.model.fusion.steps import Convolution
+from torchconv.model.fusion.tracing import Trace
+
+
+def absorb(trace: Trace) -> None:
+    # Activations first, so that fewer in-place operations stand between others and their additions.
+    for rewrite in (_activation, _residual, _activation):
+        for node in trace.convolutions:
+            step = node.target
+            assert isinstance(step, Convolution)
+            if len(node.users) == 1 and step.activation.name == "none":
+                rewrite(node, step, next(iter(node.users)))
+
+
+def swallow(node: fx.Node, user: fx.Node) -> None:
+    user.replace_all_uses_with(node)
+    node.graph.erase_node(user)
+
+
+def _activation(node: fx.Node, step: Convolution, user: fx.Node) -> None:
+    if activation := operations.activation(user):
+        step.activation = activation
+        swallow(node, user)
+
+
+def _residual(node: fx.Node, step: Convolution, user: fx.Node) -> None:
+    if operations.name(user) != "add" or len(user.args) != 2 or user.kwargs or node.args[3]:
+        return
+    first = user.args[1] is node
+    residual, in_place = user.args[0 if first else 1], operations.is_in_place(user)
+    if residual is node or not isinstance(residual, fx.Node) or (in_place and first):
+        return
+    # The convolution moves down to the addition, so its operands must not change on the way.
+    between = node.next
+    while between is not user:
+        if not operations.is_pure(between):
+            return
+        between = between.next
+    user.prepend(node)
+    node.update_arg(3, residual)
+    step.add, step.residual_first = operator.iadd if in_place else operator.add, first
+    swallow(node, user)

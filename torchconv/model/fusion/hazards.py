@@ -1,0 +1,158 @@
+"""Finds Python that a trace would get wrong without an error.
+
+torch.fx runs `forward` once, on stand-ins, and records only what is done to them. It would freeze
+an `isinstance` test or a random number, and drop a `with` block or a store to an attribute. So each
+line of the model's code is looked at just before it runs.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import fx, nn
+
+_TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
+_DECORATORS = {"contextlib", "torch.amp.autocast_mode", "torch.utils._contextlib"}
+_HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE"}
+_STORES |= {"DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
+_MUTATORS = {"append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove"}
+_MUTATORS |= {"reverse", "setdefault", "update"}
+_EFFECTS = {"print", "setattr", "delattr", "register_buffer", "manual_seed"}
+_STATE = {"random", "rng", "next", "time", "perf_counter", "environ", "getenv", "get_default_dtype"}
+_STATE |= {f"is_{mode}_enabled" for mode in ("grad", "autocast", "inference_mode")}
+_QUESTIONS = {"isinstance", "type", "hasattr", "getattr", "callable", "id", "str"}
+
+
+class Untraceable(Exception):
+    """Says why."""
+
+
+@dataclass
+class _Line:
+    variables: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # of globals and attributes
+    has_effect: bool = False
+    mutates: bool = False  # a container that a variable holds
+    indexes: bool = False
+    asks_type: bool = False
+    asks_identity: bool = False
+    asks_none: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def _lines(code: CodeType) -> dict[int, _Line] | None:
+    """None if it handles exceptions, as every `with` block does."""
+    starts, lines = dict(dis.findlinestarts(code)), dict[int, _Line]()
+    line, before = _Line(), None
+    for step in dis.get_instructions(code):
+        if step.opname in _HANDLERS:
+            return None
+        if starts.get(step.offset):
+            line = lines.setdefault(starts[step.offset], _Line())
+        operation, value = step.opname, step.argval
+        if "LOAD_FAST" in operation or operation == "LOAD_DEREF":
+            line.variables.update(value if isinstance(value, tuple) else [value])
+        elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            line.names.add(value)
+            line.asks_type |= value in (_QUESTIONS if operation == "LOAD_GLOBAL" else ())
+            line.asks_type |= value in ("is_tensor", "__class__")
+            line.mutates |= value in _MUTATORS
+            on_variable = before is not None and "LOAD_FAST" in before.opname
+            line.has_effect |= value in _EFFECTS or (value in _MUTATORS and not on_variable)
+        elif operation == "IS_OP" and before and before.argrepr != "None":
+            line.asks_identity = True
+        elif operation == "IS_OP" or operation.endswith("_NONE"):
+            line.asks_none = True
+        line.indexes |= operation == "BINARY_SUBSCR" or step.argrepr == "[]"
+        line.asks_type |= operation.startswith("MATCH_")
+        line.has_effect |= operation in _STORES
+        line.has_effect |= operation == "STORE_DEREF" and value in code.co_freevars
+        before = step
+    return lines
+
+
+def is_foreign(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] not in _TRUSTED
+
+
+def watcher(held: set[int]) -> Callable[..., Any]:
+    """A function for `sys.settrace`. `held` has the ids of the modules' attributes."""
+
+    def on_call(frame: FrameType, event: str, _: Any) -> Any:
+        if _home(frame) in _DECORATORS and frame.f_code.co_name.startswith(("decorate", "inner")):
+            raise Untraceable("it runs under a context manager")
+        if _home(frame) == "random":
+            raise Untraceable("it draws a random number")
+        if not is_foreign(_home(frame)):
+            return None
+        if _lines(frame.f_code) is None:
+            raise Untraceable(f"{_place(frame)} has a `with` or `try` block")
+        return on_line
+
+    def on_line(frame: FrameType, event: str, _: Any) -> Any:
+        line = (_lines(frame.f_code) or {}).get(frame.f_lineno)
+        if event == "line" and line and (hazard := _hazard(line, frame, held)):
+            raise Untraceable(f"{_place(frame)} {hazard}")
+        return on_line
+
+    return on_call
+
+
+def _home(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _hazard(line: _Line, frame: FrameType, held: set[int]) -> str | None:
+    values = [frame.f_locals.get(name) for name in line.variables]
+    stand_ins = [value for value in values if isinstance(value, fx.Proxy)]
+    if line.has_effect or (line.mutates and any(id(value) in held for value in values)):
+        return "has a side effect"
+    if state := line.names & _STATE:
+        return f"reads {min(state)}, which can change"
+    if line.asks_type and (stand_ins or line.indexes):
+        return "asks for a value's type"
+    if line.asks_identity and (stand_ins or line.names & {"dtype", "device"}):
+        return "asks for a value's identity"
+    if line.asks_none and any(value.node.meta.get("may_be_none") for value in stand_ins):
+        return "asks whether a result is None"
+    return None
+
+
+def may_have_effects(module: nn.Module) -> bool:
+    """Whether calling it could change something that its caller's Python goes on to read."""
+    for inner in module.modules():
+        if has_hooks(inner):
+            return True
+        for code in _methods(type(inner), "forward", set()):
+            lines = _lines(code)
+            if lines is None or any(line.has_effect for line in lines.values()):
+                return True
+    return False
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _methods(cls: type, name: str, seen: set[str]) -> Iterator[CodeType]:
+    """The foreign code of a method, and of those that it names."""
+    seen.add(name)
+    for base in cls.__mro__:
+        method = vars(base).get(name)
+        if inspect.isfunction(method) and is_foreign(method.__module__):
+            code = inspect.unwrap(method).__code__
+            yield code
+            for other in set(code.co_names) - seen:
+                yield from _methods(cls, other, seen)

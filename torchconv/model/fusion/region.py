@@ -1,0 +1,137 @@
+"""Runs a module's fused graph in place of its `forward`, whenever the graph applies."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+from torchconv.model import classes
+from torchconv.model.fusion import operations
+from torchconv.model.fusion.tracing import Trace
+
+
+class Region:
+    """Holds source code and not a GraphModule, which would be traced again when it is unpickled."""
+
+    def __init__(self, module: nn.Module, trace: Trace, outermost: bool) -> None:
+        self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
+        self._module, self._inputs = module, trace.inputs
+        self._inlined = list(dict.fromkeys(trace.modules))
+        self._objects = SimpleNamespace()
+        for node in trace.graph.nodes:
+            name = f"object_{len(vars(self._objects))}"
+            # It would have the source register a name with every later tracer.
+            node.meta.pop("is_wrapped", None)
+            if node.op == "get_attr":
+                owner, attribute = node.meta["tensor"]
+                setattr(self._objects, name, owner)
+                node.target = f"{name}.{attribute}"
+            elif node.op == "call_function" and (
+                # fx would write `x += y`, which for a number changes what `x` means further down.
+                node.target in operations.AUGMENTED
+                or not (inspect.isroutine(node.target) or "torch._ops" in str(type(node.target)))
+            ):
+                setattr(self._objects, name, node.target)
+                node.op, node.target = "call_module", name
+        code = trace.graph.python_code("self")
+        self._source = code.src
+        self._imports = {
+            k: v.__name__ for k, v in code.globals.items() if isinstance(v, ModuleType)
+        }
+        self._globals = {k: v for k, v in code.globals.items() if k not in self._imports}
+
+    def remember(self) -> None:
+        """Notes the state that the graph was traced in."""
+        self._remembered = [{}, {}, *map(dict, self._state[2:])]
+
+    @functools.cached_property
+    def _state(self) -> list[dict[Any, Any]]:
+        state = [all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks]
+        for module in self._inlined:
+            state += [vars(module), module._modules]
+            if module is not self._module:
+                state += [module._forward_hooks, module._forward_pre_hooks]
+        return state
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        names = self._globals | {k: importlib.import_module(v) for k, v in self._imports.items()}
+        exec(compile(self._source, f"<fused {type(self._module).__name__}>", "exec"), names)
+        return functools.partial(names["forward"], self._objects)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_state", "_run")}
+
+    def operands(self, module: nn.Module, args: Any, kwargs: Any) -> Sequence[Tensor] | None:
+        """The graph's arguments, or None if the call is not the one that was traced."""
+        if kwargs or len(args) != len(self._inputs):
+            signature = inspect.signature(module.forward)
+            given = signature.bind(*args, **kwargs).arguments
+            args = [given.pop(name, None) for name in self._inputs]
+            if any(value is not signature.parameters[k].default for k, value in given.items()):
+                return None
+        # nn.DataParallel's replicas share this object with the module.
+        if module is not self._module or not all(isinstance(value, Tensor) for value in args):
+            return None
+        try:
+            unchanged = self._state == self._remembered
+        except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
+            unchanged = False
+        if not unchanged:
+            message = "runs unfused: a hook, attribute or layer in it has changed since `fuse`"
+            warnings.warn(f"{type(module).__name__} {message}", stacklevel=2)
+        return args if unchanged else None
+
+
+class Fused:
+    _region: Region | None = None  # A slice of an nn.Sequential has this class, and no region.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if original := classes.unmixed(cls):  # type: ignore[arg-type]
+            # Libraries read the signature of `forward` to decide what to pass.
+            cls.forward = functools.wraps(original.forward)(  # type: ignore[method-assign]
+                lambda self, *args, **kwargs: Fused.forward(self, *args, **kwargs)
+            )
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (region := self._region):
+            operands = region.operands(self, args, kwargs)
+            if operands is not None:
+                return region._run(*operands)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            raise RuntimeError(
+                "a fused model is for inference: train the original, then fuse again"
+            )
+        return super().train(mode)  # type: ignore[misc]
+
+    def extra_repr(self) -> str:
+        lines = [f"fused: {line}" for line in self._region.summary] if self._region else []
+        return "\n".join(filter(None, [super().extra_repr(), *lines]))  # type: ignore[misc]
+
+
+def install(found: Sequence[tuple[nn.Module, Trace, bool]]) -> None:
+    regions = [Region(*entry) for entry in found]
+    for (module, _, _), region in zip(found, regions, strict=True):
+        vars(module)["_region"] = region
+        classes.set_class(module, classes.mix(classes.class_of(module), Fused))
+    for region in regions:
+        region.remember()
+
+
+def remove(module: Any) -> None:
+    if isinstance(module, Fused):
+        vars(module).pop("_region", None)
+        classes.set_class(module, classes.unmixed(classes.class_of(module)))  # type: ignore[arg-type]

@@ -1,0 +1,109 @@
+"""What a fused graph calls as it runs. Pickles refer to these by name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchconv import activations, arguments, ops
+from torchconv.backends import transfer
+from torchconv.dispatch import Spelled, convolve
+from torchconv.memo import Memo
+from torchconv.passes import fingerprint
+from torchconv.problem import Activation, Operand
+
+_copies: Memo[tuple[Operand, transfer.Transfer]] = Memo()
+
+
+@dataclass(eq=False)
+class Convolution:
+    name: str
+    spelled: Spelled
+    activation: Activation
+    options: str
+    promised: str | None  # the layout that the original was told to return
+    norms: list[str] = field(default_factory=list)  # the names of those in the weight
+    # How the model added the residual, if it did that itself, and which operand the residual was.
+    add: Callable[[Any, Any], Any] | None = None
+    residual_first: bool = False
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
+        if self.norms and input.dim() != weight.dim():
+            raise RuntimeError(f"{self.name} needs a batch dimension, as it holds a batch norm")
+        if self.add is None or self._fits(input, weight, residual):
+            return convolve(
+                input, weight, bias, residual, self.spelled, self.activation, self.options
+            )
+        result = convolve(input, weight, bias, None, self.spelled, None, self.options)
+        result = self.add(residual, result) if self.residual_first else self.add(result, residual)
+        return activations.apply(self.activation, result)
+
+    def _fits(self, input: Tensor, weight: Tensor, residual: Any) -> bool:
+        """Whether adding it neither broadcasts nor promotes."""
+        dtype = input.dtype
+        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+            kind = input.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
+        return (
+            isinstance(residual, Tensor)
+            and residual.dtype == dtype
+            and residual.shape == _result_shape(input.shape, weight.shape, self.spelled)
+        )
+
+    def __str__(self) -> str:
+        residual = ["residual"] if self.add else []
+        activation = [] if self.activation.name == "none" else [self.activation.name]
+        return " + ".join([self.name, *self.norms, *residual, *activation])
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_shape(input: torch.Size, weight: torch.Size, spelled: Spelled) -> tuple[int, ...]:
+    first, second = (torch.empty(shape, device="meta") for shape in (input, weight))
+    return arguments.check(first, second, None, None, arguments.parse(*spelled, Activation(), ""))
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As a convolution judges its input."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.dim() in formats and torch.ops.aten.is_strides_like_format(
+        tensor, formats[tensor.dim()]
+    )
+
+
+def combine(first: Any, first_was: bool | None, second: Any, second_was: bool | None) -> bool:
+    """Whether an elementwise result was channels-last in the original model.
+
+    The first operand that shows a layout decides. `..._was` is None where its strides are its own.
+    """
+    for operand, was in ((first, first_was), (second, second_was)):
+        shape = operand.shape if isinstance(operand, Tensor) else torch.Size()
+        if len(shape) > 2 and shape[1] > 1 and shape[2:].numel() > 1:
+            return operand.stride(1) == 1 if was is None else was
+    return bool(first_was or second_was)
+
+
+def join(tensors: list[Tensor], were: list[bool | None]) -> bool:
+    """As `combine`, for a concatenation."""
+    pairs = zip(tensors, were, strict=True)
+    return all(is_channels_last(tensor) if was is None else was for tensor, was in pairs)
+
+
+def restore(tensor: Tensor, was_channels_last: bool) -> Tensor:
+    """Gives a tensor the strides that it had in the original model."""
+    if was_channels_last or tensor.is_contiguous():
+        return tensor
+    if tensor.requires_grad or not (tensor.is_cuda and ops.is_plain(tensor, tensor, None, None)):
+        return tensor.contiguous()
+    key = fingerprint(tensor)
+    if (entry := _copies.get(key)) is None:
+        wanted = Operand.packed(tensor.shape, "nchw", tensor.dtype)
+        copy = transfer.prepare(tensor.device, Operand.of(tensor), wanted)
+        entry = _copies.put(key, (wanted, copy))
+    result = entry[0].empty(tensor.device)
+    entry[1](tensor, None, None, result)
+    return result

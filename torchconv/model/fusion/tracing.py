@@ -1,0 +1,252 @@
+"""Records a module's `forward` as a graph of functions, or says why that would be unsafe."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from torchconv import config
+from torchconv.arguments import Arguments
+from torchconv.model import calls
+from torchconv.model.fusion import hazards, operations
+from torchconv.model.fusion.hazards import Untraceable
+from torchconv.model.fusion.steps import Convolution
+from torchconv.nn import _Configured as Layer
+from torchconv.problem import Activation
+
+__all__ = ["Layer", "Scope", "Trace", "trace"]
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Scope:
+    """The model that is being fused."""
+
+    def __init__(
+        self, model: nn.Module, options: Mapping[nn.Module, str], promised: Mapping[nn.Module, Any]
+    ) -> None:
+        self.options = options  # of each module that is not excluded
+        self.promised = promised  # the layout that a layer was told to return, before `fuse`
+        self.held = {id(value) for module in model.modules() for value in vars(module).values()}
+        self.names = {module: name for name, module in model.named_modules()}
+        self.owners = {
+            id(tensor): (module, name)
+            for module in self.names
+            for name, tensor in (module._parameters | module._buffers).items()
+        }
+
+
+@dataclass
+class Trace:
+    """A `get_attr` node's meta has the "tensor": its module and name. Modules are call targets."""
+
+    graph: fx.Graph
+    inputs: list[str]  # the parameters of `forward` that are the graph's. The rest had defaults.
+    modules: list[nn.Module] = field(default_factory=list)  # whose Python the graph replaces
+
+    @property
+    def convolutions(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if isinstance(node.target, Convolution)]
+
+
+def trace(module: nn.Module, scope: Scope) -> Trace:
+    if module.training or "forward" in vars(module):
+        raise Untraceable("it is in training mode, or its `forward` has been replaced")
+    parameters = [
+        parameter
+        for parameter in inspect.signature(module.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    inputs = [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
+    tracer = _Tracer(module, scope, len(inputs))
+    outer = sys.gettrace()
+    try:
+        with _NoRealTensors():
+            graph = tracer.trace(lambda *tensors: tracer.inline(module, tensors, {}))
+    except Exception as error:
+        raise Untraceable(str(error).partition("\n")[0]) from None
+    finally:
+        sys.settrace(outer)
+    return Trace(graph, inputs, tracer.inlined)
+
+
+class _NoRealTensors(TorchFunctionMode):
+    """What is computed while tracing would be a constant, even a random number."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(isinstance(leaf, fx.Proxy) for leaf in tree_leaves((args, kwargs))):
+            raise Untraceable(f"it calls {func.__name__} on something other than its inputs")
+        return func(*args, **kwargs or {})
+
+
+class _Proxy(fx.Proxy):
+    """fx's own would turn `x += y` into `x + y`, and be absent from every set and dict."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _Attribute(self, name)
+
+    def __hash__(self) -> int:
+        raise Untraceable("it looks up a traced value in a set or a dict")
+
+
+class _Attribute(_Proxy, fx.proxy.Attribute):
+    @property
+    def node(self) -> fx.Node:  # type: ignore[override]
+        # Made anew for each use, since a failed attempt at a child takes its nodes with it.
+        return self.tracer.create_proxy("call_function", getattr, (self.root, self.attr), {}).node
+
+
+def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: operands[0].tracer.create_proxy(
+        "call_function", function, operands, {}
+    )
+
+
+for _function in operations.AUGMENTED:
+    setattr(_Proxy, f"__{_function.__name__}__", _in_place(_function))
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self, root: nn.Module, scope: Scope, inputs: int) -> None:
+        super().__init__()
+        self.inlined: list[nn.Module] = []
+        self._scope, self._inputs = scope, inputs
+        self._stack = [root]
+        self._watcher = hazards.watcher(scope.held)
+        # fx patches nn.Module for the whole process.
+        self._thread = threading.get_ident()
+
+    def create_args_for_root(self, root_fn: Any, *_: Any) -> Any:  # type: ignore[override]
+        names = [f"input_{i}" for i in range(self._inputs)]
+        return root_fn, [self.create_proxy("placeholder", name, (), {}) for name in names]
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def create_arg(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) in self._scope.owners:
+            return self._read(value).node
+        if isinstance(value, (fx.Proxy, *operations.LITERALS)) or type(value) in (
+            tuple,
+            list,
+            dict,
+        ):
+            return fx.proxy.TracerBase.create_arg(self, value)
+        raise Untraceable(f"it passes on a {type(value).__name__}, which a graph cannot hold")
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        if isinstance(attr_val, Tensor) and threading.get_ident() == self._thread:
+            return self._read(attr_val)
+        return attr_val
+
+    def _read(self, tensor: Tensor) -> fx.Proxy:
+        proxy = self.create_proxy("get_attr", "tensor", (), {})
+        proxy.node.meta["tensor"] = self._scope.owners[id(tensor)]
+        return proxy
+
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
+    ) -> Any:
+        watcher = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return self._record(kind, target, args, kwargs)
+        finally:
+            sys.settrace(watcher)
+
+    def _record(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+        if operations.passes_through(target, args, kwargs):
+            return args[0]
+        args, kwargs = self.create_arg(tuple(args)), self.create_arg(kwargs)
+        if kind == "call_function" and (convolution := self._convolution(target, args, kwargs)):
+            (target, args), kwargs = convolution, {}
+        name = None if isinstance(target, str) or inspect.isroutine(target) else "step"
+        node = self.graph.create_node(kind, target, args, kwargs, name)
+        node.meta["caller"] = self._stack[-1]
+        if target in (operator.getitem, getattr):
+            node.meta["may_be_none"] = target is getattr or args[0].meta.get("may_be_none")
+        return self.proxy(node)
+
+    def _convolution(self, target: Any, args: Any, kwargs: Any) -> tuple[Convolution, Any] | None:
+        caller = self._stack[-1]
+        if target in calls.CONVOLUTIONS:
+            input, weight, bias, spelled = calls.read(target, args, kwargs)
+            tensors, activation = (input, weight, bias, None), Activation()
+            options, promised = self._scope.options.get(caller, ""), None
+        elif target is torch.ops.torchconv.convolution:
+            tensors, call = args[:4], Arguments(*args[4:])
+            padding = "same" if call.padding is None else call.padding
+            spelled = (call.rank, call.stride, padding, *call[2:5])
+            activation = Activation(call.activation_name, call.slope)
+            if isinstance(caller, Layer):
+                # Those of the call have inherited what happens to be set around `fuse`.
+                options, promised = caller._options, self._scope.promised[caller]
+            else:
+                options = config.merge(self._scope.options.get(caller, ""), call.options)
+                promised = config.decode(call.options).get("layout")
+        else:
+            return None
+        if any(isinstance(leaf, fx.Node) for leaf in tree_leaves(spelled)):
+            return None
+        steps: Any = tuple(tuple(part) if isinstance(part, list) else part for part in spelled)
+        name = self._scope.names.get(caller) or "convolution"
+        return Convolution(name, steps, activation, options, promised), tensors
+
+    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        watcher, size, count = sys.gettrace(), len(self.graph.nodes), len(self.inlined)
+        lists = any(isinstance(value, (list, dict)) for value in (*args, *kwargs.values()))
+        try:
+            excluded = module in self._scope.names and module not in self._scope.options
+            if module.training and module in self._scope.names:
+                raise Untraceable("a module in it is in training mode")
+            if excluded or hazards.has_hooks(module):
+                raise Untraceable("a module in it is excluded, or has hooks")
+            return self.inline(module, args, kwargs)
+        except Exception:
+            sys.settrace(None)
+            # Around a call that stays a call, only nn.Sequential's Python is known not to care.
+            in_sequence = all(type(outer).forward is nn.Sequential.forward for outer in self._stack)
+            if lists or module not in self._scope.names:
+                raise
+            if not in_sequence and hazards.may_have_effects(module):
+                raise
+            for node in reversed(list(self.graph.nodes)[size:]):
+                self.graph.erase_node(node)
+            del self.inlined[count:]
+            result = self._record("call_function", module, args, kwargs)
+            result.node.meta["may_be_none"] = not isinstance(module, Layer)
+            return result
+        finally:
+            sys.settrace(watcher)
+
+    def inline(self, module: Any, args: Any, kwargs: Any) -> Any:
+        self.inlined.append(module)
+        self._stack.append(module)
+        watcher = sys.gettrace()
+        sys.settrace(self._watcher)
+        try:
+            if type(module) in NORMS and module.running_mean is not None and not kwargs:
+                # Its own `forward` branches on the input's rank.
+                tensors = (module.running_mean, module.running_var, module.weight, module.bias)
+                return F.batch_norm(*args, *tensors, training=False, eps=module.eps)
+            result = module.forward(*args, **kwargs)
+            if sys.gettrace() is not self._watcher:
+                # Python drops a trace function that raises, and something swallowed the error.
+                raise Untraceable("part of it ran unwatched")
+            return result
+        finally:
+            sys.settrace(watcher)
+            self._stack.pop()

@@ -1,0 +1,62 @@
+"""Gives a model PyTorch's convolutions back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchconv import nn as layers
+from torchconv.model import classes, selection, subclasses
+from torchconv.model.convert import REPLACEMENTS, SETTINGS, Model
+from torchconv.model.fusion import folding, region
+from torchconv.problem import Activation
+
+_ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
+_MODULES = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert` or `fuse` in place, and returns the model.
+
+    A layer's own activation becomes its child `activation`, which a forward hook applies, so that
+    parameters keep their names.
+    """
+    selection.check_model(model)
+    unfuse(model)
+    for module in list(model.modules()):
+        if isinstance(module, layers._Configured):
+            _revert_layer(module)
+    return model
+
+
+def unfuse(model: nn.Module) -> None:
+    for module in model.modules():
+        region.remove(module)
+        folding.undo(module)
+
+
+def _revert_layer(layer: Any) -> None:
+    own, activation = classes.class_of(layer), Activation(*layer._activation)
+    original = _ORIGINALS.get(own) or classes.unmixed(own)
+    if original is None or issubclass(original, layers._Configured):
+        classes.set_class(layer, classes.mix(original or own, subclasses.Reverted))
+        return
+    classes.set_class(layer, original)
+    for name in SETTINGS:
+        vars(layer).pop(name, None)
+    if activation.name != "none":
+        layer.activation = _module(activation).train(layer.training)
+        layer.register_forward_hook(activate, prepend=True)
+
+
+def _module(activation: Activation) -> nn.Module:
+    if activation.name == "leaky_relu":
+        return nn.LeakyReLU(activation.slope)
+    if activation.name in ("gelu", "gelu_tanh"):
+        return nn.GELU("tanh" if activation.name == "gelu_tanh" else "none")
+    return _MODULES[activation.name]()
+
+
+def activate(layer: Any, input: tuple[Tensor], output: Tensor) -> Tensor:
+    return layer.activation(output)
