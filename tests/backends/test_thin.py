@@ -26,6 +26,18 @@ LARGER_CASES = {
     "video": (Case((2, 3, 9, 61, 150), (32, 3, 3, 3, 3), (1, 2, 2), 1), "nhwc"),
     "nine_outputs": (Case((50, 80, 19, 19), (9, 80, 3, 3), padding=1), "nhwc"),
 }
+# One for each way of numbering a slab, and of keeping what windows share.
+SLIDING_CASES = {
+    "odd": (Case((1, 17, 2, 7), (37, 17, 2, 2), padding=(0, 1)), "nchw"),
+    "pairs": (Case((2, 22, 2, 5), (18, 22, 3, 3), padding=(1, 2), dilation=(1, 2)), "nhwc"),
+    "depth": (Case((1, 3, 3, 5, 7), (10, 3, 3, 3, 3), (1, 2, 2), (0, 1, 1)), "nchw"),
+}
+LARGER_SLIDING_CASES = {
+    "odd": (Case((9, 35, 61, 56), (70, 35, 3, 3), padding=1), "nchw"),
+    "odd_nhwc": (Case((9, 35, 61, 45), (70, 35, 3, 3), padding=1), "nhwc"),
+    "vectors": (Case((21, 64, 56, 56), (64, 64, 3, 3), padding=1), "nhwc"),
+    "many_strips": (Case((3, 16, 5, 101, 400), (104, 16, 3, 1, 3), padding=(1, 0, 1)), "nhwc"),
+}
 EPILOGUE = ("bias", "residual", "relu")
 
 
@@ -55,6 +67,46 @@ def test_blocks_that_take_many_tiles(kernel_device, case, direction):
 @pytest.mark.parametrize(("case", "arithmetic"), [("stem", "tf32"), ("to_rgb", "bfloat16")])
 def test_other_precisions(kernel_device, case, arithmetic, direction):
     assert check(kernel_device, *CASES[case], direction, arithmetic) & {"padded", "strips"}
+
+
+@pytest.mark.parametrize(
+    ("case", "direction"), [("odd", "forward"), ("pairs", "grad_input"), ("depth", "forward")]
+)
+def test_sliding_windows(kernel_device, case, direction):
+    assert "sliding" in check(kernel_device, *SLIDING_CASES[case], direction)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["forward", "grad_input"])
+@pytest.mark.parametrize("case", ["odd_nhwc", "vectors"])
+def test_blocks_that_slide_down_several_strips(kernel_device, case, direction):
+    assert "sliding" in check(kernel_device, *LARGER_SLIDING_CASES[case], direction)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "arithmetic"),
+    [("odd", "bfloat16"), ("many_strips", "float16"), ("many_strips", "tf32")],
+)
+def test_sliding_in_each_precision(kernel_device, case, arithmetic):
+    assert "sliding" in check(kernel_device, *LARGER_SLIDING_CASES[case], "forward", arithmetic)
+
+
+def test_slides_down_a_channels_last_copy(kernel_device):
+    case = Case((1, 24, 2, 8), (16, 24, 2, 1))
+    tensors = case.tensors(kernel_device, torch.float16, "nchw")
+    ran = conformance.check(thin, case, "forward", "float16", tensors, EPILOGUE)
+    assert "thin:sliding_copy" in ran
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+def test_nan_above_a_sliding_window_stays_out(kernel_device, channels):
+    case = Case((1, channels, 5, 5), (9, channels, 3, 3), stride=2)
+    input, weight, *_ = case.tensors(kernel_device, torch.float16, "nhwc")
+    input[:, :, 1] = float("nan")
+    result = torchconv.conv2d(input, weight, stride=2, algorithm="thin:sliding")
+    assert result[:, :, 0].isnan().all()
+    assert result[:, :, 1].isfinite().all()
 
 
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
@@ -101,7 +153,7 @@ def problem(input, weight, direction="forward", stride=1, dtype=torch.float16, l
 @pytest.mark.parametrize(
     ("refused", "options", "reason"),
     [
-        (problem((1, 32, 8, 8), (32, 32, 3, 3)), {}, "few inputs or few outputs"),
+        (problem((1, 128, 8, 8), (32, 128, 3, 3)), {}, "few inputs or few outputs"),
         (problem((1, 6, 8, 8), (32, 3, 3, 3)), {}, "one group"),
         (problem((1, 32, 8, 8), (3, 32, 3, 3), stride=2), {}, "stride"),
         (problem((1, 1, 99, 99), (1, 1, 51, 51)), {}, "registers"),

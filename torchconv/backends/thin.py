@@ -6,6 +6,7 @@ These kernels put the taps and the channels together along one side of the produ
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,8 @@ NAME = "thin"
 # Where the input, the weight and the output are among a pass's first, second and result.
 _PLACES = {"forward": (0, 1, 2), "grad_input": (2, 1, 0), "grad_weight": (1, 2, 0)}
 
+_NARROW = 96
+
 Prepare = Callable[[], tuple[staging.Routine, int]]
 
 
@@ -32,16 +35,16 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         raise Refusal("it is for one group")
     rules.require_arithmetic(problem, policy, tensor_cores=True)
     rules.require_32_bit_indexes(problem)
-    found: list[Candidate] = []
-    refusals = []
-    for offer in (_sliding, _flattened):
-        try:
-            found += offer(problem, policy)
-        except Refusal as refusal:
-            refusals.append(refusal)
-    if not found:
-        raise refusals[-1]
-    yield from found
+    sliding = list(_sliding(problem, policy))
+    try:
+        flattened = list(_flattened(problem, policy))
+    except Refusal:
+        if not sliding:
+            raise
+        flattened = []
+    yield from sliding
+    for rank, candidate in enumerate(flattened):
+        yield replace(candidate, effort=Effort.EXHAUSTIVE) if sliding and rank else candidate
 
 
 def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
@@ -49,19 +52,29 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     inputs, outputs = problem.first.shape[1], problem.result.shape[1]
     if problem.direction == "grad_weight" or (mirrored and max(geometry.stride) > 1):
         return
-    if geometry.rank == 1 or inputs > 96 or outputs < min(inputs, 9):
+    if geometry.rank == 1 or inputs > _NARROW or outputs < min(inputs, 9):
+        return
+    # Beyond that, cuDNN's larger tiles are the faster wherever it can load vectors.
+    if inputs % 8 == 0 and inputs > 16 and outputs > _NARROW:
         return
     kernels.require(problem.device)
     from torchconv.kernels.thin import slide, tilings
     from torchconv.kernels.thin.layer import Layer
 
-    layout = policy.layouts(problem)[0]
-    inner = _inner_problem(problem, policy, layout, wide=2)
-    tf32 = policy.precision == "tf32"
-    layer = Layer.of(inner, inner.first, inner.second, inner.result, mirrored=mirrored, tf32=tf32)
-    for name, tiling in tilings.for_slide(layer).items():
-        build = partial(_build, problem, inner, partial(slide.prepare, layer, inner, tiling))
-        yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
+    layouts, tf32 = policy.layouts(problem), policy.precision == "tf32"
+    given = _inner_problem(problem, policy, layouts[0], wide=2)
+    offers: dict[str, tuple[Layout, Problem]] = {"sliding": (layouts[0], given)}
+    # Only channels-last loads vectors, which can repay a copy.
+    if "nhwc" in layouts and "nhwc" not in given.first.layouts and inputs > 16 and inputs % 2 == 0:
+        copy = Operand.packed(given.first.shape, "nhwc", policy.dtype)
+        offers["sliding_copy"] = "nhwc", replace(given, first=copy)
+    for name, (layout, inner) in offers.items():
+        operands = inner.first, inner.second, inner.result
+        layer = Layer.of(inner, *operands, mirrored=mirrored, tf32=tf32)
+        with contextlib.suppress(Refusal):
+            prepare = partial(slide.prepare, layer, inner, tilings.for_slide(layer))
+            build = partial(_build, problem, inner, prepare)
+            yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
 
 
 def _flattened(problem: Problem, policy: Policy) -> Iterator[Candidate]:

@@ -1,8 +1,9 @@
 """Gathers what a window gains when it moves one step down the height or the depth.
 
 That slab has a stride's worth of rows, each with every channel and every tap of the other two axes.
-As in window.py, each thread loads just the elements that a tensor core wants from it. A slab is
-kept as 32-bit words, since the compiler would give each 16-bit value a register of its own.
+As in window.py, each thread loads just the elements that a tensor core wants from it: four threads
+share a position, and take turns along its slab. A slab is kept as 32-bit words, since the compiler
+would give each 16-bit value a register of its own.
 """
 
 from __future__ import annotations
@@ -32,15 +33,24 @@ class Slab:
     lead: int  # rows of the first that lie before the window
     channels: int
     channels_last: bool
-    by_channel: bool  # whether elements are numbered along the channels first, or the width
+    run: Shape  # the taps along the width, and the channels, that are numbered consecutively
     pitch: int  # elements in such a run, with those that round it up
     loaded: int  # elements in a load
     word: int  # elements in a register
     vector: int  # the larger of those two
     columns: int  # elements, rounded up
 
+    @property
+    def turns(self) -> int:
+        return triton.next_power_of_2(self.columns // (4 * self.loaded))
 
-def describe(layer: Layer, by_channel: bool | None = None) -> Slab:
+    @property
+    def in_whole_turns(self) -> bool:
+        """If so, one pointer serves all of a run's loads."""
+        return self.pitch % (4 * self.loaded) == 0
+
+
+def describe(layer: Layer) -> Slab:
     filter, word = layer.filter, 4 // layer.dtype.itemsize
     movable = [a for a in (1, 0) if filter.dilation[a] == 1 and filter.size[a] > filter.stride[a]]
     if not movable:
@@ -54,16 +64,14 @@ def describe(layer: Layer, by_channel: bool | None = None) -> Slab:
 
     channels_last = layer.thin_strides[1] == 1 and layer.thin_strides[4] == filter.thin
     loaded = min(filter.thin & -filter.thin, 4 * word) if channels_last else 1
-    if by_channel is None:
-        by_channel = filter.thin > (1 if channels_last else 8)
-    run = filter.thin if by_channel else size[2]
-    runs = filter.thin * size[0] * size[1] * size[2] // run
-    least = max(16, 4 * loaded)
-    columns = triton.cdiv(runs * run, least) * least
-    # If runs fill whole turns of four threads, one pointer and one mask serve many loads.
-    pitch = triton.cdiv(run, 4 * loaded) * 4 * loaded
-    if run >= 16 or (not by_channel and filter.thin > 8):
-        columns = triton.cdiv(runs * pitch, least) * least
+    if filter.thin > 8 or (channels_last and filter.dilation[2] > 1):
+        run = (1, filter.thin)
+    else:
+        run = (size[2], filter.thin if channels_last else 1)
+    length = run[0] * run[1]
+    runs, least = filter.thin * rows * size[1] * size[2] // length, max(16, 4 * loaded)
+    pitch = triton.cdiv(length, 4 * loaded) * 4 * loaded
+    columns = triton.cdiv(runs * (pitch if length >= 32 else length), least) * least
     return Slab(
         axes=axes,
         size=size,
@@ -74,8 +82,8 @@ def describe(layer: Layer, by_channel: bool | None = None) -> Slab:
         lead=-filter.size[axis] % rows,
         channels=filter.thin,
         channels_last=channels_last,
-        by_channel=by_channel,
-        pitch=pitch if runs * pitch <= columns else run,
+        run=run,
+        pitch=pitch if runs * pitch <= columns else length,
         loaded=loaded,
         word=word,
         vector=max(loaded, word),
@@ -85,18 +93,18 @@ def describe(layer: Layer, by_channel: bool | None = None) -> Slab:
 
 @triton.jit
 def _locate(turn: tl.tensor, within: tl.tensor, S: tl.constexpr) -> tuple:
-    """The channel and taps of an element of one turn of loads, and whether it exists."""
+    """The channel and taps of an element of a turn, and whether it exists."""
     first = turn * (4 * S.loaded)
     # Where it can be, the run is found from the turn alone, which the compiler knows.
-    run = (first if S.pitch % (4 * S.loaded) == 0 else first + within) // S.pitch
+    run = (first if S.in_whole_turns else first + within) // S.pitch
     along = first + within - run * S.pitch
-    if S.by_channel:
-        channel, tap, line = along, run % S.size[2], run // S.size[2]
-    else:
-        channel, tap, line = run % S.channels, along, run // S.channels
-    row = line // S.size[1]
-    exists = (channel < S.channels) & (tap < S.size[2]) & (row < S.size[0])
-    return channel, (row, line % S.size[1], tap), exists
+    tap, channel = along // S.run[1], along % S.run[1]
+    if S.run[1] < S.channels:
+        channel, run = run % S.channels, run // S.channels
+    if S.run[0] < S.size[2]:
+        tap, channel, run = run % S.size[2], along, run // S.size[2]
+    row = run // S.size[1]
+    return channel, (row, run % S.size[1], tap), (along < S.run[0] * S.run[1]) & (row < S.size[0])
 
 
 @triton.jit
@@ -112,68 +120,29 @@ def weight_offsets(slab: tl.tensor, column: tl.tensor, F: tl.constexpr, S: tl.co
 
 
 @triton.jit
-def _beyond(at: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Each tap has a bit, set where it falls outside, so that a load needs one test."""
-    bits = tl.zeros_like(at)
-    if S.checked[AXIS]:
-        for tap in tl.static_range(tl.constexpr(S.size[AXIS])):
-            outside = (at + tap * S.dilation[AXIS]).to(tl.uint32) >= size.to(tl.uint32)
-            bits |= tl.where(outside, _bit(tap, AXIS, S), 0)
-    return bits
-
-
-@triton.jit
 def _bit(tap: tl.tensor, AXIS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     BEFORE: tl.constexpr = (AXIS > 0) * S.size[0] + (AXIS > 1) * S.checked[1] * S.size[1]
     return (S.checked[AXIS] << BEFORE) << tap
 
 
 @triton.jit
-def _load(
-    thin: tl.tensor,
-    corner: tl.tensor,
-    outside: tl.tensor,
-    turn: tl.tensor,
-    strides: tl.tuple,
-    S: tl.constexpr,
-) -> tl.tensor:
-    UNITS: tl.constexpr = S.vector // S.word
-    within = tl.arange(0, 4)[None, None, :] * S.loaded
-    channel, taps, exists = _locate(turn, within, S)
-    bits = _bit(taps[0], 0, S) | _bit(taps[1], 1, S) | _bit(taps[2], 2, S)
-    mask = (outside | 1 << 30) & tl.where(exists, bits, 1 << 30) == 0
-
-    # Strides count loads. What differs among threads is added first, and constants last.
-    step_c = 1 if S.channels_last else strides[1]
-    STEP_X: tl.constexpr = S.dilation[2] * (S.channels // S.loaded if S.channels_last else 1)
-    if S.pitch % (4 * S.loaded) == 0:
-        corner += within // S.loaded * (step_c if S.by_channel else STEP_X)
-        channel, taps, _ = _locate(turn, 0, S)
-    far = taps[0] * strides[2] + taps[1] * S.dilation[1] * strides[3]
-    near = taps[2] * STEP_X
-    if S.channels_last:
-        near += channel // S.loaded
-    else:
-        far += channel * step_c
-    if S.pitch % (4 * S.loaded) == 0:
-        index = corner.to(tl.int64) + far + near
-    else:
-        index = (corner + (far + near)).to(tl.int64)
-    pointer = thin + (index.ravel() * UNITS)[:, None] + tl.arange(0, UNITS)
-    return tl.load(pointer, mask.ravel()[:, None], 0)
+def _beyond(at: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Each tap has a bit, set where it falls outside, so that a load needs one test."""
+    bits = at * 0
+    if S.checked[AXIS]:
+        for tap in tl.static_range(tl.constexpr(S.size[AXIS])):
+            outside = (at + tap * S.dilation[AXIS]).to(tl.uint32) >= size.to(tl.uint32)
+            bits |= outside.to(tl.int32) << tap
+    return bits * _bit(0, AXIS, S)
 
 
 @triton.jit
-def find(
-    position: tl.tensor,
-    planes: tl.tensor,
-    width: tl.tensor,
-    size: tl.tuple,
-    strides: tl.tuple,
-    padding: tl.tuple,
-    S: tl.constexpr,
-) -> tuple:
-    """Where the windows at a strip's positions start in row 0, and their taps that fall outside."""
+def find(position: tl.tensor, geometry: tl.tuple, S: tl.constexpr) -> tuple:
+    """Where the windows at a strip's positions start in row 0, and their taps that fall outside.
+
+    Offsets and strides count loads.
+    """
+    size, strides, padding, planes, width = geometry
     plane = position // width % planes * S.stride[1] - padding[1]
     x = position % width * S.stride[2] - padding[2]
     corner = position // width // planes * strides[0] + plane * strides[3]
@@ -184,62 +153,101 @@ def find(
 @triton.jit
 def gather(
     thin: tl.tensor,
-    corner: tl.tensor,
-    outside: tl.tensor,
+    found: tl.tuple,
     row: tl.tensor,
     rows: tl.tensor,
     strides: tl.tuple,
     S: tl.constexpr,
-) -> tuple:
-    """Starts loading the slab at `row`, for `as_words`. Offsets and strides count loads."""
-    corner, outside = corner + row * strides[2], outside | _beyond(row, rows, 0, S)
+) -> tl.tensor:
+    """Starts loading the slab at `row`, for `as_words`."""
+    corner, outside = found[0] + row * strides[2], found[1] | _beyond(row, rows, 0, S)
+    turn, lane = tl.arange(0, S.turns)[:, None, None], tl.arange(0, 4)[None, None, :]
+    channel, taps, exists = _locate(turn, lane * S.loaded, S)
+    bits = _bit(taps[0], 0, S) | _bit(taps[1], 1, S) | _bit(taps[2], 2, S)
+    mask = (outside | 1 << 30) & tl.where(exists, bits, 1 << 30) == 0
+
+    STEP_X: tl.constexpr = S.dilation[2] * (S.channels // S.loaded if S.channels_last else 1)
+    if S.in_whole_turns:
+        corner += lane * (1 if S.channels_last else strides[1] if S.run[1] > 1 else STEP_X)
+        channel, taps, _ = _locate(turn, 0, S)
+    far = taps[0] * strides[2] + taps[1] * S.dilation[1] * strides[3]
+    near = taps[2] * STEP_X
+    if S.channels_last:
+        near += channel // S.loaded
+    else:
+        far += channel * strides[1]
+    # Constants that are added last, in 64 bits, become part of the instruction.
+    index = corner.to(tl.int64) + far + near if S.in_whole_turns else corner + (far + near)
+
     if S.word == 2:
         thin = thin.to(tl.pointer_type(tl.uint16 if S.loaded == 1 else tl.int32))
-    loaded = ()  # type: tuple
-    for chunk in tl.static_range(pieces.count(S.columns)):
-        turn = _turns(chunk, S)
-        loaded += (_load(thin, corner, outside, turn, strides, S),)
-        if S.loaded < S.word:
-            loaded += (_load(thin, corner, outside, turn + 1, strides, S),)
-    return loaded
+    UNITS: tl.constexpr = S.vector // S.word
+    pointer = thin + (index.to(tl.int64).ravel() * UNITS)[:, None] + tl.arange(0, UNITS)
+    return tl.load(pointer, mask.ravel()[:, None], 0)
 
 
 @triton.jit
-def _turns(CHUNK: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """The first turn of loads for each of a chunk's vectors."""
-    vector = pieces.indexes(S.columns // (4 * S.vector), CHUNK)
-    return (vector * (S.vector // S.loaded))[:, None, None]
-
-
-@triton.jit
-def empty(BLOCK: tl.constexpr, S: tl.constexpr) -> tuple:
-    words = ()  # type: tuple
-    for chunk in tl.static_range(pieces.count(S.columns)):
-        vector = pieces.indexes(S.columns * BLOCK // S.vector, chunk)[:, None]
-        zeros = tl.zeros_like(vector + tl.arange(0, S.vector // S.word))
-        words += (zeros.to(tl.int32 if S.word == 2 else tl.float32),)
-    return words
-
-
-@triton.jit
-def as_words(loaded: tl.tuple, TF32: tl.constexpr, S: tl.constexpr) -> tuple:
-    words = ()  # type: tuple
-    for chunk in tl.static_range(pieces.count(S.columns)):
-        if S.loaded < S.word:
-            words += (loaded[2 * chunk].to(tl.int32) | loaded[2 * chunk + 1].to(tl.int32) << 16,)
-        else:
-            words += (rounded(loaded[chunk], TF32),)
-    return words
-
-
-@triton.jit
-def without_lead(words: tl.tensor, CHUNK: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
-    """Zeroes the rows before the window, where a NaN times a zero weight would be NaN."""
-    turn, within = _turns(CHUNK, S), tl.arange(0, 4 * BLOCK).reshape(1, BLOCK, 4) % 4 * S.loaded
-    kept = _locate(turn, within, S)[1][0] + 0 * within >= S.lead
-    if S.loaded < S.word:
-        upper = _locate(turn + 1, within, S)[1][0] + 0 * within >= S.lead
-        words &= (tl.where(kept, 0xFFFF, 0) | tl.where(upper, -0x10000, 0)).ravel()[:, None]
+def samples(
+    first: tl.tensor, total: tl.tensor, geometry: tl.tuple, BLOCK: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """An offset for each thread, spread evenly over a strip's slabs at row 0."""
+    _, strides, padding, _, _ = geometry
+    APART: tl.constexpr = 8 * S.word if S.channels_last else 1
+    RUNS: tl.constexpr = S.size[0] * ((S.channels - 1) // APART + 1)
+    thread = tl.arange(0, 128)
+    position = first + tl.minimum(thread // RUNS * RUNS * BLOCK // 127, BLOCK - 1)
+    corner, _ = find(tl.minimum(position, total - 1), geometry, S)
+    corner += thread % S.size[0] * strides[2] + padding[1] * strides[3]
+    channel = thread % RUNS // S.size[0] * APART
+    if S.channels_last:
+        return corner * S.loaded + padding[2] * S.channels + channel
     else:
-        words = tl.where(kept.ravel()[:, None], words, 0)
+        return corner + padding[2] + channel * strides[1]
+
+
+@triton.jit
+def _in_pairs(values: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Words from the 16-bit values of two turns."""
+    low, high = values.reshape(values.numel // (8 * BLOCK), 2, 4 * BLOCK).permute(0, 2, 1).split()
+    return (low.to(tl.int32) | high.to(tl.int32) << 16).reshape(low.numel, 1)
+
+
+@triton.jit
+def as_words(loaded: tl.tensor, BLOCK: tl.constexpr, TF32: tl.constexpr, S: tl.constexpr) -> tuple:
+    """In pieces, for `window.as_matrix`."""
+    words = _in_pairs(loaded, BLOCK) if S.loaded < S.word else rounded(loaded, TF32)
+    return pieces.stacked((words,), S.columns * BLOCK // S.vector)
+
+
+@triton.jit
+def zeros(BLOCK: tl.constexpr, S: tl.constexpr) -> tuple:
+    words = ()  # type: tuple
+    for chunk in tl.static_range(pieces.count(S.columns)):
+        words += (
+            tl.full(
+                (
+                    pieces.size(S.columns * BLOCK // S.vector, chunk),
+                    tl.constexpr(S.vector // S.word),
+                ),
+                0,
+                tl.int32 if S.word == 2 else tl.float32,
+            ),
+        )
+    return words
+
+
+@triton.jit
+def without_lead(
+    words: tl.tensor, CHUNK: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Zeroes the rows before the window, where a NaN times a zero weight would be NaN."""
+    index = pieces.indexes(S.columns * BLOCK // S.vector, CHUNK)[:, None]
+    first = (index // (4 * BLOCK) * 4 * S.vector) + index % 4 * S.loaded
+    LEAD: tl.constexpr = (
+        S.lead * S.size[1] * S.size[2] * S.channels // (S.run[0] * S.run[1]) * S.pitch
+    )
+    if S.loaded < S.word:
+        words &= tl.where(first >= LEAD, -1, tl.where(first + 4 >= LEAD, -0x10000, 0))
+    else:
+        words = tl.where(first >= LEAD, words, 0)
     return words

@@ -3,8 +3,11 @@
 It is for a forward pass, or an input gradient without stride, whose weights fit in shared memory.
 Channel counts may be odd and either tensor may have either layout. A block takes a strip of
 positions. At each step it loads one slab straight into registers, and there it also keeps either
-the window's earlier slabs or the sums of the windows that are still open. Writing the result bounds
-it where inputs are few, and the tensor cores elsewhere.
+the window's earlier slabs or the sums of the windows that are still open. Few blocks fit on a
+multiprocessor, so the latency of loads bounds it, before memory bandwidth or the tensor cores.
+
+With kept sums, and a stride that doesn't divide the filter, the rows just above a window meet zero
+weights. A NaN or an infinity there reaches that window too.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from torchconv.kernels.epilogue import activate
 from torchconv.kernels.thin import pieces, slab, window
 from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
-from torchconv.kernels.thin.slab import as_words, find, gather, weight_offsets, without_lead
+from torchconv.kernels.thin.slab import Slab
 from torchconv.kernels.thin.window import as_matrix
 from torchconv.problem import Operand, Problem
 
@@ -30,21 +33,20 @@ from torchconv.problem import Operand, Problem
 class Tile:
     """A step multiplies `positions` by `depth` inputs with `depth` by `breadth` weights."""
 
+    slab: Slab
     positions: int
     channels: int
     keeps_sums: bool
-    depth: int  # a slab's columns, or without `keeps_sums` a window's
-    breadth: int  # the channels, with `keeps_sums` those of every open window
-    arranged: bool  # whether the weights come as that matrix
-    early: bool  # whether the next slab is asked for before the products, or after
+    arranged: bool  # whether a pass beforehand makes that matrix of the weights
+    guarded: bool = True
 
-    @staticmethod
-    def of(
-        shape: slab.Slab, positions: int, channels: int, keeps_sums: bool, arranged: bool, early
-    ) -> "Tile":
-        depth = shape.columns * (1 if keeps_sums else shape.count)
-        breadth = channels * (shape.count if keeps_sums else 1)
-        return Tile(positions, channels, keeps_sums, depth, breadth, arranged, early)
+    @property
+    def depth(self) -> int:
+        return self.slab.columns * (1 if self.keeps_sums else self.slab.count)
+
+    @property
+    def breadth(self) -> int:
+        return self.channels * (self.slab.count if self.keeps_sums else 1)
 
 
 @triton.jit
@@ -64,7 +66,7 @@ def _weights(
     else:
         at, column = pieces.copy_of(column, S.columns, S.count)
     channel = group * T.channels + row
-    offset, exists = weight_offsets(at, column, F, S)
+    offset, exists = slab.weight_offsets(at, column, F, S)
     pointer = weight + (channel * F.weight_strides[0] + offset)
     return rounded(tl.load(pointer, exists & (channel < F.wide), 0.0), F.tf32)
 
@@ -73,7 +75,7 @@ def _weights(
 def _arrange(
     weight: tl.tensor, arranged: tl.tensor, F: tl.constexpr, S: tl.constexpr, T: tl.constexpr
 ) -> None:
-    index = tl.program_id(0) * 128 + tl.arange(0, 128)
+    index = tl.program_id(0) * 256 + tl.arange(0, 256)
     row, column = index // T.depth, index % T.depth
     tl.store(arranged + index, _weights(weight, row // T.breadth, row % T.breadth, column, F, S, T))
 
@@ -102,9 +104,12 @@ def _with_slabs(kept: tl.tuple, words: tl.tuple, S: tl.constexpr, T: tl.constexp
     for chunk in tl.static_range(pieces.count(S.columns)):
         oldest = kept[chunk * KEPT]
         if S.lead > 0:
-            oldest = without_lead(oldest, chunk, T.positions, S)
-        later = kept[chunk * KEPT + 1 : (chunk + 1) * KEPT] + (words[chunk],)
-        whole, shared = whole + (oldest,) + later, shared + later
+            oldest = slab.without_lead(oldest, chunk, T.positions, S)
+        later = kept[chunk * KEPT + 1 : (chunk + 1) * KEPT]
+        later += (words[chunk],)
+        whole += (oldest,)
+        whole += later
+        shared += later
     return pieces.stacked(whole, T.depth * T.positions // S.vector), shared
 
 
@@ -124,7 +129,7 @@ def _advance(sums: tl.tuple, S: tl.constexpr, T: tl.constexpr) -> tuple:
                 complete += (piece.T,)
             else:
                 later += (piece,)
-        later += (tl.zeros_like(piece),)
+        later += (tl.full(piece.shape, 0, tl.float32),)
     return complete, [each.T for each in pieces.stacked(later, T.breadth)]
 
 
@@ -167,12 +172,20 @@ def _deliver(
 
 
 @triton.jit
+def _prefetch(pointer: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def _slide(
     thin: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     wide: tl.tensor,
+    numel: tl.tensor,
     size: tl.tuple,
     strides: tl.tuple,
     padding: tl.tuple,
@@ -182,15 +195,18 @@ def _slide(
     line: tl.tensor,
     total: tl.tensor,
     span: tl.tensor,
+    period: tl.tensor,
     F: tl.constexpr,
     S: tl.constexpr,
     T: tl.constexpr,
+    AHEAD: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = T.positions
     GROUPS: tl.constexpr = (F.wide - 1) // T.channels + 1
     KEPT: tl.constexpr = S.count - 1
+    geometry = (size, strides, padding, planes, width)
     group, start = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS * span
     matrix = _matrix(weight, group, F, S, T)
     channels, shifts = (), ()  # type: tuple, tuple
@@ -200,96 +216,93 @@ def _slide(
             shifts += (tl.load(bias + channels[part], channels[part] < F.wide).to(tl.float32),)
 
     # A strip runs on into the next plane and sample, so that no width wastes part of it.
-    strips = tl.minimum(tl.cdiv(start + span, height), tl.cdiv(total, BLOCK))
-    for strip in range(start // height, strips):
-        top = tl.maximum(start - strip * height, 0)
-        bottom = tl.minimum(start + span - strip * height, height)
-        position = tl.minimum(strip * BLOCK + window.slots(BLOCK), total - 1)
-        corner, outside = find(position, planes, width, size, strides, padding, S)
+    strips = tl.minimum((start + span - 1) // period, (total - 1) // BLOCK) + 1
+    for strip in range(start // period, strips):
+        top = tl.maximum(start - strip * period, 0)
+        bottom = tl.minimum(start + span - strip * period, height)
+        found = slab.find(tl.minimum(strip * BLOCK + window.slots(BLOCK), total - 1), geometry, S)
+        if AHEAD > 0:
+            samples = slab.samples(strip * BLOCK, total, geometry, BLOCK, S)
 
         # The result has `line` positions between one step and the next.
         position = strip * BLOCK + tl.arange(0, BLOCK)[:, None]
         if F.channels_last:
-            place, pitch = (
-                (position // line * height * line + position % line) * F.wide,
-                line * F.wide,
-            )
+            place = (position // line * height * line + position % line) * F.wide
         else:
             lines = planes * width // line
             place = (position // line // lines * F.wide * lines + position // line % lines) * height
-            place, pitch = place * line + position % line, line
+            place = place * line + position % line
+        pitch = line * (F.wide if F.channels_last else 1)
 
-        words = slab.empty(BLOCK, S)
+        words = slab.zeros(BLOCK, S)
         sums, kept = (), ()  # type: tuple, tuple
         for n in tl.static_range(pieces.count(T.breadth)):
-            sums += (tl.zeros((BLOCK, pieces.size(T.breadth, n)), tl.float32),)
+            sums += (tl.full((BLOCK, pieces.size(T.breadth, n)), 0, tl.float32),)
         if not T.keeps_sums:
             for piece in tl.static_range(len(words) * KEPT):
                 kept += (words[piece // KEPT],)
 
         for row in range(top - S.count, bottom):
             at = (row + S.count) * S.stride[0] - padding[0] - S.lead
-            end = tl.where(row + 1 < bottom, size[0], 0)
-            if T.early:
-                loaded = gather(thin, corner, outside, at, end, strides, S)
+            loaded = slab.gather(
+                thin, found, at, tl.where(row + 1 < bottom, size[0], 0), strides, S
+            )
+            if AHEAD > 0:
+                later = at + tl.minimum(AHEAD, bottom - row - 2) * S.stride[0]
+                index = samples + later * strides[2] * S.loaded
+                _prefetch(thin + tl.maximum(tl.minimum(index, numel - 1), 0))
             inputs = words
             if not T.keeps_sums:
                 inputs, kept = _with_slabs(kept, words, S, T)
-            if T.early == 2:
-                if row >= top:
-                    _deliver(
-                        _multiply(inputs, matrix, sums, S, T), channels, shifts, residual, wide,
-                        place + row * pitch, height * planes * width, position < total,
-                        F, ACTIVATION, SLOPE,
-                    )  # fmt: skip
-            else:
+            # The branch also keeps the assembler from putting off the loads until they are needed.
+            if (row >= top - KEPT * T.keeps_sums) if T.guarded else True:
                 results = _multiply(inputs, matrix, sums, S, T)
                 if T.keeps_sums:
                     results, sums = _advance(results, S, T)
-                if not T.early:
-                    loaded = gather(thin, corner, outside, at, end, strides, S)
                 _deliver(
                     results, channels, shifts, residual, wide,
                     place + row * pitch, height * planes * width, (position < total) & (row >= top),
                     F, ACTIVATION, SLOPE,
                 )  # fmt: skip
-            words = as_words(loaded, F.tf32, S)
+            words = slab.as_words(loaded, BLOCK, F.tf32, S)
 
 
 class Tiling(NamedTuple):
-    slab: slab.Slab
     tile: Tile
     blocks: int  # for each multiprocessor
-    registers: int | None = None
-    span: int = 0
+    abreast: bool  # whether neighbouring strips must be at the same row at the same time
+    ahead: int  # steps by which a prefetch into L2 leads
 
 
-def _span(strips: int, height: int, count: int, blocks: int) -> int:
-    """How many steps a block takes. It pays for `count` more on entering a strip."""
+def _share(strips: int, height: int, count: int, blocks: int, abreast: bool) -> tuple[int, int]:
+    """How many steps each block takes, and how many a strip counts as."""
     even = triton.cdiv(strips * height, blocks)
-    whole = (n for n in range(even, even + count + 1) if height % n == 0 or n % height == 0)
-    return next(whole, even)
+    if strips > blocks:
+        span, period = triton.cdiv(strips, blocks) * height, height
+    else:
+        span = triton.cdiv(height, blocks // strips)
+        period = triton.cdiv(height, span) * span
+    # A block that runs on into another strip has to fill another window.
+    return (span, period) if abreast or span <= even + count // 2 else (even, height)
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A routine, and the bytes that it allocates."""
-    filter, shape, tile, dtype = layer.filter, tiling.slab, tiling.tile, layer.dtype
-    size, padding, wide, strides = (
+    filter, tile, shape, dtype = layer.filter, tiling.tile, tiling.tile.slab, layer.dtype
+    size, padding, (height, planes, width), strides = (
         tuple(values[axis] for axis in shape.axes)
         for values in (layer.thin_size, layer.padding, layer.wide_size, layer.thin_strides[2:])
     )
-    strides = tuple(n // shape.loaded for n in (*layer.thin_strides[:2], *strides[:2]))
-    total, group = layer.batch * wide[1] * wide[2], tile.channels
-    groups = triton.cdiv(filter.wide, group)
+    total, groups = layer.batch * planes * width, triton.cdiv(filter.wide, tile.channels)
     strips = triton.cdiv(total, tile.positions)
     blocks = max(kernels.multiprocessors(layer.device) * tiling.blocks // groups, 1)
-    span = tiling.span or _span(strips, wide[0], shape.count, blocks)
-    line = wide[2] * (wide[1] if shape.axes[0] == 0 else 1)
-    aligned = 1 if filter.channels_last else launch.divisor(wide[2], most=8)
+    span, period = _share(strips, height, shape.count, blocks, tiling.abreast)
+    aligned = 1 if filter.channels_last else launch.divisor(width, most=8)
+    constants = {"F": filter, "S": shape, "T": tile}
     run = launch.prepare(
         _slide,
         layer.device,
-        [groups * triton.cdiv(strips * wide[0], span)],
+        [groups * triton.cdiv(strips * period, span)],
         {
             "thin": dtype,
             "weight": dtype,
@@ -298,40 +311,39 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
             "wide": problem.result.dtype,
         },
         {
+            "numel": problem.first.numel,
             "size": size,
-            "strides": strides,
+            "strides": tuple(n // shape.loaded for n in (*layer.thin_strides[:2], *strides[:2])),
             "padding": padding,
-            "height": wide[0],
-            "planes": wide[1],
-            "width": wide[2],
-            "line": line,
+            "height": height,
+            "planes": planes,
+            "width": width,
+            "line": width * (planes if shape.axes[0] == 0 else 1),
             "total": total,
             "span": span,
+            "period": period,
         },
         {
-            "F": filter,
-            "S": shape,
-            "T": tile,
+            **constants,
+            "AHEAD": 0 if kernels.interpreted() else tiling.ahead,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
         },
         divisors=dict.fromkeys(("width", "line", "total"), aligned),
         warps=window.WARPS,
         stages=1,
-        registers=tiling.registers,
+        registers=min(512 // tiling.blocks // 8 * 8, 255),
     )
     if not tile.arranged:
         return run, 0
 
-    arranged = Operand.packed((groups * group, shape.count * shape.columns), "nchw", dtype)
+    arranged = Operand.packed((groups * tile.breadth, tile.depth), "nchw", dtype)
     tensors, device = {"weight": dtype, "arranged": dtype}, layer.device
-    arrange = launch.prepare(
-        _arrange, device, [arranged.numel // 128], tensors, {}, {"F": filter, "S": shape, "T": tile}
-    )
+    arrange = launch.prepare(_arrange, device, [arranged.numel // 256], tensors, {}, constants)
 
     def routine(thin: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-        columns = arranged.empty(device)
-        arrange(weight, columns)
-        run(thin, columns, *others)
+        matrix = arranged.empty(device)
+        arrange(weight, matrix)
+        run(thin, matrix, *others)
 
     return routine, arranged.nbytes

@@ -4,6 +4,8 @@ Blocks stay resident, so a grid does best when it just fills the multiprocessors
 registers and shared memory here serve only that, and a poor one costs only time.
 """
 
+import itertools
+
 import triton
 
 from torchconv.errors import Refusal
@@ -43,20 +45,28 @@ def for_expand(layer: Layer) -> dict[str, expand.Tiling]:
     return found
 
 
-def for_slide(layer: Layer) -> dict[str, slide.Tiling]:
+def for_slide(layer: Layer) -> slide.Tiling:
     shape, wide, itemsize = slab.describe(layer), layer.filter.wide, layer.dtype.itemsize
-    channels = triton.cdiv(wide, 16) * 16 if wide <= 96 else 64
     words = shape.columns * itemsize // 8
-    keeps_sums = words > channels // 2 and not shape.lead
-    held = words + channels // 2 + (shape.count - 1) * (channels // 2 if keeps_sums else words)
-    registers = 40 + held + words * shape.vector // shape.loaded
-    weights = shape.count * shape.columns * channels
-    if registers > 280 or weights * itemsize > 96 * 1024:
-        raise Refusal("its slabs or its weights do not fit on the chip")
-    blocks = min(max(_resident(registers, weights * itemsize + 8192), 2), 4)
-    early = 0 if keeps_sums or registers > 200 else 2
-    tile = slide.Tile.of(shape, 64, channels, keeps_sums, weights > 4096, early)
-    return {"sliding": slide.Tiling(shape, tile, blocks, min(512 // blocks // 8 * 8, 255))}
+
+    def held(channels: int, keeps_sums: bool) -> int:
+        """Registers, for a strip of 64 positions. A load of any size takes a whole one."""
+        kept = (shape.count - 1) * (channels // 2 if keeps_sums else words)
+        return words + kept + channels // 2 + words * shape.vector // shape.loaded
+
+    whole = triton.cdiv(wide, 16) * 16 if wide <= 96 else 64
+    # Kept sums let a NaN in a window's leading rows through, so they are the last resort there.
+    orders = (False, True) if shape.lead or words <= whole // 2 else (True,)
+    for channels, keeps_sums in itertools.product((whole, min(whole, 32)), orders):
+        weights, registers = shape.count * shape.columns * channels, held(channels, keeps_sums)
+        if registers <= 200 and weights * itemsize <= 96 * 1024:
+            break
+    else:
+        raise Refusal("its rows or its weights do not fit on the chip")
+    strips = 2 if registers <= 64 else 1
+    blocks = min(_resident(40 + strips * registers, weights * itemsize + 8192), 4)
+    tile = slide.Tile(shape, 64 * strips, channels, keeps_sums, arranged=weights > 4096)
+    return slide.Tiling(tile, blocks, abreast=not layer.filter.channels_last, ahead=3)
 
 
 def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
