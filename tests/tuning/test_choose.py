@@ -35,8 +35,21 @@ def test_a_search_that_is_out_of_time_still_tries_every_backend(backend, monkeyp
     other.add("later", Effort.QUICK, 1e-7)
     survey.BACKENDS.append(other)
     monkeypatch.setattr(measure, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(measure, "_TRAILING_SECONDS", 0)
     assert chosen() == "late"
     assert backend.timed == {"likely", "late"}
+
+
+def test_a_backend_that_trails_is_given_up_sooner(backend):
+    backend.add("slow", Effort.QUICK, 0.2)
+    backend.add("last", Effort.QUICK, 1e-3)
+    assert chosen() == "last"
+    other = FakeBackend(seconds=backend.seconds)
+    other.NAME = "other"
+    other.add("leading", Effort.QUICK, 1.2e-3)
+    survey.BACKENDS.append(other)
+    assert chosen(outputs=4) == "leading"
+    assert chosen(outputs=4, search="exhaustive") in ("last", "fastest")
 
 
 def test_a_choice_is_made_once_per_problem(backend):

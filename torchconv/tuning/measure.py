@@ -8,7 +8,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,9 +26,11 @@ _logger = logging.getLogger("torchconv")
 # Two searches at once would time each other's kernels.
 _timing = threading.RLock()
 
-# After this many seconds of running plans, a quick search tries only the likeliest that each
-# backend has in each layout. One slow plan must not keep another backend from being tried.
-_QUICK_SECONDS = 2.0
+# How long a quick search goes on running the plans of one backend in one layout: while they are
+# in the race, and once the best of them trails by the given factor.
+_QUICK_SECONDS, _TRAILING_SECONDS, _TRAILING = 0.6, 0.1, 1.5
+# Beyond this, a first run's host time went into loading a library, which is no fault of the plan.
+_MOST_HOST_SECONDS = 0.02
 _FINALISTS, _FINAL_ROUNDS = 6, 3
 _MOST_COPIES = 32
 # Host time is hidden while the GPU is busy and is all that counts while it is not.
@@ -78,17 +81,22 @@ def _first_round(
 ) -> dict[Choice, Timing]:
     timings: dict[Choice, Timing] = {}
     best = math.inf
-    seconds = _QUICK_SECONDS if survey.policy.search == "quick" else math.inf
-    deadline = time.perf_counter() + seconds
+    spent: dict[Hashable, float] = defaultdict(float)
+    fastest: dict[Hashable, float] = defaultdict(lambda: math.inf)
     for choice in choices:
-        represented = any((c.backend, c.layout) == (choice.backend, choice.layout) for c in timings)
-        if represented and time.perf_counter() > deadline:
+        team = choice.backend, choice.layout
+        patience = _TRAILING_SECONDS if fastest[team] > _TRAILING * best else _QUICK_SECONDS
+        if survey.policy.search == "quick" and spent[team] > patience:
             continue
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
             timing = _sample(choice.plan, operands)
+            seconds = max(timing.device - timing.host, 0) + min(timing.host, _MOST_HOST_SECONDS)
             if timing.device - timing.host < 2 * best + 200e-6 or not operands[0].is_cuda:
                 timing = _sample(choice.plan, operands, min(timing.host, 300e-6))
+                seconds += timing.device
+            spent[team] += seconds * (choice.plan.excerpt.share if choice.plan.excerpt else 1)
+            fastest[team] = min(fastest[team], timing.device)
             _logger.debug("%s in %s: %s", choice.name, choice.layout, timing)
             timings[choice], best = timing, min(best, timing.device)
     return timings

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,6 +20,8 @@ from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
+
+_logger = logging.getLogger("torchconv")
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,14 @@ class Survey:
                 )
                 offers += [Offer(backend.NAME, one, place) for place, one in enumerate(found)]
             except Refusal as refusal:
-                self.refusals.append((pinned or backend.NAME, refusal))
+                self._refuse(pinned or backend.NAME, refusal)
         if not pinned:
             within = [offer for offer in offers if offer.candidate.effort <= effort]
             return sorted(within, key=lambda offer: (offer.candidate.effort, offer.place))
         named = [offer for offer in offers if offer.candidate.name == pinned]
         if offers and not named:
             names = ", ".join(dict.fromkeys(offer.candidate.name for offer in offers))
-            self.refusals.append((pinned, Refusal(f"for this problem its backend has {names}")))
+            self._refuse(pinned, Refusal(f"for this problem its backend has {names}"))
         return named
 
     def rounds(self, effort: Effort) -> Iterator[list[Offer]]:
@@ -79,13 +83,14 @@ class Survey:
             ]
 
     def build(self, offer: Offer, limit: float = math.inf) -> Choice | None:
-        candidate = offer.candidate
+        candidate, began = offer.candidate, time.perf_counter()
         try:
             plan = candidate.build()
+            _logger.debug("built %s in %.3f s", candidate.name, time.perf_counter() - began)
             if plan.workspace_bytes is not None and plan.workspace_bytes > limit:
                 raise OverLimit(plan.workspace_bytes, int(limit))
         except Refusal as refusal:
-            self.refusals.append((f"{candidate.name} in {candidate.layout}", refusal))
+            self._refuse(f"{candidate.name} in {candidate.layout}", refusal)
             return None
         return Choice(
             offer.backend, candidate.name, candidate.layout, plan, candidate.loses_precision
@@ -113,7 +118,7 @@ class Survey:
             )
         except ValueError as error:  # A name from another release.
             offers = []
-            self.refusals.append((algorithm, Refusal(str(error))))
+            self._refuse(algorithm, Refusal(str(error)))
         exact = (o for o in offers if self.policy.algorithm or not o.candidate.loses_precision)
         offer = next((offer for offer in exact if offer.candidate.layout == layout), None)
         return offer and self.build(offer, self.workspace_limit())
@@ -134,7 +139,7 @@ class Survey:
             self.out_of_memory = str(error)
         except (Refusal, *self._library_errors) as error:
             # cuDNN checks some things only when it runs a plan, before it launches anything.
-            self.refusals.append((f"{choice.name} in {choice.layout}", cudnn_refusal(error)))
+            self._refuse(f"{choice.name} in {choice.layout}", cudnn_refusal(error))
 
     def workspace_limit(self) -> float:
         problem, policy = self.problem, self.policy
@@ -155,6 +160,11 @@ class Survey:
         automatic = self.policy.workspace_limit is None and self.problem.on_gpu
         modest = automatic and any(wanted <= self._fixed_limit() for wanted in wants)
         return modest or self.out_of_memory is not None
+
+    def _refuse(self, label: str, refusal: Refusal) -> None:
+        # A traceback would keep every caller's tensors alive until the next garbage collection.
+        refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
+        self.refusals.append((label, refusal))
 
     def _fixed_limit(self) -> int:
         return torch.cuda.get_device_properties(self.problem.device).total_memory // 8

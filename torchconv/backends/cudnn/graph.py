@@ -154,6 +154,8 @@ class _Graph:
         if config[0] == 0:
             return geometry.flops > _MANY_FOR_ENGINE_0
         depthwise = geometry.groups > 1 and geometry.weight[1] == 1
+        if depthwise and notes.compiles:
+            return True  # The depthwise backend beats these, and compiles sooner.
         outclassed = policy.may_use_tensor_cores and policy.precision != "float64" and not depthwise
         return outclassed and not notes.tensor_cores and geometry.flops > _MANY_WITHOUT_TENSOR_CORES
 
