@@ -43,9 +43,11 @@ def set_up(contender: str, autotuning: Any = None) -> None:
         torch._dynamo.config.recompile_limit = 256
         unlocked = benchmarker.benchmark
 
-        def locked(*arguments: Any, **keywords: Any) -> float:
+        def locked(fn: Any, fn_args: Any = None, fn_kwargs: Any = None, **keywords: Any) -> float:
             with autotuning:
-                return unlocked(*arguments, **keywords)
+                # Some templates take a second, and one run times those well enough.
+                once = timing.once_ms(partial(fn, *fn_args or (), **fn_kwargs or {}))
+                return once if once > 3 else unlocked(fn, fn_args, fn_kwargs, **keywords)
 
         benchmarker.benchmark = locked  # type: ignore[method-assign]
 

@@ -18,6 +18,12 @@ def gpu_us(calls: Sequence[Call]) -> float:
     return min(_round(calls, count, host)[0] for _ in range(5)) * 1e6
 
 
+def once_ms(call: Call) -> float:
+    """The GPU time of a first call, less the host time that loading its kernel may have taken."""
+    seconds, host = _round([call], 1, 0)
+    return (seconds - host) * 1e3
+
+
 def _round(calls: Sequence[Call], count: int, host: float) -> tuple[float, float]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The GPU spins while the host queues every call, so that it never waits for a launch.
