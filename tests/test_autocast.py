@@ -83,3 +83,11 @@ def test_checkpointing(operands, use_reentrant):
         result = result + checkpoint(torchconv.conv2d, x, w, use_reentrant=use_reentrant)
     result.sum().backward()
     torch.testing.assert_close(w.grad, torch.autograd.grad(2 * F.conv2d(x, w).sum(), w)[0])
+
+
+def test_a_parameter_made_in_inference_mode(operands):
+    x, w = operands
+    with torch.inference_mode():
+        made = torch.nn.Parameter(w.clone())
+    with autocast(x), torch.no_grad():
+        assert torch.equal(torchconv.conv2d(x, made), torchconv.conv2d(x, w))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import func
 from torch.autograd import forward_ad
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -144,11 +145,15 @@ def test_matches_pytorch(device, case, transform, activation):
     compare(TRANSFORMS[transform], case, activation, *case.tensors(device, torch.float64))
 
 
-@pytest.mark.parametrize("transform", ["grad", "per_sample", "jvp"])
-def test_transforms_compile_into_one_graph(device, transform):
+@pytest.mark.parametrize(
+    ("transform", "backend"),
+    [(name, "aot_eager") for name in ("grad", "per_sample", "jvp", "forward_mode")]
+    + [("forward_mode", "eager")],
+)
+def test_transforms_compile_into_one_graph(device, transform, backend):
     def compiled(function):
         torch.compiler.reset()
-        return torch.compile(TRANSFORMS[transform](function), backend="aot_eager", fullgraph=True)
+        return torch.compile(TRANSFORMS[transform](function), backend=backend, fullgraph=True)
 
     x, w, b, r = PLAIN.tensors(device, torch.float64)
     with torchconv.record() as calls:
@@ -157,10 +162,30 @@ def test_transforms_compile_into_one_graph(device, transform):
                 x, w, b, (2, 1), 1, groups=2, residual=r, activation="gelu"
             )
         )(x, w, b, r)
-    assert 0 < len(calls) <= 3
+    assert len(calls) == (2 if transform == "per_sample" else 3)
     torch.testing.assert_close(
         ours, TRANSFORMS[transform](partial(layer, PLAIN, F, "gelu"))(x, w, b, r)
     )
+
+
+def test_compiled_autograd_follows_an_eager_forward(device):
+    x, w, *_ = (t.requires_grad_() for t in PLAIN.tensors(device, torch.float64))
+    torch.compiler.reset()
+    with torchconv.record() as calls:
+        total = PLAIN.convolve(torchconv, x, w).sin().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            total.backward()
+    assert len(calls) == 3
+    expected = torch.autograd.grad(PLAIN.convolve(F, x, w).sin().sum(), (x, w))
+    torch.testing.assert_close((x.grad, w.grad), expected)
+
+
+def test_a_weight_that_intercepts_pytorchs_function():
+    layer, x = torchconv.Conv2d(4, 4, 3), torch.randn(2, 4, 6, 6)
+    torchconv.set_options(workspace_limit=None)
+    call_for_per_sample_grads(layer)(x).sum().backward()
+    expected = torch.vmap(func.grad(lambda w, x: F.conv2d(x, w).sum()), (None, 0))(layer.weight, x)
+    torch.testing.assert_close(layer.weight.grad_sample, expected)
 
 
 def test_a_lazy_zero_is_not_taken_for_memory(device):

@@ -40,7 +40,7 @@ def cast_parameter(tensor: Any, dtype: torch.dtype) -> Any:
         and tensor.dtype is torch.float32
         and not tensor._is_view()
         and torch.is_autocast_cache_enabled()
-        and not torch.is_inference_mode_enabled()
+        and not (tensor.is_inference() or torch.is_inference_mode_enabled())
     ):
         return cast(tensor, dtype)
     casts = _thread.casts()

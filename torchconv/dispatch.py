@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from torchconv import activations, arguments, autocast, config, lowering, ops
 from torchconv.arguments import Arguments, Sizes
@@ -84,4 +85,16 @@ def _watched(
 ) -> Tensor:
     if not torch.compiler.is_dynamo_compiling():
         arguments.check_types(input, weight, bias, residual)
+        if _intercepts(weight) and lowering.pytorch_honours(call):
+            return lowering.with_pytorch(input, weight, bias, residual, call)
+    elif forward_ad._current_level >= 0:
+        return torch.ops.torchconv.dual_convolution(input, weight, bias, residual, *call)
     return torch.ops.torchconv.convolution(input, weight, bias, residual, *call)
+
+
+def _intercepts(weight: Tensor) -> bool:
+    """Whether it may give `F.conv2d` a meaning of its own, as a quantised weight does."""
+    if not isinstance(weight, Tensor):
+        return False
+    handler = getattr(type(weight).__torch_function__, "__func__", None)
+    return handler not in (None, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]

@@ -13,19 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 
 from torchconv import activations, arguments, autocast, config, ops
 from torchconv.arguments import Arguments
 from torchconv.passes import Pass
 from torchconv.problem import Activation, Layout, Shape
 
-ops.library.define(
-    "convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, "
+_SCHEMA = (
+    "(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, "
     "int[]? padding, int[] dilation, int groups, int[]? output_padding, str activation, "
-    "float slope, str options) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+    "float slope, str options) -> Tensor"
 )
-
 _WITHOUT_STRIDES = ("lazy", "xla")
 
 
@@ -37,7 +36,7 @@ def convolve(
         dtype, tensors = torch.get_autocast_dtype(kind), (input, weight, bias, residual)
         input, weight, bias, residual = (autocast.cast(tensor, dtype) for tensor in tensors)
     if any(t is not None and _needs_pytorch(t, input, call) for t in (input, weight, bias)):
-        return _finish(_with_pytorch(input, weight, bias, call), residual, call)
+        return with_pytorch(input, weight, bias, residual, call)
     spec = single_pass(input, weight, bias, residual, call)
     if spec is None:
         return _rewrite(input, weight, bias, residual, call)
@@ -86,10 +85,10 @@ def _rewrite(
 
     shape = arguments.check(input, weight, bias, residual, call)
     if _is_empty(input.shape, weight.shape):
-        return _finish(_with_pytorch(input, weight, bias, call), residual, call)
+        return with_pytorch(input, weight, bias, residual, call)
     if _is_empty(shape):
         # Only some of PyTorch's kernels allow it, but all allow an empty batch.
-        return _finish(_with_pytorch(input[:0], weight, bias, call).view(shape), residual, call)
+        return _finish(_pytorchs(input[:0], weight, bias, call).view(shape), residual, call)
     if input.is_complex():
         return _finish(_complex(input, weight, bias, call), residual, call)
 
@@ -135,11 +134,21 @@ def _needs_pytorch(tensor: Tensor, input: Tensor, call: Arguments) -> bool:
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if not wrapper or isinstance(tensor, (FakeTensor, FunctionalTensor)):
         return False
-    # PyTorch would ignore the options, so with any the subclass is asked to run our operator.
+    return pytorch_honours(call)
+
+
+def pytorch_honours(call: Arguments) -> bool:
+    """Whether no option is set that PyTorch's own convolution would ignore."""
     return config.decode(call.options).keys() <= {"search"}
 
 
-def _with_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
+def with_pytorch(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Tensor:
+    return _finish(_pytorchs(input, weight, bias, call), residual, call)
+
+
+def _pytorchs(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
     if call.output_padding is None:
         padding = "same" if call.padding is None else call.padding
         function = getattr(F, f"conv{call.rank}d")
@@ -195,6 +204,17 @@ def _convolution(
     return convolve(input, weight, bias, residual, call)
 
 
-# Autocast is off by the time a mode expands the operator, and vmap would call it in a loop.
-for _key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched"):
-    ops.library.impl("convolution", _convolution, _key)
+def _dual_convolution(*arguments: Any) -> Tensor:
+    """Dynamo's graphs enter forward mode in C++ alone, where a pass would not notice tangents."""
+    outer, forward_ad._current_level = forward_ad._current_level, 0
+    try:
+        return _convolution(*arguments)
+    finally:
+        forward_ad._current_level = outer
+
+
+for _name, _body in (("convolution", _convolution), ("dual_convolution", _dual_convolution)):
+    ops.library.define(_name + _SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
+    # Autocast is off by the time a mode expands the operator, and vmap would call it in a loop.
+    for _key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched"):
+        ops.library.impl(_name, _body, _key)

@@ -117,25 +117,25 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 
 
 # What `convert` makes of lazy layers. Each becomes one of the above at its first call.
-class LazyConv1d(_Conv, nn.LazyConv1d):
+class LazyConv1d(_Conv, nn.LazyConv1d):  # type: ignore[misc]
     cls_to_become = Conv1d
 
 
-class LazyConv2d(_Conv, nn.LazyConv2d):
+class LazyConv2d(_Conv, nn.LazyConv2d):  # type: ignore[misc]
     cls_to_become = Conv2d
 
 
-class LazyConv3d(_Conv, nn.LazyConv3d):
+class LazyConv3d(_Conv, nn.LazyConv3d):  # type: ignore[misc]
     cls_to_become = Conv3d
 
 
-class LazyConvTranspose1d(_ConvTranspose, nn.LazyConvTranspose1d):
+class LazyConvTranspose1d(_ConvTranspose, nn.LazyConvTranspose1d):  # type: ignore[misc]
     cls_to_become = ConvTranspose1d
 
 
-class LazyConvTranspose2d(_ConvTranspose, nn.LazyConvTranspose2d):
+class LazyConvTranspose2d(_ConvTranspose, nn.LazyConvTranspose2d):  # type: ignore[misc]
     cls_to_become = ConvTranspose2d
 
 
-class LazyConvTranspose3d(_ConvTranspose, nn.LazyConvTranspose3d):
+class LazyConvTranspose3d(_ConvTranspose, nn.LazyConvTranspose3d):  # type: ignore[misc]
     cls_to_become = ConvTranspose3d

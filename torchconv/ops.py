@@ -20,7 +20,7 @@ from torchconv import activations, batching, flops, recording
 from torchconv.passes import Pass, Site, has_memory, site_of
 from torchconv.problem import Direction, Layout, packed_strides
 
-library = torch.library.Library("torchconv", "DEF")
+library: torch.library.Library = torch.library.Library("torchconv", "DEF")
 library.define(
     "run_pass(Tensor first, Tensor second, Tensor? bias, Tensor? residual, str direction, "
     "bool transposed, SymInt[] result_shape, str result_layout, int[] stride, int[] padding, "
@@ -56,10 +56,12 @@ def apply(
 ) -> Tensor:
     """Runs a pass by the cheapest route that whoever is watching can follow."""
     tensors = (first, second, bias, residual)
-    if is_plain(*tensors) and all(map(has_memory, tensors)):
-        return apply_at(site_of(spec, *tensors), *tensors)
-    if _state._len_torch_dispatch_stack():
-        flops.register()
+    # Compiled autograd brings Dynamo here, through an eager forward's backward.
+    if not torch.compiler.is_dynamo_compiling():
+        if is_plain(*tensors) and all(map(has_memory, tensors)):
+            return apply_at(site_of(spec, *tensors), *tensors)
+        if _state._len_torch_dispatch_stack():
+            flops.register()
     return torch.ops.torchconv.run_pass.default(*tensors, *spec)
 
 
