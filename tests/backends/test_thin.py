@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from tests.kernels import offline
 from tests.reference import Case, in_layout
 from torchconv.backends import thin
 from torchconv.errors import Refusal
-from torchconv.problem import DIRECTIONS, Geometry
+from torchconv.problem import DIRECTIONS, Activation, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -185,9 +187,10 @@ def compile_thin():
             ("grad_weight", torch.float16, "nhwc"),
         ]
     ]
-    offline.compile_all(
-        {k.name: k for each in problems for k in offline.kernels_of(thin, each)}.values()
-    )
+    found = {k.name: k for each in problems for k in offline.kernels_of(thin, each)}
+    kept_sums = problem((8, 32, 64, 64), (32, 32, 3, 3), layout="nhwc")
+    kept_sums = replace(kept_sums, residual=kept_sums.result, activation=Activation("relu"))
+    offline.compile_all([*found.values(), *offline.kernels_of(thin, kept_sums)])
 
 
 def test_compiles_for_ampere_and_hopper():

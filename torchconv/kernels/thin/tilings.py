@@ -1,7 +1,7 @@
 """Which tilings of each kernel are worth timing for a layer, by name, the likeliest first.
 
-Blocks stay resident, so a grid does best when it just fills the multiprocessors. The estimates of
-registers and shared memory here serve only that, and a poor one costs only time.
+Blocks stay resident, so a grid does best when it just fills the multiprocessors. A poor estimate of
+registers or shared memory here costs only time.
 """
 
 import itertools
@@ -64,7 +64,9 @@ def for_slide(layer: Layer) -> slide.Tiling:
     else:
         raise Refusal("its rows or its weights do not fit on the chip")
     strips = 2 if registers <= 64 else 1
-    blocks = min(_resident(40 + strips * registers, weights * itemsize + 8192), 4)
+    offsets = 0 if shape.in_whole_turns else shape.columns // (2 * shape.loaded)
+    registers = min(40 + strips * registers + offsets, 256)
+    blocks = min(_resident(registers, weights * itemsize + 8192), 4)
     tile = slide.Tile(shape, 64 * strips, channels, keeps_sums, arranged=weights > 4096)
     return slide.Tiling(tile, blocks, abreast=not layer.filter.channels_last, ahead=3)
 
