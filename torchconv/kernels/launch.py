@@ -54,7 +54,8 @@ class Specialisation:
 
     def compile(self, capability: int) -> Any:
         """Needs no GPU."""
-        signature, attributes = dict(self.signature), {}
+        signature = dict(self.signature)
+        attributes: dict[tuple[int, ...], Any] = {}
         for name, divisor in self.divisors:
             kind, place = signature[name], self.kernel.arg_names.index(name)
             paths = [(place,)] if isinstance(kind, str) else [(place, i) for i in range(len(kind))]
@@ -70,7 +71,10 @@ class Specialisation:
         description = str(
             (self.name, self.kernel.src, self.signature, constants, self.divisors, options)
         )
-        return cache.fetch(description, functools.partial(self._checked, capability))
+        try:
+            return cache.fetch(description, functools.partial(self._checked, capability))
+        except OSError as error:
+            raise Refusal(f"compiling it takes a temporary folder: {error}") from error
 
     def _checked(self, capability: int) -> cache.Binary:
         compiler = f"Triton {triton.__version__}"
