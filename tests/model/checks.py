@@ -44,15 +44,14 @@ def fusions(model):
 
 
 class Operators(TorchDispatchMode):
-    """Lists the operators that run. It sees none of those inside a pass of ours."""
+    """Lists the operators that compute tensors. It sees none of those inside a pass of ours."""
 
     def __init__(self):
         super().__init__()
         self.names = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.torchconv.convolution.default:
-            self.names.append("run_pass")
-        elif not func.is_view:
+        result = func(*args, **kwargs or {})
+        if not func.is_view and isinstance(tree_leaves(result)[0], torch.Tensor):
             self.names.append(func._opname)
-        return func(*args, **kwargs or {})
+        return result

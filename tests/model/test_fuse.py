@@ -60,9 +60,7 @@ def test_a_residual_block_is_two_passes_and_a_copy(device):
     assert not any(isinstance(module, nn.BatchNorm2d) for module in fused.modules())
     with Operators() as ran, torchconv.record() as calls:
         fused(x)
-    assert [name for name in ran.names if "strides_like" not in name] == ["run_pass"] * 2 + [
-        "clone"
-    ]
+    assert ran.names == ["run_pass", "run_pass", "clone"]
     assert len(calls) == 2
 
 

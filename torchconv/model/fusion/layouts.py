@@ -8,17 +8,20 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import fx
 
-from torchconv.model.fusion import operations, steps
+from torchconv.model.fusion import epilogues, operations, steps
 from torchconv.model.fusion.steps import Convolution
+from torchconv.problem import Activation
 
 
 def restore_where_seen(graph: fx.Graph) -> None:
     walk = _Walk(graph)
     for node in list(graph.nodes):
-        with graph.inserting_before(node):
-            walk.visit(node)
+        if not node._erased:
+            with graph.inserting_before(node):
+                walk.visit(node)
     for node in reversed(walk.added):
         if not node.users:
             graph.erase_node(node)
@@ -52,6 +55,8 @@ class _Walk:
             self._was[node] = self._was[node.args[0]]
         elif kind in operations.BINARY and len(node.args) == 2:
             self._was[node] = self._combine(*node.args)
+        elif node.target is F.group_norm and displaced == [node.args[0]]:
+            self._group_norm(node)
         elif kind == "cat" and isinstance(parts := node.args[0], (list, tuple)):
             were = [self._was.get(part) for part in parts]
             alike = len(set(were)) == 1
@@ -79,6 +84,16 @@ class _Walk:
         if step.residual_first and self._was.get(residual) is not was:
             was = self._call(steps.combine, residual, self._was.get(residual), None, was)
         return was
+
+    def _group_norm(self, node: fx.Node) -> None:
+        input, was = node.args[0], self._was[node.args[0]]
+        self._was[node] = self._call(steps.after_group_norm, input, was)
+        activation = operations.activation(*node.users) if len(node.users) == 1 else None
+        if activation:
+            epilogues.swallow(node, *node.users)
+        keywords = ("num_groups", "weight", "bias", "eps")
+        node.args = (input, was, *(operations.argument(node, *at) for at in enumerate(keywords, 1)))
+        node.target, node.kwargs = steps.GroupNorm(activation or Activation()), {}
 
     def _combine(self, *operands: Any) -> fx.Node | bool:
         were = [self._was.get(x) if isinstance(x, fx.Node) else None for x in operands]

@@ -60,6 +60,8 @@ def is_in_place(node: fx.Node) -> bool:
 def is_pure(node: fx.Node) -> bool:
     if node.op == "get_attr" or isinstance(node.target, Convolution):
         return True
+    if node.target in (operator.eq, torch._assert):
+        return True
     return name(node) is not None and not is_in_place(node)
 
 

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torchconv import activations, arguments, ops
+from torchconv import activations, arguments, kernels, ops
 from torchconv.backends import transfer
 from torchconv.dispatch import Spelled, convolve
+from torchconv.errors import Refusal
 from torchconv.memo import Memo
 from torchconv.passes import fingerprint
 from torchconv.problem import Activation, Operand
 
 _copies: Memo[tuple[Operand, transfer.Transfer]] = Memo()
+_norms: Memo[Any] = Memo()  # False where the kernel has refused
 
 
 @dataclass(eq=False)
@@ -67,6 +70,53 @@ def _result_shape(input: torch.Size, weight: torch.Size, spelled: Spelled) -> tu
     return arguments.check(first, second, None, None, arguments.parse(*spelled, Activation(), ""))
 
 
+@dataclass(eq=False)
+class GroupNorm:
+    """On a displaced tensor, which stays channels-last where our kernel can run."""
+
+    activation: Activation
+
+    def __call__(
+        self, input: Tensor, was: bool, groups: int, weight: Any, bias: Any, eps: float
+    ) -> Tensor:
+        if _kernels_may_take(input, weight, bias) and not torch._C._is_any_autocast_enabled():
+            key = (self.activation, groups, eps, *map(fingerprint, (input, weight, bias)))
+            run = _norms.get(key)
+            if run is None:
+                run = _norms.put(key, self._prepare(input, weight, bias, groups, eps))
+            if run:
+                return run(input, weight, bias)
+        result = F.group_norm(restore(input, was), groups, weight, bias, eps)
+        return activations.apply(self.activation, result, inplace=not result.requires_grad)
+
+    def _prepare(self, input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Any:
+        tensors = (input, weight, bias)
+        if input.dim() < 3 or any(t is not None and t.device != input.device for t in tensors):
+            return False
+        try:
+            kernels.require(input.device)
+            from torchconv.kernels import group_norm
+
+            operands: Any = (None if t is None else Operand.of(t) for t in tensors)
+            return group_norm.prepare(input.device, *operands, groups, eps, self.activation)  # type: ignore[call-arg]
+        except Refusal:
+            return False
+
+
+def _kernels_may_take(input: Tensor, weight: Any = None, bias: Any = None) -> bool:
+    """Whether they have memory, and neither autograd nor anything else is watching."""
+    return (
+        (input.is_cuda or (input.is_cpu and kernels.interpreted()))
+        and ops.is_plain(input, input, weight, bias)
+        and not (torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias))  # type: ignore[attr-defined]
+    )
+
+
+def after_group_norm(input: Tensor, was: bool) -> bool:
+    """Only on a CPU does PyTorch's keep its input's layout."""
+    return was and input.is_cpu and input.dim() > 3
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """As a convolution judges its input."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -97,7 +147,7 @@ def restore(tensor: Tensor, was_channels_last: bool) -> Tensor:
     """Gives a tensor the strides that it had in the original model."""
     if was_channels_last or tensor.is_contiguous():
         return tensor
-    if tensor.requires_grad or not (tensor.is_cuda and ops.is_plain(tensor, tensor, None, None)):
+    if not _kernels_may_take(tensor):
         return tensor.contiguous()
     key = fingerprint(tensor)
     if (entry := _copies.get(key)) is None:

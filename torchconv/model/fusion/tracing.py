@@ -169,6 +169,10 @@ class _Tracer(fx.Tracer):
         if operations.passes_through(target, args, kwargs):
             return args[0]
         args, kwargs = self.create_arg(tuple(args)), self.create_arg(kwargs)
+        asks_rank = target == "dim" or (target is getattr and args[1] == "ndim")
+        if asks_rank and isinstance(args[0].target, Convolution):
+            # The input has the same, and a second user of the result would keep a norm unfolded.
+            args = (args[0].args[0], *args[1:])
         if kind == "call_function" and (convolution := self._convolution(target, args, kwargs)):
             (target, args), kwargs = convolution, {}
         name = None if isinstance(target, str) or inspect.isroutine(target) else "step"
