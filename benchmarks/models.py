@@ -1,0 +1,134 @@
+"""Times whole models with torchconv beside stock PyTorch, and writes a table and JSON."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import models_contenders as contenders
+from benchmarks.models_contenders import OURS, PLAIN, ROWS, TUNED, Job
+from benchmarks.models_zoo import MODELS
+
+Result = dict[str, Any]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*MODELS, *ROWS], default=[])
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--compilers", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument(
+        "--update", action="store_true", help="keep the results in OUT that this run doesn't repeat"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="tiny inputs, on the CPU")
+    arguments = parser.parse_args()
+    if not (arguments.dry_run or torch.cuda.is_available()):
+        parser.error("the benchmark needs an NVIDIA GPU, and torch sees none. Try --dry-run.")
+    if arguments.compilers < 1:
+        parser.error(f"--compilers must be at least 1, not {arguments.compilers}")
+    models, rows = ([n for n in ns if n in arguments.only] or list(ns) for ns in (MODELS, ROWS))
+
+    gpu = "none (a dry run)" if arguments.dry_run else torch.cuda.get_device_name()
+    machine = {"GPU": gpu, "torch": torch.__version__, "cuDNN": torch.backends.cudnn.version()}
+    file, results = arguments.out / "models.json", list[Result]()
+    if arguments.update and file.exists():
+        earlier = json.loads(file.read_text())
+        if earlier["machine"] != machine:
+            parser.error(f"{file} is from {earlier['machine']}, and this is {machine}")
+        results = earlier["results"]
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [
+            Job(model, row, contender, Path(folder), arguments.dry_run)
+            for model in models
+            for row in rows
+            for contender in ROWS[row]
+        ]
+        for result in run(jobs, arguments.compilers):
+            print(json.dumps(result), file=sys.stderr, flush=True)
+            results = [*(r for r in results if _identity(r) != _identity(result)), result]
+            file.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+            file.with_suffix(".md").write_text(f"{machine}\n\n{markdown(results)}\n")
+    print(markdown(results))
+    return int(any(result["ms"] is None for result in results if result["contender"] == OURS))
+
+
+def _identity(result: Result) -> tuple[str, str, str]:
+    return result["model"], result["row"], result["contender"]
+
+
+def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
+    """Yields results as they come. Eager rows go first, since they need the host to themselves."""
+    spawn = multiprocessing.get_context("spawn")
+    gpu = spawn.RLock()
+
+    def process(contender: str) -> ProcessPoolExecutor:
+        # PyTorch's plan cache ignores `cudnn.benchmark`, so contenders never share a process.
+        return ProcessPoolExecutor(1, spawn, contenders.set_up, (contender, gpu))
+
+    def attempt(job: Job, pool: ProcessPoolExecutor) -> Result:
+        names = {"model": job.model, "row": job.row, "contender": job.contender}
+        try:
+            return names | pool.submit(contenders.measure, job).result()
+        except Exception as error:
+            return names | {"ms": None, "peak_bytes": None, "failure": repr(error)}
+
+    def alone(job: Job) -> Result:
+        with process(job.contender) as pool:
+            return attempt(job, pool)
+
+    with process(PLAIN) as plain, process(TUNED) as tuned, process(OURS) as ours:
+        pools = {PLAIN: plain, TUNED: tuned, OURS: ours}
+        for started in [pool.submit(int) for pool in pools.values()]:
+            started.result()
+        for job in jobs:
+            plain.submit(contenders.prepare, job).result()
+            if not job.compiles:
+                yield attempt(job, pools[job.contender])
+    with ThreadPoolExecutor(compilers) as threads:
+        for future in as_completed([threads.submit(alone, job) for job in jobs if job.compiles]):
+            yield future.result()
+
+
+def markdown(results: Sequence[Result]) -> str:
+    """For each row and rival: our speed-up on each model, and our peak memory as a share of its."""
+    found = {_identity(result): result for result in results}
+    models = [model for model in MODELS if any(key[0] == model for key in found)]
+    table = [["Row", "Against", *models, "Geometric mean"], ["---", "---"]]
+    table[1] += ["--:"] * (len(models) + 1)
+    for row in (row for row in ROWS if any(key[1] == row for key in found)):
+        for rival in ROWS[row][:-1]:
+            pairs = [[found.get((m, row, name)) for name in (rival, OURS)] for m in models]
+            cells, ratios = zip(*(_cell(*pair) for pair in pairs), strict=True)
+            mean = f"{statistics.geometric_mean(ratios):.2f}" if all(ratios) else ""
+            table.append([row, rival, *cells, mean])
+    return "\n".join(f"| {' | '.join(line)} |" for line in table)
+
+
+def _cell(rival: Result | None, ours: Result | None) -> tuple[str, Any]:
+    if not (rival and ours):
+        return "", None
+    for side, result in (("ours", ours), ("stock", rival)):
+        if result["ms"] is None:
+            return f"{side} {'failed' if 'failure' in result else 'wrong'}", None
+    ratio = rival["ms"] / ours["ms"]
+    memory = (
+        f", memory {ours['peak_bytes'] / rival['peak_bytes']:.0%}" if ours["peak_bytes"] else ""
+    )
+    return f"{ratio:.2f} ({ours['ms']:.3g} ms{memory})", ratio
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,246 @@
+"""Checks and times one contender on one model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torchconv
+from benchmarks.models_zoo import MODELS
+
+PLAIN, TUNED, OURS = "NCHW", "channels-last, cudnn.benchmark", "torchconv"
+# Each row's contenders, ours last.
+ROWS = {
+    "inference": (PLAIN, TUNED, OURS),
+    "batch_1": (PLAIN, TUNED, OURS),
+    "training": (TUNED, OURS),
+    "compiled_inference": (TUNED, OURS),
+    "compiled_training": (TUNED, OURS),
+}
+_SAMPLED = 2**16
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    row: str
+    contender: str
+    folder: Path  # where `prepare` leaves weights and references
+    dry: bool  # on the CPU, with tiny inputs
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.dry else "cuda"
+
+    @property
+    def trains(self) -> bool:
+        return self.row.endswith("training")
+
+    @property
+    def compiles(self) -> bool:
+        return self.row.startswith("compiled")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of inference, or of autocast in training."""
+        return torch.bfloat16 if self.trains else torch.float16
+
+    @property
+    def reference(self) -> Path:
+        return self.folder / f"{self.model}.{self.row.removeprefix('compiled_')}.pt"
+
+
+def _input(job: Job) -> Tensor:
+    entry, generator = MODELS[job.model], torch.Generator().manual_seed(0)
+    x = torch.randn(entry.tiny if job.dry else entry.shape, generator=generator)
+    return (x[:1] if job.row == "batch_1" else x).to(job.device)
+
+
+def _model(job: Job) -> nn.Module:
+    with torch.device(job.device):
+        model = MODELS[job.model].build()
+    weights = job.folder / f"{job.model}.pt"
+    if not weights.exists():
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.momentum = None
+        with torch.no_grad():
+            model(_input(Job(job.model, "inference", PLAIN, job.folder, job.dry)))
+        torch.save(model.state_dict(), weights)
+        return _model(job)
+    model.load_state_dict(torch.load(weights))
+    return model.train(job.trains)
+
+
+def _step(job: Job, exact: bool = False) -> Callable[[bool], list[Tensor]]:
+    """A function that takes a step. If told to, it returns samples of the output and gradients."""
+    model, x = _model(job), _input(job)
+    if not (job.trains or exact):
+        model, x = model.to(job.dtype), x.to(job.dtype)
+    fuses = job.contender == OURS and not (job.trains or job.compiles)
+    if job.contender != PLAIN and not fuses and x.dim() > 3:
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        model, x = model.to(memory_format=layout), x.to(memory_format=layout)  # type: ignore[call-overload]
+
+    run: Callable[[Tensor], Tensor] = model
+    if job.compiles:
+        from torch._inductor import list_mode_options
+
+        options = {} if job.dry else list_mode_options("max-autotune")
+        backend = "torchconv" if job.contender == OURS else "inductor"
+        options = options | {"freezing": not job.trains}
+        run = torch.compile(model, backend=backend, options=options, dynamic=False)
+    elif job.contender == OURS:
+        run = torchconv.fuse(model) if fuses else torchconv.convert(model, layout="nhwc")
+    if job.trains:
+        return _training(job, run, list(model.parameters()), x, exact)
+
+    @torch.no_grad()
+    def infer(sample: bool) -> list[Tensor]:
+        output = run(x)
+        return [_sample(output)] if sample else []
+
+    return infer
+
+
+def _training(job: Job, run: Any, parameters: list[Any], x: Tensor, exact: bool) -> Any:
+    # With no learning rate it does the same work, and every step has the result that is checked.
+    optimiser = torch.optim.SGD(parameters, lr=0.0, momentum=0.9, fused=not job.dry)
+    targets: list[Tensor] = []
+
+    def train(sample: bool) -> list[Tensor]:
+        optimiser.zero_grad()
+        with torch.autocast(job.device, job.dtype, enabled=not exact):
+            output = run(x)
+        if not targets:
+            generator = torch.Generator(job.device).manual_seed(1)
+            targets.append(torch.randn(output.shape, device=job.device, generator=generator))
+        F.mse_loss(output.float(), targets[0]).backward()
+        optimiser.step()
+        if not sample:
+            return []
+        return [_sample(output), _sample(torch.cat([p.grad.flatten() for p in parameters]))]
+
+    return train
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    index = torch.randint(tensor.numel(), (_SAMPLED,), generator=torch.Generator().manual_seed(0))
+    return tensor.detach().take(index.to(tensor.device)).float().cpu()
+
+
+def _errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)]
+
+
+def prepare(job: Job) -> None:
+    """Saves float32 results, and the error allowed: twice that of stock PyTorch in 16 bits."""
+    if not job.reference.exists():
+        stock = Job(job.model, job.row.removeprefix("compiled_"), PLAIN, job.folder, job.dry)
+        torch.manual_seed(0)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = _step(stock, exact=True)(True)
+        limits = [2 * error for error in _errors(_step(stock)(True), exact)]
+        torch.save((exact, limits), job.reference)
+        _free()
+
+
+def set_up(contender: str, gpu: Any) -> None:
+    """`gpu` is a reentrant lock. A process holds it all the time, except while it compiles."""
+    global _gpu
+    _gpu = gpu
+    os.environ["TORCHCONV_CACHE"] = "0"
+    torch.backends.cudnn.benchmark = contender == TUNED
+
+
+_gpu: Any = contextlib.nullcontext()
+
+
+def _share_the_gpu_while_compiling() -> None:
+    from torch._dynamo import callback
+    from torch._inductor import config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    config.compile_threads = 2
+    compiling = (callback.CallbackTrigger.DYNAMO, callback.CallbackTrigger.LAZY_BACKWARD)
+    # Autograd's own threads would compile the backward pass, and the lock belongs to this one.
+    torch.autograd.set_multithreading_enabled(False)
+    callback.on_compile_start(
+        lambda at: _gpu.release() if at.callback_trigger in compiling else None
+    )
+    callback.on_compile_end(lambda at: _gpu.acquire() if at.callback_trigger in compiling else None)
+
+    def locked(function: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with _gpu:
+                return function(*arguments, **keywords)
+
+        return call
+
+    for name in ("benchmark", "benchmark_gpu"):
+        setattr(benchmarker, name, locked(getattr(benchmarker, name)))
+
+
+def measure(job: Job) -> dict[str, Any]:
+    """A wrong result gets no time."""
+    if job.compiles:
+        _share_the_gpu_while_compiling()
+    with _gpu:
+        try:
+            return _measure(job)
+        finally:
+            _free()
+
+
+def _measure(job: Job) -> dict[str, Any]:
+    step, (exact, limits) = _step(job), torch.load(job.reference)
+    with torchconv.record() as calls:
+        step(False)
+    if bool(calls) != (job.contender == OURS):
+        raise RuntimeError(f"{job.contender} made {len(calls)} calls to torchconv")
+
+    # The first step has searched. The next ones allocate as all do, or record a CUDA graph.
+    peak = None
+    if not job.dry:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            step(False)
+        peak = torch.cuda.max_memory_allocated()
+    errors = _errors(step(True), exact)
+    right = all(error <= limit for error, limit in zip(errors, limits, strict=True))
+    milliseconds = _milliseconds(step, job) if right else None
+    return {"ms": milliseconds, "peak_bytes": peak, "errors": errors, "limits": limits}
+
+
+def _milliseconds(step: Callable[[bool], object], job: Job) -> float:
+    """Wall time, host included: the median of five rounds of about 50 ms."""
+    synchronize = torch.get_device_module(job.device).synchronize
+
+    def seconds(count: int) -> float:
+        synchronize()
+        began = time.perf_counter()
+        for _ in range(count):
+            step(False)
+        synchronize()
+        return (time.perf_counter() - began) / count
+
+    once = seconds(1)
+    rounds = (seconds(max(2, round(0.05 / once))) for _ in range(5))
+    return 1e3 * (once if job.dry else statistics.median(rounds))
+
+
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
