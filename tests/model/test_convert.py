@@ -158,6 +158,12 @@ def test_a_subclass_compiles_in_one_graph_and_fuses(subclass):
         assert len(calls) == 1
 
 
+def test_a_subclass_can_still_be_scripted():
+    layer, x = layer_and_input(Standardised)
+    expected = layer(x)
+    torch.testing.assert_close(torch.jit.script(torchconv.convert(layer))(x), expected)
+
+
 def test_an_excluded_layer_inside_a_subclass():
     class Adapted(nn.Conv1d):
         def forward(self, x):

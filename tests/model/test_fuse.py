@@ -316,6 +316,20 @@ def test_a_child_that_cannot_be_traced_stays_a_call():
     assert fusions(check(model.eval(), images()))[:2] == ["a + m", "b + n"]
 
 
+def test_children_of_other_kinds():
+    scripted, traced = torch.jit.script(nn.Conv2d(8, 8, 1)), torch.fx.symbolic_trace(Block().inner)
+    others = [scripted, traced, nn.InstanceNorm2d(8), nn.Flatten(2), nn.LSTM(30, 4)]
+    model = with_statistics(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), *others))
+    assert fusions(check(model, images()))[0] == "0 + 1"
+
+
+def test_a_graph_module():
+    model = torch.fx.symbolic_trace(with_statistics(Block().inner))
+    fused, x = check(model, images()), images()
+    assert_same(copy.deepcopy(fused)(x), model(x))
+    assert_same(pickled(fused)(x), model(x))
+
+
 def test_a_child_that_may_return_none():
     def forward(self, x):
         mask = self.child(x)

@@ -31,11 +31,11 @@ def _leaves_it_to_its_base(method: Any) -> bool:
 
 
 class Rerouting:
-    """For a layer that calls torch.nn.functional itself."""
+    """For a layer that calls torch.nn.functional itself. TorchScript still finds its `forward`."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _Reroute(self):
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
 class _Reroute(TorchFunctionMode):

@@ -89,6 +89,8 @@ def _install_regions(model: nn.Module, scope: tracing.Scope) -> None:
     for name, module in model.named_modules():
         if module not in scope.options or isinstance(module, tracing.Layer):
             continue
+        if isinstance(module, (nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)):
+            continue
         if not any(parameter.dim() > 2 for parameter in module.parameters()):
             continue
         try:

@@ -43,7 +43,7 @@ class Scope:
         self.owners = {
             id(tensor): (module, name)
             for module in self.names
-            for name, tensor in (module._parameters | module._buffers).items()
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
         }
 
 
