@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from tests.properties import check, draws
+from tests.properties import check, draws, sample
 from torchconv.errors import WrongResultWarning
 
 _PROCESSES = multiprocessing.get_context("spawn")
@@ -105,23 +105,23 @@ def work(seed, next_block, current, tallies):
 
 
 def run_tight(seed, item):
+    if item == "group_norm":
+        return sample.check_group_norm(device())
     number, _, name = item.partition("=")
     draw = draws.draw(seed, int(number))
     return check.check(draw, device(), only=name or None, compiles=bool(name), margin=0)
 
 
 def sanitize(seed, workers):
-    from tests.properties import sample
-
     chosen, missed = sample.sample(seed)
     if missed:
         return f"no draw launches {', '.join(sorted(missed))}"
-    items = [f"{number}={name}" for number, name in dict.fromkeys(chosen)]
+    items = [f"{number}={name}" for number, name in dict.fromkeys(chosen)] + ["group_norm"]
     # Compiles side by side, and leaves the kernels on disk for the run that is watched.
     with ProcessPoolExecutor(workers, _PROCESSES) as pool:
         tallies = pool.map(run_tight, [seed] * len(items), items)
         idle = [item for item, one in zip(items, tallies, strict=True) if not one.executions]
-    print(f"{len(items)} candidates launch all {len(sample.every_kernel())} kernels", flush=True)
+    print(f"{len(items)} runs launch all {len(sample.every_kernel())} kernels", flush=True)
 
     items += _UNCOMPILED_DRAWS
     memcheck = [
