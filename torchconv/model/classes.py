@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
+
+_mixed: dict[tuple[type, ...], type] = {}
 
 
 def class_of(module: nn.Module) -> type[nn.Module]:
@@ -21,20 +22,21 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     module.__class__ = new
 
 
-@functools.cache
 def mix(original: type[nn.Module], before: type | None, after: type | None = None) -> Any:
     """A subclass of `original` with its name, whose methods are looked up in the order given."""
+    bases = tuple(base for base in (before, original, after) if base)
+    if bases in _mixed:
+        return _mixed[bases]
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: nn.Module, protocol: int) -> Any:
         if type(module) is not mixed:
             return object.__reduce_ex__(module, protocol)
         return instantiate, (_recipe(mixed),), module.__getstate__()
 
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"_mixed_from": (original, before, after), "__reduce_ex__": reduce}
-    bases = tuple(base for base in (before, original, after) if base)
     mixed = types.new_class(original.__name__, bases, exec_body=lambda body: body.update(members))
-    return mixed
+    return _mixed.setdefault(bases, mixed)
 
 
 def unmixed(mixed: type[nn.Module]) -> type[nn.Module] | None:

@@ -58,5 +58,6 @@ class Reverted:
     def _convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *ends: Any) -> Any:
         padding, output_padding = ends
         steps = (self.stride, padding, self.dilation, self.groups, output_padding)
-        call = arguments.parse(len(self.kernel_size), *steps, Activation(*self._activation), "")
-        return lowering._finish(lowering._with_pytorch(input, weight, bias, call), None, call)
+        activation = Activation(*self._activation)
+        call = arguments.parse(len(self.kernel_size), *steps, activation, "")
+        return lowering.with_pytorch(input, weight, bias, None, call)

@@ -147,9 +147,8 @@ def _fold(
     wide = torch.promote_types(original.dtype, torch.float32)
     values, scale = {name: original}, None
     if norm:
-        mean, variance, gamma, beta, offset = (
-            p and getattr(*p).to(wide) for p in (*norm[:4], bias)
-        )
+        widened: list[Any] = [place and getattr(*place).to(wide) for place in (*norm[:4], bias)]
+        mean, variance, gamma, beta, offset = widened
         groups, transposed = step.spelled[4], step.spelled[5] is not None
         if mean.shape != (original.shape[1] * groups if transposed else original.shape[0],):
             return None

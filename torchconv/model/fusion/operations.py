@@ -89,7 +89,7 @@ def activation(node: fx.Node) -> Activation | None:
         return Activation(kind, float(argument(node, 1, "negative_slope", 0.01)))
     if kind == "gelu":
         forms = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
-        return forms.get(node.kwargs.get("approximate", "none"))  # type: ignore[arg-type]
+        return forms.get(argument(node, 1, "approximate", "none"))
     if kind == "hardtanh" and (argument(node, 1, "min_val"), argument(node, 2, "max_val")) == (
         0,
         6,

@@ -55,7 +55,10 @@ class Region:
 
     @functools.cached_property
     def _state(self) -> list[dict[Any, Any]]:
-        state = [all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks]
+        state: list[Any] = [
+            all_modules._global_forward_hooks,
+            all_modules._global_forward_pre_hooks,
+        ]
         for module in self._inlined:
             state += [vars(module), module._modules]
             if module is not self._module:
@@ -64,7 +67,8 @@ class Region:
 
     @functools.cached_property
     def _run(self) -> Any:
-        names = self._globals | {k: importlib.import_module(v) for k, v in self._imports.items()}
+        names: dict[str, Any] = {k: importlib.import_module(v) for k, v in self._imports.items()}
+        names |= self._globals
         exec(compile(self._source, f"<fused {type(self._module).__name__}>", "exec"), names)
         return functools.partial(names["forward"], self._objects)
 

@@ -242,10 +242,10 @@ class _Tracer(fx.Tracer):
         watcher = sys.gettrace()
         sys.settrace(self._watcher)
         try:
-            if type(module) in NORMS and module.running_mean is not None and not kwargs:
+            if type(module) in NORMS and module.running_mean is not None and len(args) == 1:
                 # Its own `forward` branches on the input's rank.
                 tensors = (module.running_mean, module.running_var, module.weight, module.bias)
-                return F.batch_norm(*args, *tensors, training=False, eps=module.eps)
+                return F.batch_norm(args[0], *tensors, training=False, eps=module.eps)
             result = module.forward(*args, **kwargs)
             if sys.gettrace() is not self._watcher:
                 # Python drops a trace function that raises, and something swallowed the error.
