@@ -7,6 +7,7 @@ import torchvision
 from torch import nn
 
 import torchconv
+from benchmarks import models_zoo
 from tests.model.checks import assert_same, fusions, with_statistics
 
 # The smallest member of each of torchvision's families, and the least size of image that it takes.
@@ -96,6 +97,12 @@ def test_timms_same_padding_layers():
     model, x = enliven(timm.create_model("tf_mobilenetv3_small_075")), torch.randn(1, 3, 65, 64)
     fused = check(model, lambda m: m(x), count(model, nn.Conv2d))
     assert "blocks.1.1.conv_dw + blocks.1.1.bn2 + relu" in fusions(fused)
+
+
+def test_wav2vec2():
+    model, x = models_zoo.Wav2Vec2Front().eval(), torch.randn(1, 1000)
+    fused = check(model, lambda m: m(x), 8)
+    assert sum(line.endswith("conv + gelu") for line in fusions(fused)) == 6
 
 
 @pytest.mark.gpu

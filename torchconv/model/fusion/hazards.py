@@ -51,17 +51,26 @@ class _Line:
 def _lines(code: CodeType) -> dict[int, _Line] | None:
     """None if it handles exceptions, as every `with` block does."""
     starts, lines = dict(dis.findlinestarts(code)), dict[int, _Line]()
-    line, before = _Line(), None
+    line, before, skipped = _Line(), None, False
     for step in dis.get_instructions(code):
         if step.opname in _HANDLERS:
             return None
         if starts.get(step.offset):
             line = lines.setdefault(starts[step.offset], _Line())
         operation, value = step.opname, step.argval
+        if operation == "TO_BOOL":
+            continue
+        # What follows `self.training and` never runs in a module that is traced.
+        after_training = (
+            before is not None and before.argval == "training" and "ATTR" in before.opname
+        )
+        skipped = (skipped and not step.is_jump_target) or (
+            after_training and "IF_FALSE" in operation
+        )
         if "LOAD_FAST" in operation or operation == "LOAD_DEREF":
             line.variables.update(value if isinstance(value, tuple) else [value])
         elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            line.names.add(value)
+            line.names.update([] if skipped else [value])
             line.asks_type |= value in (_QUESTIONS if operation == "LOAD_GLOBAL" else ())
             line.asks_type |= value in ("is_tensor", "__class__")
             line.mutates |= value in _MUTATORS
