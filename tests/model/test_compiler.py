@@ -132,6 +132,7 @@ CASES = {
     "transposed": (lambda s, x: s.k(s.up(x)).relu(), ["bias relu"]),
     "views": (lambda s, x: ((y := s.b(x)).permute(0, 2, 3, 1), y[:, 1::2], y.view(-1)), [""]),
     "as_strided": (lambda s, x: s.b(x).as_strided((5, 5), (3, 2), 1) * 2, [""]),
+    "as_strided_view": (lambda s, x: s.b(x)[1:, 2:].as_strided((5, 5), (3, 2)) * 2, [""]),
     "bits": (lambda s, x: s.b(x).view(torch.int16)[..., 1::2] >> 15, [""]),
     "mutates": (mutates, ["bias", "residual"]),
 }
@@ -151,9 +152,10 @@ def test_inference(problems, name):
     [
         None,
         lambda s, x: s.up(F.interpolate(F.silu(F.group_norm(s.a(x.sin()), 2)), scale_factor=2)) * 2,
+        lambda s, x: s.up(F.adaptive_avg_pool2d(s.a(x.sin()), 1)).cos(),
         lambda s, x: checkpoint(lambda y: s.b(s.a(y).relu()), x.sin(), use_reentrant=False).cos(),
     ],
-    ids=["block", "decoder", "checkpoint"],
+    ids=["block", "decoder", "pooled", "checkpoint"],
 )
 def test_training_stays_channels_last(problems, function):
     model, x = Net(function).train(), images()

@@ -34,14 +34,12 @@ _TAKE_ANY |= {"avg_pool2d", "avg_pool2d_backward", "_adaptive_avg_pool2d"}
 _TAKE_ANY |= {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
 _TAKE_ANY |= {"_low_memory_max_pool_with_offsets", "_low_memory_max_pool_offsets_to_indices"}
 _VIEWS = {"alias", "expand", "permute", "select", "slice", "squeeze", "unsqueeze", "view"}
-# These address a tensor's storage, which a copy with the same strides does not reproduce.
-_READ_STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter", "sym_storage_offset"}
+_READ_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+_READ_STRIDES |= {"sym_stride", "sym_storage_offset"}
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
     passes = graph.find_nodes(op="call_function", target=RUN_PASS)
-    if any(_name(node) in _READ_STORAGE for node in graph.nodes):
-        return
     # Depthwise layers alone are as fast in the layout that they are given.
     if all(map(_is_depthwise, passes)):
         return
@@ -135,16 +133,19 @@ def _can_view(tensor: Tensor, shape: Any) -> bool:
 
 
 def _is_exposed(view: fx.Node) -> bool:
-    """Whether it reaches an output, or an operator that is not ATen's, as a view.
+    """Whether it reaches, as a view, something that needs its very strides and the memory around it.
 
-    Those need the very strides that it had, gaps included, and outputs may share their memory.
+    A packed copy of it would not do, so the tensor that it is a view of is restored instead.
     """
-    return any(
-        _is_exposed(user)
-        if user.target is operator.getitem or getattr(user.target, "is_view", False)
-        else user.target is not RUN_PASS and _name(user) in (None, "sym_stride")
-        for user in view.users
-    )
+    for user in view.users:
+        if _name(user) in _READ_STRIDES:
+            return True
+        if user.target is operator.getitem or getattr(user.target, "is_view", False):
+            if _is_exposed(user):
+                return True
+        elif _name(user) is None and user.target is not RUN_PASS:  # an output, or not ATen's
+            return True
+    return False
 
 
 def _restore(node: fx.Node, old: Tensor) -> fx.Node:
