@@ -29,6 +29,7 @@ ROWS = {
     "compiled_training": (TUNED, OURS),
 }
 _SAMPLED = 2**16
+_MOST_ERROR = 0.25  # relative, however inexact stock PyTorch is
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _model(job: Job) -> nn.Module:
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.momentum = None
+                # Otherwise an untrained network is chaotic, and rounding swamps what is checked.
+                module.bias.data.copy_(2 * module.weight.data)
         with torch.no_grad():
             model(_input(Job(job.model, "inference", PLAIN, job.folder, job.dry)))
         torch.save(model.state_dict(), weights)
@@ -151,7 +154,7 @@ def prepare(job: Job) -> None:
         torch.manual_seed(0)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _step(stock, exact=True)(True)
-        limits = [2 * error for error in _errors(_step(stock)(True), exact)]
+        limits = [min(2 * error, _MOST_ERROR) for error in _errors(_step(stock)(True), exact)]
         torch.save((exact, limits), job.reference)
         _free()
 
