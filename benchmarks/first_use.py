@@ -1,6 +1,6 @@
 """Times what tuning costs: a search, a model's first result, and inputs of ever new lengths.
 
-Every measurement has a fresh process, and caches that start empty.
+Each part starts with empty caches. The searches share one process, as a model's layers do.
 """
 
 from __future__ import annotations

@@ -19,14 +19,14 @@ class FakeBackend:
     seconds: dict = field(default_factory=dict)
     timed: set = field(default_factory=set)
 
-    def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, **traits):
+    def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, write=None, **traits):
         def run(x, w, bias, residual):
             return spoil(F.conv2d(x, w))
 
         def build(refusal):
             if refusal:
                 raise Refusal(refusal)
-            return Plan(run, workspace)
+            return Plan(run, workspace, write)
 
         self.seconds[run] = name, seconds
         build = partial(build, traits.pop("refusal", None))

@@ -1,5 +1,7 @@
 """The search, driven by a fake backend."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -124,6 +126,42 @@ def test_a_wrong_plan_is_dropped_with_a_warning(backend, fault, search):
     backend.offered.reverse()
     with pytest.warns(WrongResultWarning, match="fake:wrong"):
         assert chosen(search=search) != "wrong"
+
+
+def test_a_plan_that_leaves_an_element_unwritten_is_dropped(backend):
+    def write(x, w, bias, residual, result):
+        kept = result[1, 3, 4, 5].clone()
+        result.copy_(F.conv2d(x, w))[1, 3, 4, 5] = kept
+
+    backend.add("gappy", Effort.QUICK, 1e-6, write=write)
+    with pytest.warns(WrongResultWarning, match="fake:gappy.*nan"):
+        assert chosen() == "fast"
+
+
+def test_what_a_failed_trial_allocated_is_free_for_the_next(backend):
+    allocated = []
+
+    def run_out(y):
+        allocated.append(weakref.ref(y))
+        run_out_of_memory(y)
+
+    backend.add("greedy", Effort.QUICK, 1e-6, run_out)
+    gc.disable()
+    try:
+        chosen()
+        assert [tensor() for tensor in allocated] == [None]
+    finally:
+        gc.enable()
+
+
+def test_a_plan_is_checked_inside_batched_gradients():
+    x = torch.randn(1, 2, 4, requires_grad=True)
+    w, grads = x.new_ones(2, 2, 1), torch.randn(3, 1, 2, 4).to(x)
+    ours = torchconv.conv1d(x, w, algorithm={"grad_input": "matmul:flat"})
+    found, expected = (
+        torch.autograd.grad(y, x, grads, is_grads_batched=True) for y in (ours, F.conv1d(x, w))
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_with_no_room_for_test_data_a_plan_is_checked_on_the_callers(backend, monkeypatch):

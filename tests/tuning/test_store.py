@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.tuning.fake import chosen
-from torchconv import memo
+from torchconv import folders, memo
+from torchconv.backends import cudnn, rules
 from torchconv.backends.protocol import Effort
 from torchconv.errors import WrongResultWarning
-from torchconv.tuning import cache, entries, files, survey, verify
+from torchconv.tuning import cache, entries, files, store, survey, verify
 
 
 def restart(backend):
@@ -121,7 +122,30 @@ def test_a_choice_made_short_of_memory_is_not_cached(backend, cache_folder):
         raise torch.OutOfMemoryError("made up")
 
     backend.add("greedy", Effort.QUICK, 1e-6, run_out)
-    assert (chosen(), cache.entries()) == ("fast", [])
+    assert (chosen(), cache.entries(), store.everything()) == ("fast", [], [])
+
+
+def test_nothing_is_borrowed_across_the_limit_of_32_bit_indexes(backend, monkeypatch):
+    monkeypatch.setitem(rules.LARGE_BYTES, "cpu", 4 * 3 * 8 * 7 * 7)
+    chosen(batch=2)
+    backend.timed.clear()
+    chosen(batch=3)
+    assert backend.timed
+
+
+def test_a_pin_that_means_nothing_on_a_cpu_still_uses_the_cache(backend, cache_folder):
+    survey.BACKENDS.append(cudnn)
+    chosen(algorithm="implicit_gemm")
+    restart(backend)
+    assert (chosen(algorithm="implicit_gemm"), backend.timed) == ("fast", set())
+
+
+def test_no_home_is_no_obstacle(backend, cache_folder, monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(folders, "root", homeless)
+    assert chosen() == "fast"
 
 
 def test_a_near_size_borrows_and_each_kind_of_size_is_checked_once(backend, monkeypatch):
@@ -175,9 +199,11 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(backend, cache_folder):
 
 def test_clearing_the_cache_leaves_the_users_files(backend, cache_folder):
     chosen()
-    (cache_folder / "mine.json").write_text("{}")
+    (cache_folder / "kernels").mkdir()
+    for name in ("mine.json", "kernels/mine.cu", "kernels/" + "0f" * 16):
+        (cache_folder / name).touch()
     cache.clear()
-    assert [path.name for path in cache_folder.iterdir()] == ["mine.json"]
+    assert {path.name for path in cache_folder.rglob("*")} == {"mine.json", "kernels", "mine.cu"}
 
 
 WRITERS = """

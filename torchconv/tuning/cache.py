@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterable
@@ -33,9 +34,13 @@ def entries() -> list[Entry]:
     return _read(_choices(), "*/*.json")
 
 
-def for_layer(question: Question) -> list[Entry]:
+def for_layer(question: Question, exact: bool) -> list[Entry]:
     """Oldest first. Choices that other software made are left out, as it had other kernels."""
-    found = _read(_folder(question, software()), "*.json") if enabled() else []
+    pattern = f"{_digest(question.key) if exact else '*'}.json"
+    try:
+        found = _read(_folder(question, software()), pattern) if enabled() else []
+    except RuntimeError:  # There is no home folder.
+        return []
     return [entry for entry in found if entry.layer == question.layer]
 
 
@@ -50,15 +55,18 @@ def offer(entry: Entry) -> None:
     """Adds an entry if the cache is on and can be written."""
     try:
         add([entry] if enabled() else [])
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         _logger.info("a choice was not cached: %s", error)
 
 
 def clear() -> None:
     """Removes only what torchconv wrote, since the folder may be one of the user's own."""
     for folder in (_choices(), folders.kernels()):
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+        for path in folder.glob("*"):
+            if re.fullmatch("[0-9a-f]{20}|[0-9a-f]{32}", path.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _choices() -> Path:

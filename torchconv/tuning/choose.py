@@ -41,11 +41,13 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
         choice = _stand_ins.get(key) or _recall(*key, None) or _search(*key, None)
         return _stand_ins.put(key, choice), False
     began = time.perf_counter()
-    choice = _recall(problem, policy, operands) or _search(problem, policy, operands)
+    # A thread that has waited here finds the other's choice, so both run what is remembered.
+    with measure.lock:
+        choice = _choices.get(key) or _recall(*key, operands) or _search(*key, operands)
+        _choices.put(key, choice)
     seconds = time.perf_counter() - began
     _logger.debug("chose %s in %s for %s in %.3f s", choice.name, choice.layout, problem, seconds)
-    # Of two threads that searched at once, both run the first one's plan.
-    return _choices.put_if_absent(key, choice), True
+    return choice, True
 
 
 def choose_again(problem: Problem, policy: Policy, operands: measure.Operands) -> Choice | None:
@@ -107,7 +109,8 @@ def _search(
         raise torch.OutOfMemoryError(survey.out_of_memory)
     if not problem.on_gpu and policy.algorithm:
         # A model that is pinned for a GPU still runs on a laptop.
-        return _search(problem, replace(policy, algorithm=None), operands)
+        unpinned = replace(policy, algorithm=None)
+        return _recall(problem, unpinned, operands) or _search(problem, unpinned, operands)
     if policy.workspace_limit is None and (least := advice.least_workspace(survey)):
         # The automatic limit is only an estimate of what is free.
         return _search(problem, replace(policy, workspace_limit=least), operands, lasting=False)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import torchconv
+from torchconv.backends import rules
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
@@ -32,7 +33,11 @@ class Question:
 
     @staticmethod
     def of(problem: Problem, policy: Policy) -> Question:
-        return Question(*_machine(problem.device), _describe(problem), _demands(policy))
+        described = _describe(problem)
+        if rules.is_large(problem, policy):
+            # What is right below the limits of 32-bit indexes need not be right above them.
+            described["large"] = True
+        return Question(*_machine(problem.device), described, _demands(policy))
 
     @functools.cached_property
     def key(self) -> Hashable:

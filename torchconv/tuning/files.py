@@ -92,6 +92,8 @@ def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
         )
 
     target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is not a regular file, so a tuning file can't take its place")
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with draft.open("xb") as file:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import threading
 import time
 from collections import defaultdict
@@ -24,7 +25,10 @@ Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 _logger = logging.getLogger("torchconv")
 # Two searches at once would time each other's kernels.
-_timing = threading.RLock()
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A forked data loader must not wait for a search that its parent is running.
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 # How long a quick search goes on running the plans of one backend in one layout: while they are
 # in the race, and once the best of them trails by the given factor.
@@ -57,7 +61,7 @@ def is_allowed(policy: Policy) -> bool:
 
 def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[Choice]:
     """The plans that ran, fastest first. Each runs twice, and the close ones several times more."""
-    with _timing, torch.no_grad():
+    with lock, torch.no_grad():
         timings = _first_round(survey, choices, operands)
         ranked = sorted(timings, key=lambda choice: timings[choice].cost)
         if len(ranked) < 2:

@@ -14,6 +14,8 @@ from torchconv.tuning.entries import Entry, Question
 _Layers = Memo[dict[Hashable, Entry]]
 _loaded: _Layers = Memo(capacity=None)
 _searched: _Layers = Memo(capacity=None)
+# Chosen while memory was short, so neither cached nor saved.
+_cramped: _Layers = Memo(capacity=None)
 
 
 class Lead(NamedTuple):
@@ -31,14 +33,15 @@ def leads(question: Question, policy: Policy) -> Iterator[Lead]:
     tried = _serving(_searched, question, policy)
     yield from (Lead(entry, entry.key == question.key) for entry in tried)
     # Another process may have searched in the meantime.
-    _insert(_searched, cache.for_layer(question), replacing=False)
+    _insert(_searched, cache.for_layer(question, policy.search == "exhaustive"), replacing=False)
     for entry in _serving(_searched, question, policy):
         if entry not in tried:
             yield Lead(entry, entry.key == question.key)
+    yield from (Lead(entry, checked=False) for entry in _serving(_cramped, question, policy))
 
 
 def remember(entry: Entry, lasting: bool) -> None:
-    _insert(_searched, [entry])
+    _insert(_searched if lasting else _cramped, [entry])
     if lasting:
         cache.offer(entry)
 
@@ -55,6 +58,11 @@ def everything() -> list[Entry]:
     return [entry for layer in layers for entry in list(layer.values())]
 
 
+def cramped() -> list[Entry]:
+    """The choices that `everything` leaves out, because memory was short when they were made."""
+    return [entry for layer in _cramped.values() for entry in list(layer.values())]
+
+
 def _insert(layers: _Layers, entries: Iterable[Entry], replacing: bool = True) -> None:
     for entry in entries:
         layer = layers.put_if_absent(entry.layer, {})
@@ -64,8 +72,9 @@ def _insert(layers: _Layers, entries: Iterable[Entry], replacing: bool = True) -
 
 def _serving(layers: _Layers, question: Question, policy: Policy) -> list[Entry]:
     """The exact entry, then neighbours. The oldest leads, so later searches change no choice."""
-    known = list((layers.get(question.layer) or {}).values())
-    exact = [entry for entry in known if entry.key == question.key]
+    known = layers.get(question.layer) or {}
+    exact = list(filter(None, [known.get(question.key)]))
     if policy.search == "exhaustive" and not policy.deterministic:
         return [entry for entry in exact if entry.search == "exhaustive"]
-    return exact + [entry for entry in known if entry not in exact and entry.is_near(question)]
+    others = (entry for entry in list(known.values()) if entry not in exact)
+    return exact + [entry for entry in others if entry.is_near(question)]

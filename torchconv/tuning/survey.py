@@ -137,9 +137,11 @@ class Survey:
             if self.policy.deterministic:
                 raise  # Another plan would give other bits.
             self.out_of_memory = str(error)
+            error.__traceback__ = None  # A cycle, which holds what the plan had allocated.
         except (Refusal, *self._library_errors) as error:
             # cuDNN checks some things only when it runs a plan, before it launches anything.
             self._refuse(f"{choice.name} in {choice.layout}", cudnn_refusal(error))
+            error.__traceback__ = None
 
     def workspace_limit(self) -> float:
         problem, policy = self.problem, self.policy

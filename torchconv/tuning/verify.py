@@ -6,11 +6,13 @@ saying so. Only running them shows which.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +63,7 @@ def check_on(
     terms, samples = _counts(problem)
     wide = torch.promote_types(first.dtype, torch.float32)
     sizes = [vector_norm(t, dtype=wide).item() / math.sqrt(t.numel()) for t in (first, second)]
-    with torch._C._DisableAutocast():
+    with _plainly():
         positions = _positions(problem.result.shape, samples, 0).to(problem.device)
         exact = oracle.values(problem, operands, positions)
         found = choice.plan.run(first, second, bias, residual)[tuple(positions)]
@@ -74,7 +76,7 @@ def check_on(
 
 def relative_error(problem: Problem, policy: Policy, choice: Choice) -> float:
     """On generated data, at sampled positions. NaN if any element of the result is not finite."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with _plainly():
         return _measure(problem, policy, choice, *_counts(problem))
 
 
@@ -100,6 +102,19 @@ def judge(problem: Problem, policy: Policy, choice: Choice, error: float) -> Non
     bound = usual if judged and not choice.loses_precision else loose
     if error > bound:
         raise Refusal(f"its relative error on test data is {error:.1e}, and {bound:.1e} is allowed")
+
+
+def _plainly() -> contextlib.ExitStack:
+    """Outside autograd, autocast, and the vmap of batched gradients, which forbids random data."""
+    state: Any = torch._C
+    stack, vmap = (
+        contextlib.ExitStack(),
+        state.DispatchKeySet(state._parse_dispatch_key("VmapMode")),
+    )
+    stack.enter_context(torch.no_grad())
+    stack.enter_context(state._DisableAutocast())
+    stack.enter_context(state._ExcludeDispatchKeyGuard(vmap))
+    return stack
 
 
 def _counts(problem: Problem) -> tuple[int, int]:
@@ -135,9 +150,12 @@ def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, sampl
     positions = _positions(problem.result.shape, samples, seed).to(problem.device)
     exact = oracle.values(problem, (first, second, bias, residual), positions)
 
-    # The allocator tends to hand this block to the plan, where an unwritten element then shows.
-    problem.result.empty(problem.device).fill_(math.nan)
-    result = choice.plan.run(first, second, bias, residual)
+    result = problem.result.empty(problem.device).fill_(math.nan)
+    if choice.plan.write:
+        choice.plan.write(first, second, bias, residual, result)
+    else:
+        del result  # The allocator tends to hand this block to the plan.
+        result = choice.plan.run(first, second, bias, residual)
     # Results are of size 1, except where padding or an activation leaves next to nothing.
     scale = exact.norm().clamp(min=0.1 * math.sqrt(samples))
     return torch.where(

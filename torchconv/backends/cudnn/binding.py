@@ -22,7 +22,8 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except extension.load().LibraryError as error:
-        raise cudnn_refusal(error) from error
+        # Its traceback is a cycle, which would keep the callers' tensors alive.
+        raise cudnn_refusal(error.with_traceback(None)) from None
 
 
 def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
