@@ -13,6 +13,9 @@ import torch.nn.functional as F
 
 import torchconv
 from torchconv import memo
+from torchconv.passes import Pass
+from torchconv.policy import Policy, TorchFlags
+from torchconv.tuning.survey import Survey
 
 MIB = 2**20
 
@@ -92,6 +95,20 @@ def test_a_search_does_not_hold_on_to_the_callers_tensors(device, search, no_col
     assert [tensor() is None for tensor in step()] == [True, True]
 
 
+def test_a_plan_that_fails_frees_its_scratch(no_collector):
+    def run_out_of_memory():
+        scratch = torch.empty(8)
+        references.append(weakref.ref(scratch))
+        raise torch.OutOfMemoryError("made up")
+
+    spec = Pass("forward", False, (1, 1, 1), "nchw", (1,), (0,), (1,), 1, "none", 0.0, "")
+    problem = spec.problem(torch.ones(1, 1, 1), torch.ones(1, 1, 1), None, None)
+    survey, references = Survey(problem, Policy.resolve({}, problem, TorchFlags.read())), []
+    with survey.trying(next(survey.likeliest())):
+        run_out_of_memory()
+    assert references[0]() is None
+
+
 def usage(device):
     """Python's objects, the process's resident bytes, and the GPU's bytes."""
     on_gpu = 0
@@ -114,8 +131,11 @@ def test_100_000_calls_leak_nothing(device, no_collector):
                 result.sum().backward()
 
     call(2_000)
+    # A collection also empties Python's free lists, which hold thousands of tuples.
+    gc.collect()
     before = usage(device)
     call(100_000)
+    in_cycles = gc.collect()
     objects, resident, on_gpu = (usage(device) - before).tolist()
     # Less than one object per backward pass, and than malloc's smallest block per call.
-    assert objects < 1_000 and resident < 2 * MIB and on_gpu <= 0
+    assert objects + in_cycles < 1_000 and resident < 2 * MIB and on_gpu <= 0

@@ -74,8 +74,9 @@ def test_survives_a_change_after_its_first_call(device, name, change):
     ours, theirs = map(changed, pair(name, 4, 6, 3))
     x = torch.randn(2, 4, 6, 6, device=device, dtype=torch.float64)
     with torchconv.options(search="heuristic"), torchconv.record() as calls:
-        torch.testing.assert_close(step(ours, x), step(theirs, x), check_stride=True)
-    assert len(calls) == 2
+        torch.testing.assert_close(step(ours, x), step(theirs, x))
+        assert len(calls) == 2
+        assert ours(x).stride() == theirs(x).stride()
 
 
 def test_output_size():

@@ -26,12 +26,18 @@ GEOMETRIES = {
 @pytest.fixture
 def may_spread(request):
     manual = (request.config.rootpath / "docs" / "compatibility.md").read_text("utf-8")
-    rows = re.findall(r"^\| (`.*?) \| (\w+) \|", manual.partition("## NaN")[2], re.MULTILINE)
-    return lambda name, direction: any(
-        fnmatchcase(name, pattern) and passes in ("all", direction)
-        for names, passes in rows
-        for pattern in re.findall("`(.*?)`", names)
-    )
+    rows = re.findall(r"^\| (.*`.*?) \| (\w+) \| (\w+) \|", manual.partition("## NaN")[2], re.M)
+
+    def is_named(name, direction, geometry):
+        kinds = {"all": True, "grouped": geometry.groups > 1, "strided": max(geometry.stride) > 1}
+        return any(
+            fnmatchcase(name, pattern) and passes in ("all", direction) and kinds[layers]
+            for names, passes, layers in rows
+            for pattern in re.findall("`(.*?)`", names)
+        )
+
+    assert rows
+    return is_named
 
 
 def direct(geometry, direction, first, second):
@@ -72,7 +78,7 @@ def test_each_candidate_of_a_quick_search(device, geometry, direction, may_sprea
     spread = [
         (name, layout, int(result.isnan().sum()), int(expected.isnan().sum()))
         for (name, layout), result in results.items()
-        if not may_spread(name, direction)
+        if not may_spread(name, direction, geometry)
         and not (result.isnan().equal(expected.isnan()) and result.isinf().equal(expected.isinf()))
     ]
     assert not lost and not spread, f"{lost=} {spread=}"

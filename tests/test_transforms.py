@@ -188,6 +188,17 @@ def test_a_weight_that_intercepts_pytorchs_function():
     torch.testing.assert_close(layer.weight.grad_sample, expected)
 
 
+def test_a_plan_is_checked_inside_batched_gradients():
+    x, w = torch.randn(2, 8, 4, 4, requires_grad=True), torch.randn(8, 8, 1, 1)
+    with torchconv.record() as calls:
+        ours = torchconv.conv2d(x, w, layout="nhwc", algorithm={"grad_input": "matmul:flat"})
+    grads = torch.randn(3, *ours.shape)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, x, grads, is_grads_batched=True) for y in (ours, F.conv2d(x, w)))
+    )
+    assert calls[-1].backend == "matmul"
+
+
 def test_a_lazy_zero_is_not_taken_for_memory(device):
     x, w, b, _ = PLAIN.tensors(device)
     PLAIN.convolve(torchconv, x, w, b)
