@@ -25,7 +25,7 @@ REFUSALS = [
     ("fft", PLAIN, {"precision": "bfloat16"}, "it has no bfloat16 form"),
     ("fft_tiling", replace(PLAIN, input=(1, 8, 40, 40), weight=(8, 8, 33, 3)), {}, "at most 32"),
     ("winograd_nonfused", replace(PLAIN, weight=(8, 8, 7, 7)), {}, "a 3x3 or 5x5 filter"),
-    ("implicit_gemm", PLAIN, TRUE_HALF, "it cannot accumulate in float16"),
+    ("gemm", PLAIN, TRUE_HALF, "it cannot accumulate in float16"),
     ("implicit_precomp_gemm", VOLUME, TRUE_HALF, "it cannot accumulate in float16 in 3D"),
 ]
 

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 
 import torchconv
+from tests.kernels.offline import problem_on_gpu
 from tests.reference import Case, relative_error
 from tests.tuning.fake import FakeBackend
 from torchconv.backends import aten, cudnn
-from torchconv.backends.protocol import Effort, Excerpt
+from torchconv.backends.protocol import Effort, Excerpt, Plan
 from torchconv.errors import WrongResultWarning
-from torchconv.problem import DIRECTIONS
+from torchconv.policy import Policy, TorchFlags
+from torchconv.problem import DIRECTIONS, Geometry
 from torchconv.reports import candidates, explain, interception, timing
 from torchconv.tuning import measure, survey
 
@@ -238,7 +240,7 @@ def test_text_html_and_json(fake):
     assert any(line.startswith("* fake:fast nchw 2.00 ms 3.00 MiB") for line in lines)
     assert "fake:picky it needs [stride] 2 <b>" in lines
     assert "PyTorch 5.00 ms, 2.50 times as long" in lines
-    assert "fake:fast " in report.text(top=1)
+    assert "fake:fast " in report.text(top=1, width=20)
     assert "fake:likely" not in report.text(top=1)
     assert "[stride] 2 &lt;b&gt;" in report._repr_html_()
     data = json.loads(report.to_json())
@@ -253,6 +255,25 @@ def test_plot(fake):
     assert "fake:fast" in [text.get_text() for text in axes.texts]
     with pytest.raises(ValueError, match="no candidate was timed"):
         explain_fake(search="heuristic").plot()
+
+
+@pytest.mark.parametrize(
+    ("precision", "stated", "error", "reported"),
+    [
+        ("tf32", False, 2.9e-4, True),
+        ("tf32", None, 2e-6, False),
+        ("tf32", False, None, None),
+        ("float16", False, 2.1e-4, False),
+        ("float16", None, 2.1e-4, None),
+        ("float32", None, None, False),
+    ],
+)
+def test_tensor_cores_are_reported_only_where_known(precision, stated, error, reported):
+    geometry = Geometry((1, 1, 4), (1, 1, 2), (1,), (0,), (1,), 1)
+    problem = problem_on_gpu(geometry, "forward", torch.float32, "nchw")
+    policy = Policy.resolve({"precision": precision}, problem, TorchFlags.read())
+    choice = survey.Choice("any", "any:plan", "nchw", Plan(print, 0, tensor_cores=stated), False)
+    assert candidates.uses_tensor_cores(problem, policy, choice, error) is reported
 
 
 def test_is_exported():

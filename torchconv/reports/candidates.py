@@ -28,6 +28,8 @@ _logger = logging.getLogger("torchconv")
 # The slowest plans take seconds on a large problem. Once measuring has taken this long, only the
 # likeliest of each backend in each layout are measured, unless the search is exhaustive.
 _SECONDS = 15.0
+# Half of what rounding both operands to TF32 leaves.
+_TF32_ERROR = 1.5e-4
 
 
 class Census:
@@ -90,14 +92,13 @@ class Census:
 
     def _describe(self, choice: Choice) -> Candidate:
         problem, policy, plan = self._survey.problem, self._survey.policy, choice.plan
-        tensor_cores = plan.tensor_cores if policy.tensor_cores is None else policy.tensor_cores
         return Candidate(
             choice.name,
             choice.backend,
             choice.layout,
             supported=True,
             workspace_bytes=plan.workspace_bytes,
-            tensor_cores=tensor_cores if problem.on_gpu and policy.may_use_tensor_cores else False,
+            tensor_cores=uses_tensor_cores(problem, policy, choice, None),
             deterministic=policy.deterministic or not problem.on_gpu or plan.deterministic,
             pinned_only=choice.loses_precision,
         )
@@ -121,7 +122,9 @@ class Census:
             elif measured.device > timing.SLOW_SECONDS:
                 return row
             error = verify.relative_error(survey.problem, survey.policy, choice)
-            row = replace(row, relative_error=error if math.isfinite(error) else None)
+            if math.isfinite(error):
+                cores = uses_tensor_cores(survey.problem, survey.policy, choice, error)
+                row = replace(row, relative_error=error, tensor_cores=cores)
             # As in a search, PyTorch's own is taken as it is.
             if choice.backend != aten.NAME:
                 with warnings.catch_warnings():
@@ -139,6 +142,21 @@ class Census:
             return False
         part = timing.steady(Plan(excerpt.run, None), self._sets)
         return max(part) / excerpt.share > timing.SLOW_SECONDS
+
+
+def uses_tensor_cores(
+    problem: Problem, policy: Policy, choice: Choice, error: float | None
+) -> bool | None:
+    if not (problem.on_gpu and policy.may_use_tensor_cores):
+        return False
+    if policy.tensor_cores or choice.plan.tensor_cores:
+        return True
+    if policy.precision != "tf32":
+        return choice.plan.tensor_cores
+    # cuBLAS and cuDNN both have TF32 kernels that deny it. Their rounding gives them away.
+    if error is None or choice.loses_precision or problem.result.dtype != torch.float32:
+        return None
+    return True if error > _TF32_ERROR else False if error < _TF32_ERROR / 10 else None
 
 
 def _refused(row: Candidate, refusal: Refusal) -> Candidate:

@@ -85,8 +85,11 @@ def flops_per_second(device: torch.device, policy: Policy) -> float | None:
 
 @functools.cache
 def _product_rate(device: torch.device, policy: Policy) -> float | None:
-    size = 4096 if device.type == "cuda" else 512
-    geometry = Geometry((size, size, 1, 2), (size, size, 1, 1), (1, 1), (0, 0), (1, 1), 1)
+    batch = size = 512
+    if device.type == "cuda":
+        # Its tiles then divide evenly among the multiprocessors.
+        batch, size = 32 * torch.cuda.get_device_properties(device).multi_processor_count, 4096
+    geometry = Geometry((batch, size, 1, 2), (size, size, 1, 1), (1, 1), (0, 0), (1, 1), 1)
     first, second, result = (
         Operand.packed(shape, "nhwc", policy.dtype) for shape in geometry.shapes("forward")
     )

@@ -50,6 +50,6 @@ def of_report(report: Report) -> Figure:
     for label, time, style in lines:
         if time:
             axes.axhline(time, color="0.3", linestyle=style, label=label)
-    axes.set_xlim(-0.1, 4 * max([1, *(x for _, x, _ in points)]))
+    axes.set_xlim(-0.1, 20 * max([1, *(x for _, x, _ in points)]))
     figure.legend(loc="outside right center")
     return figure

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -17,30 +17,28 @@ from torchconv.reports import wording
 if TYPE_CHECKING:
     from torchconv.reports.results import Convolution, Profile, Report
 
-# Narrower than this, names would be folded and could not be copied.
-_LEAST_WIDTH = 100
 _MOST_NAMES = 3
 
 
 def _console(file: Any = None, width: int | None = None, **settings: Any) -> Console:
-    width = width or max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
+    width = width or shutil.get_terminal_size((100, 24)).columns
     settings |= {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
     return Console(file=file, width=width, **settings)
 
 
 def show(renderable: RenderableType) -> None:
-    _console().print(renderable)
+    _console().print(renderable, crop=False)
 
 
 def as_text(renderable: RenderableType, width: int | None) -> str:
     file = io.StringIO()
-    _console(file, width, color_system=None).print(renderable)
+    _console(file, width, color_system=None).print(renderable, crop=False)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 def as_html(renderable: RenderableType) -> str:
     recorder = _console(io.StringIO(), 120, record=True)
-    recorder.print(renderable)
+    recorder.print(renderable, crop=False)
     page = '<pre style="white-space: pre; overflow-x: auto">{code}</pre>'
     return recorder.export_html(inline_styles=True, code_format=page)
 
@@ -169,18 +167,20 @@ def of_profile(profile: Profile, top: int | None) -> RenderableType:
     return Group(listing, "", Text(total))
 
 
+class _UnfoldedTable(Table):
+    """As wide as it needs to be, since a folded name could not be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        return super().__rich_console__(console, options.update_width(10_000))
+
+
 def table(*headers: str) -> Table:
     """A header that starts with ">" is aligned to the right."""
     columns = [
-        Column(
-            header.removeprefix(">"),
-            justify="right" if header.startswith(">") else "left",
-            overflow="fold",
-            no_wrap=header not in ("layer", "options", "tensor cores", "deterministic"),
-        )
+        Column(header.removeprefix(">"), justify="right" if header.startswith(">") else "left")
         for header in headers
     ]
-    return Table(*columns, box=None, pad_edge=False)
+    return _UnfoldedTable(*columns, box=None, pad_edge=False)
 
 
 def _list(heading: str | None, items: list[tuple[str, str]]) -> RenderableType | None:
