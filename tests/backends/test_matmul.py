@@ -9,6 +9,7 @@ from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case, relative_error
 from torchconv.backends import matmul
+from torchconv.backends.protocol import Effort
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -116,6 +117,16 @@ def test_tensor_cores_can_be_required_and_forbidden(arithmetic, wanted):
 )
 def test_refuses_what_is_no_matrix_product(device, case):
     assert not check(case, device, "forward", "float32", "nhwc")
+
+
+def test_float32_sums_of_float16_patches_have_their_pitch(kernel_device, monkeypatch):
+    monkeypatch.setattr(matmul.product, "with_cublas", lambda *_: (print, 0, True))
+    geometry = Geometry((2, 3, 6, 24), (16, 3, 3, 3), (3, 3), (0, 0), (1, 1), 1)
+    problem = offline.problem_on_gpu(geometry, "grad_weight", torch.float16, "nchw")
+    found = offline.kernels_of(matmul, problem, Effort.EXHAUSTIVE, layout="nchw")
+    moves = [kernel for kernel in found if kernel.name.endswith("._move")]
+    assert {dict(kernel.signature)["patches"] for kernel in moves} == {"*fp16", "*fp32"}
+    assert {dict(kernel.constants)["PITCH"] for kernel in moves} == {32}
 
 
 def compile_patches():

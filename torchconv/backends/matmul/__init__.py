@@ -190,9 +190,7 @@ def _summing(multiply: Routine, partials: Operand, device: torch.device) -> Rout
 def _padding(multiply: Routine, padded: Operand, problem: Problem, layout: Layout) -> Routine:
     """Gives the weight's rows the length of the gathered ones."""
     device, writes = problem.device, problem.direction == "grad_weight"
-    copy = patches.prepare(
-        device, patches.of_weight(problem.geometry), layout, padded.dtype, writes
-    )
+    copy = patches.prepare(device, patches.of_weight(problem.geometry), layout, padded, writes)
 
     def routine(
         first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
@@ -211,7 +209,7 @@ def _padding(multiply: Routine, padded: Operand, problem: Problem, layout: Layou
 def _gathering(multiply: Routine, gathered: Operand, problem: Problem, layout: Layout) -> Routine:
     device, direction = problem.device, problem.direction
     scatters = direction == "grad_input"
-    copy = patches.prepare(device, problem.geometry, layout, gathered.dtype, scatters)
+    copy = patches.prepare(device, problem.geometry, layout, gathered, scatters)
 
     def routine(
         first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchconv import kernels
 from torchconv.errors import Refusal
-from torchconv.problem import ALIGNMENT, Geometry, Layout, packed_strides
+from torchconv.problem import ALIGNMENT, Geometry, Layout, Operand, packed_strides
 
 Copy = Callable[[Tensor, Tensor], object]  # (image, patches)
 
@@ -41,10 +41,10 @@ def overlap(geometry: Geometry) -> bool:
 
 
 def prepare(
-    device: torch.device, geometry: Geometry, layout: Layout, dtype: torch.dtype, scatter: bool
+    device: torch.device, geometry: Geometry, layout: Layout, matrix: Operand, scatter: bool
 ) -> Copy:
     """A row is ordered as a filter is in `layout`. Only patches that don't overlap may scatter."""
-    copy = _copy(device, geometry, layout, dtype, scatter)
+    copy = _copy(device, geometry, layout, matrix, scatter)
     covered = not any(geometry.padding) and math.prod(shape(geometry)) == math.prod(geometry.input)
     if covered or not scatter:
         return copy
@@ -60,13 +60,12 @@ def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _copy(
-    device: torch.device, geometry: Geometry, layout: Layout, dtype: torch.dtype, scatter: bool
+    device: torch.device, geometry: Geometry, layout: Layout, matrix: Operand, scatter: bool
 ) -> Copy:
-    if _has_kernel(device, dtype):
+    if _has_kernel(device, matrix.dtype):
         from torchconv.kernels import patches
 
-        row = pitch(device, geometry, dtype)
-        return patches.prepare(device, geometry, layout, dtype, scatter, row)
+        return patches.prepare(device, geometry, layout, matrix.dtype, scatter, matrix.shape[1])
     if any(geometry.padding):
         raise Refusal("only its Triton kernel gathers patches that take in padding")
 
