@@ -50,6 +50,7 @@ def test_channels_first_operands_are_copied(kernel_device, direction):
 SLABS = {
     "ragged": Case((2, 40, 5, 7), (40, 8, 3, 3), padding=1, groups=5),
     "wide": Case((1, 32, 3, 33), (32, 16, 2, 3), padding=(2, 0), groups=2),
+    "sevens": Case((3, 64, 20, 35), (64, 4, 3, 3), padding=1, groups=16),
     "strided": Case((2, 32, 7, 6), (32, 2, 3, 3), stride=2, padding=1, groups=16),
 }
 
@@ -60,6 +61,7 @@ SLABS = {
         *(("ragged", direction, "nhwc", "float16") for direction in DIRECTIONS),
         *(("wide", direction, "nchw", "float16") for direction in DIRECTIONS),
         ("strided", "grad_input", "nhwc", "float16"),
+        *(pytest.param("sevens", d, "nhwc", "float16", marks=pytest.mark.gpu) for d in DIRECTIONS),
         *(pytest.param("wide", d, "nhwc", "bfloat16", marks=pytest.mark.gpu) for d in DIRECTIONS),
     ],
 )

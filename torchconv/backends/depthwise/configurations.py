@@ -34,7 +34,8 @@ def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
         stacked = []  # Its window of rows would take twice the registers.
     if problem.direction == "grad_weight" and problem.geometry.rank == 1:
         return [*banded, *direct[:1], *stacked[:1]]
-    return [*stacked[:2], *banded, *direct[:1]]
+    # In 1D these are two cuts for one kernel.
+    return [*stacked[: 2 if problem.geometry.rank == 1 else 1], *banded, *direct[:1]]
 
 
 def _nhwc(problem: Problem) -> list[Shape]:
@@ -54,15 +55,17 @@ def _nhwc(problem: Problem) -> list[Shape]:
     strided = max(geometry.stride) > 1
     # Every strip of a weight gradient writes its own sums, so it takes few.
     if small and weight:
-        return [shape(4, 4, 2, 256), shape(4, 4, 2, 128), shape(2, 4, 2, 256)]
+        return [shape(4, 4, 2, 256), shape(4, 4, 2, 128)]
     if small:
         return [shape(4, 2, 3, 4096 if strided else 256), shape(4, 4, 2, 512), shape(4, 4, 2, 4096)]
     if strided:
         return [shape(2, 4, 2, 256), shape(2, 2, 3, 256), shape(1, 4, 2, 384)]
+    paired, single = shape(2, 4, 2, 256 if weight else 384), shape(1, 4, 2, 384)
+    if geometry.rank == 3:
+        return [paired, single]
     # One channel leaves registers for a wide strip, which loads less for each product.
     width = geometry.input[-1] if problem.direction == "grad_input" else geometry.output[-1]
-    wide = shape(1, 7 if width % 7 == 0 else 8, 1, 256)
-    return [shape(2, 4, 2, 256 if weight else 384), wide, shape(1, 4, 2, 384)]
+    return [paired, shape(1, 7 if width % 7 == 0 else 8, 1, 256), single]
 
 
 def _nchw(problem: Problem) -> list[Shape]:
@@ -84,13 +87,12 @@ def _nchw(problem: Problem) -> list[Shape]:
         return [shape(8, 3, 512), shape(narrow, 4, 256), shape(narrow, 4, 1024)]
     if small:
         return [shape(8, 3, 4096), shape(8, 3, 512), shape(narrow, 4, 4096), shape(narrow, 4, 512)]
-    stacked = [shape(8, 4, 384, stacked=32), shape(8, 4, 128, stacked=32)]
-    lighter = [shape(8, 4, 384, stacked=16), shape(4, 2, 512)]
+    stacked, lighter = shape(8, 4, 384, stacked=32), shape(8, 4, 384, stacked=16)
     if max(geometry.stride) > 1:
-        return [shape(4, 2, 512), shape(8, 1, 512), *stacked, *lighter]
+        return [shape(4, 2, 512), shape(8, 1, 512), stacked, lighter]
     if geometry.rank == 3:
-        return [shape(8, 2, 384), *stacked, *lighter]
-    return [*stacked, shape(8, 2, 384), *lighter]
+        return [shape(8, 2, 384), shape(4, 2, 512), stacked, lighter]
+    return [stacked, shape(8, 2, 384), lighter, shape(4, 2, 512)]
 
 
 def _banded(problem: Problem) -> list[Tile]:
@@ -106,15 +108,11 @@ def _banded(problem: Problem) -> list[Tile]:
     width = max(geometry.input[3], geometry.output[3])
     columns = 16 if width <= 16 else 64 if 32 < width <= 64 else 32
     if weight:
-        rows = 128 // columns
         aligned = divisor(geometry.input[3], geometry.output[3]) >= 8
-        if aligned and problem.first.dtype != torch.float32:
-            return [Tile(32, rows, columns, columns, 4, 4)]
-        if columns == 16:
-            # So few products leave the summing of diagonals to dominate, which grows with the rows.
-            return [Tile(32, 1, 16, 16, 4, 3), Tile(32, 2, 16, 16, 4, 3)]
-        # More and narrower loads take registers, which a thread gains by keeping fewer sums.
-        return [Tile(32, rows, columns, columns, 8, 3), Tile(32, rows // 2, columns, columns, 4, 3)]
+        if aligned and columns > 16 and problem.first.dtype != torch.float32:
+            return [Tile(32, 128 // columns, columns, columns, 4, 4)]
+        # Narrow loads and many diagonals take registers, which a thread gains from fewer sums.
+        return [Tile(32, 1 if columns == 64 else 2, columns, columns, 4, 3)]
     chunk = min(columns, 128 // problem.first.dtype.itemsize)
     return [
         Tile(128, 256 // columns, columns, chunk, 8, 4),

@@ -1,9 +1,9 @@
 """The forward pass and the input gradient of small filters on groups of up to 16 channels.
 
 A block walks down a stack of strips (see depthwise/strips.py) through a slab of neighbouring
-channels, so that it moves whole cache lines. Each warp has 16 of the channels, and for each tap a
-block-diagonal matrix that it gathers from the weight. A position of the stack is loaded once for
-all the taps that it meets. Memory bandwidth bounds it.
+channels. Each warp has 16 of them, and for each tap a block-diagonal matrix that it gathers from
+the weight. A position of the stack is loaded once for all the taps that it meets, which spares L2.
+The latency of shared memory bounds it.
 """
 
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
@@ -167,8 +167,9 @@ def shapes(problem: Problem) -> list[strips.Shape]:
     # With a stride an implicit GEMM rereads little, unless it has to run in phases.
     if max(geometry.stride) > 1 + (problem.direction == "grad_input") or max(geometry.dilation) > 1:
         return []
-    columns = 4 if geometry.input[3] >= 32 else 2
-    counts = (32, 16) if problem.direction == "grad_weight" else (48, 96)
+    weight, width = problem.direction == "grad_weight", geometry.input[3]
+    columns = 7 if width % 7 == 0 and width > 32 and max(geometry.stride) == 1 and not weight else 4
+    counts = (32, 16) if weight else (48, 96)
     return [strips.Shape("nhwc", columns, 2, n, channels=2 * BUNDLE, stacked=16) for n in counts]
 
 
