@@ -30,7 +30,7 @@ class FakeBackend:
 
         self.seconds[run] = name, seconds
         build = partial(build, traits.pop("refusal", None))
-        self.offered.append(Candidate(f"fake:{name}", "nchw", effort, build, **traits))
+        self.offered.append(Candidate(f"{self.NAME}:{name}", "nchw", effort, build, **traits))
 
     def candidates(self, problem, policy, effort):
         return iter(self.offered)
@@ -46,4 +46,4 @@ def chosen(batch=2, outputs=8, **options):
     x, w = torch.randn(batch, 4, 9, 9), torch.randn(outputs, 4, 3, 3)
     with torchconv.record() as calls:
         assert torch.equal(torchconv.conv2d(x, w, **options), F.conv2d(x, w))
-    return calls[0].algorithm.removeprefix("fake:")
+    return calls[0].algorithm.partition(":")[2]

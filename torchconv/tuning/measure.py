@@ -88,7 +88,8 @@ def _first_round(
     spent: dict[Hashable, float] = defaultdict(float)
     fastest: dict[Hashable, float] = defaultdict(lambda: math.inf)
     for choice in choices:
-        team = choice.backend, choice.layout
+        # A split plan's name holds its cut and its inner backend, and each such pair gets a turn.
+        team = choice.name.rpartition(":")[0] or choice.backend, choice.layout
         patience = _TRAILING_SECONDS if fastest[team] > _TRAILING * best else _QUICK_SECONDS
         if survey.policy.search == "quick" and spent[team] > patience:
             continue
