@@ -109,8 +109,7 @@ class Site:
 
     def _choose(self, *operands: Any) -> Run:
         problem, policy = self._pose(operands)
-        with _outside_vmap():
-            choice, final = tuning.choose(problem, policy, operands)
+        choice, final = tuning.choose(problem, policy, operands)
         self._call = _describe(problem, policy, choice)
         if final:
             self._run = choice.plan.run
@@ -120,8 +119,7 @@ class Site:
         """The plan was chosen for the memory that was free then, often before a model filled it."""
         problem, policy = self._pose(operands)
         could_need_less = self._call.workspace_bytes != 0
-        with _outside_vmap():
-            choice = could_need_less and tuning.choose_again(problem, policy, operands)
+        choice = could_need_less and tuning.choose_again(problem, policy, operands)
         if not choice:
             raise torch.OutOfMemoryError(failure)
         self._call, self._run = _describe(problem, policy, choice), choice.plan.run
@@ -130,14 +128,6 @@ class Site:
     def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
         problem = self.spec.problem(*operands)
         return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
-
-
-def _outside_vmap() -> Any:
-    """`autograd.grad(is_grads_batched=True)` forbids the random data that a plan is checked on."""
-    state: Any = torch._C
-    return state._ExcludeDispatchKeyGuard(
-        state.DispatchKeySet(state._parse_dispatch_key("VmapMode"))
-    )
 
 
 sites: Memo[Site] = Memo()
