@@ -3,6 +3,7 @@ import json
 import logging
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,9 @@ from torch import nn
 
 import torchconv
 from torchconv import extension, memo
-from torchconv.cli import doctor, main, terminal
-from torchconv.tuning import cache, files, measure
+from torchconv.cli import doctor, main, merging, terminal
+from torchconv.cli import tune as tune_command
+from torchconv.tuning import cache, files, measure, survey
 
 
 def model():
@@ -62,10 +64,11 @@ def test_explain_passes_every_argument_on():
 def test_explain_prints_a_table_and_draws_a_plot(tmp_path):
     result = run(
         "explain 2x8x6x6 8x8x1x1 --device cpu --direction grad_input --algorithm matmul:flat "
-        "--no-advice --plot"
+        "--no-advice --plot plans"
     )
     assert "*  matmul:flat" in result.stdout
-    assert (tmp_path / "explain.png").read_bytes().startswith(b"\x89PNG")
+    assert "Wrote plans.png" in result.stderr
+    assert (tmp_path / "plans.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +127,32 @@ def test_tune_keeps_other_entries_and_spares_a_file_that_is_not_its_own(tmp_path
     (tmp_path / "notes.txt").write_text("mine")
     assert "notes.txt is damaged" in run(f"tune {MODEL} 2x4x6x6 -o notes.txt", 1).stderr
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_tune_keeps_what_another_adds_meanwhile(monkeypatch):
+    tune("2x4x6x6 -o first.json")
+    others = [replace(entry, device="another") for entry in files.read("first.json")]
+
+    def add_then_run(*arguments, run=tune_command._run):
+        files.write("tuning.json", others)
+        run(*arguments)
+
+    monkeypatch.setattr(tune_command, "_run", add_then_run)
+    assert "has 4 entries" in tune("2x4x6x6").stdout
+
+
+def test_merges_at_once_lose_nothing(tmp_path):
+    tune("2x4x6x6")
+    entry = files.read("tuning.json")[0]
+    with ThreadPoolExecutor(8) as pool:
+        path = tmp_path / "all.json"
+        list(pool.map(lambda i: merging.add(path, [replace(entry, device=str(i))]), range(16)))
+    assert len(files.read(path)) == 16
+
+
+def test_tune_warns_of_choices_made_short_of_memory(monkeypatch):
+    monkeypatch.setattr(survey.Survey, "was_cramped", lambda _: True)
+    assert "left out 2 choices" in tune("2x4x6x6").stderr
 
 
 def test_cache_shows_merges_and_clears():

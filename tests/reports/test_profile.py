@@ -80,6 +80,22 @@ def test_under_autocast_and_inference_mode(converted):
     ]
 
 
+def test_restores_rebound_and_sparse_buffers():
+    class Counting(nn.Conv1d):
+        def forward(self, x):
+            self.state, self.calls = self.state + 1, self.calls + 1
+            self.sparse.mul_(2)
+            return super().forward(x)
+
+    model, state = Counting(2, 2, 1), torch.zeros(1)
+    model.calls = 0
+    model.register_buffer("state", state)
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    torchconv.profile(model, torch.randn(1, 2, 4))
+    assert (model.state is state, state.item(), model.calls) == (True, 0, 0)
+    assert torch.equal(model.sparse.to_dense(), torch.eye(2))
+
+
 def test_a_compiled_model_runs_eagerly():
     model = torch.compile(torchconv.convert(Net()), backend="eager")
     profile = torchconv.profile(model, torch.randn(2, 8, 4, 4))

@@ -12,7 +12,7 @@ import click
 from rich.console import Group
 from rich.text import Text
 
-from torchconv.cli import parameters, terminal
+from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import user_direction
 from torchconv.reports import tables, wording
 from torchconv.tuning import cache as automatic
@@ -61,7 +61,7 @@ def merge(sources: Sequence[Path], output: Path | None) -> None:
     with terminal.plain_errors():
         entries = [entry for source in sources for entry in files.read(source)]
         if output:
-            files.write(output, (files.read(output) if output.exists() else []) + entries)
+            merging.add(output, entries)
         else:
             automatic.add(entries)
     click.echo(f"Merged {_count(entries)} into {output or automatic.directory()}.")

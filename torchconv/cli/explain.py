@@ -52,6 +52,7 @@ def explain(top: int | None, as_json: bool, image: Path | None, **keywords: Any)
     with terminal.plain_errors():
         if image:
             plot.require()
+            image = image if image.suffix else image.with_suffix(".png")
         with terminal.progress():
             report = torchconv.explain(**keywords)
         if as_json:

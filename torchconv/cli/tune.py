@@ -18,10 +18,10 @@ from torch.utils import _pytree as pytree
 
 import torchconv
 from torchconv import config
-from torchconv.cli import parameters, terminal
+from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import LAYOUTS, Operand, Shape
 from torchconv.reports import interception, wording
-from torchconv.tuning import files
+from torchconv.tuning import store
 
 _logger = logging.getLogger("torchconv")
 
@@ -87,8 +87,13 @@ def tune(
                 _run(model, input, train)
         if not announcer.passes:
             raise ValueError(f"{path} ran no convolution that torchconv.convert can take over")
-        torchconv.save_tuning(output)
-        entries = wording.count(len(files.read(output)), "entry", "entries")
+        entries = wording.count(len(merging.add(output, store.everything())), "entry", "entries")
+    if cramped := store.cramped():
+        click.echo(
+            f"Warning: left out {wording.count(len(cramped), 'choice', 'choices')} made while "
+            "memory was short. Tune again with more memory free, or with --workspace-limit.",
+            err=True,
+        )
     click.echo(f"Tuned on {wording.device(device)}. {output} has {entries}.")
 
 

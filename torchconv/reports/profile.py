@@ -91,17 +91,18 @@ def _uncompiled() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """In training mode a forward pass updates running statistics and draws dropout masks."""
-    saved = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
+    """A forward pass may update running statistics and caches, and draw dropout masks."""
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        for buffer, before in saved:
-            # Writing to one that is unchanged would invalidate a graph that has saved it.
-            if not buffer.is_meta and buffer.shape == before.shape and not buffer.equal(before):
-                buffer.copy_(before)
+    copies = {id(b): b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
+    with contextlib.ExitStack() as undo, torch.random.fork_rng(gpus):
+        for module in model.modules():
+            # Attributes too, as one often says what a buffer holds. A lazy layer keeps its sizes.
+            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
+                undo.callback(vars(module).update, dict(vars(module)))
+            for name, buffer in list(module._buffers.items()):
+                undo.callback(module._buffers.__setitem__, name, buffer)
+                module._buffers[name] = copies.get(id(buffer), buffer)
+        yield
 
 
 class _Seen(NamedTuple):
