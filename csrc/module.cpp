@@ -91,7 +91,6 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("fft", &Notes::fft)
       .def_readonly("winograd", &Notes::winograd)
       .def_readonly("nondeterministic", &Notes::nondeterministic)
-      .def_readonly("propagates_nan", &Notes::propagates_nan)
       .def_readonly("compiles", &Notes::compiles);
   py::class_<Graph>(module, "Graph")
       .def(py::init<Convolution, Epilogue>())

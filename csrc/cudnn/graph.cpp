@@ -66,7 +66,6 @@ Notes Graph::notes(int64_t index) const {
               contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6) ||
               contains(numerical, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13),
           contains(numerical, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC),
-          contains(numerical, CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP),
           contains(behavior, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION)};
 }
 

@@ -15,7 +15,7 @@ using EngineConfig = std::pair<int64_t, std::map<int, int64_t>>;
 // What cuDNN states about an engine.
 struct Notes {
   bool tensor_cores, down_converts, reduced_precision_reduction, fft, winograd, nondeterministic,
-      propagates_nan, compiles;
+      compiles;
 };
 
 class Graph {

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import torchconv
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.reference import Case
@@ -23,3 +25,13 @@ def test_is_right(device, case, direction, arithmetic, layout):
     epilogue = ("bias", "residual", "silu")
     ran = conformance.check(aten, case, direction, arithmetic, tensors, epilogue, layout=layout)
     assert ran == ["aten"]
+
+
+@pytest.mark.gpu
+def test_is_not_deterministic_while_pytorch_times_its_kernels():
+    case = CASES["1d"]
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=True, deterministic=True),
+        pytest.raises(torchconv.UnsupportedError, match="chooses by timing"),
+    ):
+        case.run(torchconv, "forward", case.tensors("cuda"), algorithm="aten")

@@ -110,3 +110,8 @@ def test_without_the_classic_api_only_its_algorithms_go(monkeypatch):
     with pytest.raises(torchconv.UnsupportedError, match="has no cudnnCreateFilterDescriptor"):
         case = CASES["1x1"]
         case.run(torchconv, "forward", case.tensors("cuda"), algorithm="implicit_gemm")
+
+
+def test_a_residual_is_not_fused_on_odd_channel_counts():
+    ran = check(CASES["odd_strided"], "forward", "float16", "nhwc", ("bias", "residual", "relu"))
+    assert ran and not any("fused_eng" in name for name in ran)

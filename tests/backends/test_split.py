@@ -33,7 +33,7 @@ CUTS = {
     "n1_g1_h3_w8": PLANE,
     "g2": Case((1, 5, 8, 8), (10, 1, 3, 3), padding=1, groups=5),
     "w16": Case((1, 8, 90), (8, 8, 5), padding=4, dilation=2),
-    "d2_h3": Case((1, 2, 7, 8, 5), (3, 2, 3, 3, 3), padding=1),
+    "d2_h3": Case((1, 2, 7, 8, 5), (1, 2, 3, 3, 3), padding=1),
     "n1_h2": Case((2, 4, 5, 6), (4, 3, 4, 3), stride=(3, 2), padding=1, output_padding=(2, 0)),
 }
 

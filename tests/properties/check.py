@@ -64,7 +64,7 @@ def check(draw, device, *, only=None, compiles=True, margin=64):
     """`margin` elements surround each tensor. Without any, a sanitizer sees every overrun."""
     problem, policy = pose(draw, device)
     values = _values(draw, problem)
-    exact = _exact(problem, *values).to(device)
+    exact = _activated(problem.activation, _exact(problem, *values).to(device))
     given = (problem.first, problem.second, problem.bias, problem.residual)
     operands = [t and _placed(t, device, margin, v) for t, v in zip(given, values, strict=True)]
     originals = [None if tensor is None else tensor.clone() for tensor in operands]
@@ -78,14 +78,19 @@ def check(draw, device, *, only=None, compiles=True, margin=64):
                 with survey.trying(choice):
                     result, intact = _run(choice.plan, problem, operands, margin, draw.number)
                     right = intact & _is_right(result, exact, problem, policy, choice)
-                    outcomes.append((choice, right))
+                    outcomes.append((choice, right, result))
 
-    tally = Tally(1, Counter(choice.backend for choice, _ in outcomes))
-    verdicts = torch.stack([right for _, right in outcomes]).tolist() if outcomes else []
-    for (choice, _), right in zip(outcomes, verdicts, strict=True):
+    tally = Tally(1, Counter(choice.backend for choice, *_ in outcomes))
+    verdicts = torch.stack([right for _, right, _ in outcomes]).tolist() if outcomes else []
+    for (choice, _, result), right in zip(outcomes, verdicts, strict=True):
         if not right:
             found = tally.caught if _is_caught(problem, policy, choice) else tally.failures
-            found.append(f"{reproduction(draw, choice.name)}  # wrong in {choice.layout}")
+            errors = (result - exact).abs()
+            found.append(
+                f"{reproduction(draw, choice.name)}  # in {choice.layout}, "
+                f"{errors.isnan().sum()} of {errors.numel()} are NaN, and "
+                f"{(errors > 0).sum()} are off by up to {errors.nan_to_num(0).max():.1e}"
+            )
     pairs = zip(operands, originals, strict=True)
     if not all(tensor is None or torch.equal(tensor, original) for tensor, original in pairs):
         tally.failures.append(f"{reproduction(draw)}  # an operand was written to")
@@ -162,14 +167,17 @@ def _exact(problem, first, second, bias, residual):
         result = getattr(torch.nn.grad, f"{name}_weight")(second, geometry.weight, first, *steps)
     if bias is not None:
         result = result + bias.view(-1, *[1] * geometry.rank)
-    if residual is not None:
-        result = result + residual
+    return result if residual is None else result + residual
+
+
+def _activated(activation, result):
+    """On the device, as PyTorch's hardswish takes its sixth in float32 on a GPU."""
     functions = ACTIVATIONS | {
         "none": ACTIVATIONS[None],
         "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-        "leaky_relu": lambda x: F.leaky_relu(x, problem.activation.slope),
+        "leaky_relu": lambda x: F.leaky_relu(x, activation.slope),
     }
-    return functions[problem.activation.name](result)
+    return functions[activation.name](result)
 
 
 def _placed(operand, device, margin, values=None):

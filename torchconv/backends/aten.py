@@ -45,6 +45,8 @@ def _check(problem: Problem, policy: Policy) -> None:
         raise Refusal(f"PyTorch never accumulates {policy.precision} in {policy.accumulate}")
     if policy.deterministic and not policy.torch_flags.deterministic:
         raise Refusal("PyTorch is deterministic only under torch.backends.cudnn.deterministic")
+    if policy.deterministic and torch.backends.cudnn.benchmark:
+        raise Refusal("under torch.backends.cudnn.benchmark PyTorch chooses by timing")
     if policy.dtype == torch.float32 and policy.torch_flags.tf32 != (policy.precision == "tf32"):
         setting = "tf32" if policy.torch_flags.tf32 else "float32"
         raise Refusal(f"PyTorch's global TF32 setting makes it multiply in {setting}")

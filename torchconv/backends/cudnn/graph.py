@@ -34,6 +34,14 @@ _QUICK_FROM_MODE_B = 4
 # best. Other engines without tensor cores take up to 100 times. Past these operation counts, that
 # is most of a search's time.
 _MANY_FOR_ENGINE_0, _MANY_WITHOUT_TENSOR_CORES = 1e8, 1e10
+# By direction and fusion, engines whose results on small integers are inexact, as a transform's
+# are, on problems for which cuDNN 9 gives them no such note.
+_UNNOTED_TRANSFORMS = {
+    ("forward", False): (4,),
+    ("forward", True): (13,),
+    ("grad_input", False): (5,),
+    ("grad_weight", False): (4, 17),
+}
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -86,6 +94,7 @@ class _Graph:
     def candidates(self, effort: Effort, favoured: bool) -> Iterator[Candidate]:
         seen: set[str] = set()
         untimed = _UNTIMED if favoured else 0
+        unnoted = _UNNOTED_TRANSFORMS.get((self.problem.direction, self.fused), ())
         for config, needed in self._configs(effort):
             name = self._name(config)
             if name in seen:
@@ -97,7 +106,7 @@ class _Graph:
             except Refusal:
                 needed = Effort.EXHAUSTIVE
             else:
-                loses_precision = notes.fft or notes.winograd
+                loses_precision = notes.fft or notes.winograd or config[0] in unnoted
                 if self._slow_to_try(config, notes):
                     needed = Effort.EXHAUSTIVE
                 elif needed == Effort.QUICK and untimed and not loses_precision and self._safe():
@@ -154,16 +163,19 @@ class _Graph:
         if config[0] == 0:
             return geometry.flops > _MANY_FOR_ENGINE_0
         depthwise = geometry.groups > 1 and geometry.weight[1] == 1
-        if depthwise and notes.compiles:
+        if notes.compiles and (depthwise or geometry.weight[:2] == (1, 1)):
             return True  # The depthwise backend beats these, and compiles sooner.
         outclassed = policy.may_use_tensor_cores and policy.precision != "float64" and not depthwise
         return outclassed and not notes.tensor_cores and geometry.flops > _MANY_WITHOUT_TENSOR_CORES
 
     def _safe(self) -> bool:
         """Whether it can be taken untimed. Fusing is free only on dense shapes in NHWC."""
-        outputs, inputs = self.problem.geometry.weight[:2]
-        dense = self.problem.geometry.groups == 1 and inputs % 8 == outputs % 8 == 0
+        dense = self.problem.geometry.groups == 1 and self._has_whole_vectors()
         return not self.fused or (dense and self.layout == "nhwc")
+
+    def _has_whole_vectors(self) -> bool:
+        geometry = self.problem.geometry
+        return geometry.weight[0] // geometry.groups % 8 == geometry.weight[1] % 8 == 0
 
     def _permitted_notes(self, config: Config) -> Any:
         """What cuDNN says about an engine. Raises Refusal if the policy rules the engine out."""
@@ -182,6 +194,9 @@ class _Graph:
             raise Refusal("engines that are compiled at run time for tensor cores need NHWC")
         if notes.compiles and self.fused and policy.accumulate == "float16":
             raise Refusal("fused engines that are compiled at run time accumulate in float32")
+        if self.inner.residual and not self._has_whole_vectors():
+            # Some engines are then wrong when spare memory holds NaN, which tuning's check misses.
+            raise Refusal("cuDNN fuses a residual reliably only on multiples of 8 channels")
         if notes.nondeterministic and policy.deterministic:
             raise Refusal("it is not deterministic")
         if notes.tensor_cores and not policy.may_use_tensor_cores:
