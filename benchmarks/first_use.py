@@ -6,6 +6,7 @@ Each part starts with empty caches. The searches share one process, as a model's
 from __future__ import annotations
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import random
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-_PARTS = ("searches", "model", "lengths")
+_PARTS = ("searches", "lengths", "model")
 
 
 def main() -> None:
@@ -28,7 +29,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="the searches to time")
     parser.add_argument("--forward", action="store_true", help="leave out the gradients' searches")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
+    # Counting devices does not start CUDA, which a process that forks must not.
+    if not torch.cuda.device_count():
         parser.error("the benchmark needs an NVIDIA GPU, and torch sees none")
 
     jobs: dict[str, list[Callable[[], None]]] = {
@@ -39,14 +41,17 @@ def main() -> None:
         "lengths": [partial(lengths, name) for name in ("torchconv", "default", "cudnn.benchmark")],
     }
     os.environ.pop("TRITON_CACHE_DIR", None)
-    for part in arguments.parts:
+    for part in sorted(arguments.parts, key=_PARTS.index):
+        if part == "model":
+            # Once for its three processes, and last, since it imports Triton too.
+            importlib.import_module("torchvision")
         with tempfile.TemporaryDirectory() as folder:
             # CUDA_CACHE_PATH is where the kernels that cuDNN compiles are kept.
             os.environ.update(
                 TORCHCONV_CACHE="1", TORCHCONV_CACHE_DIR=folder, CUDA_CACHE_PATH=folder
             )
             for job in jobs[part]:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                     process.submit(job).result()
 
 
