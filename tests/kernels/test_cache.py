@@ -90,7 +90,10 @@ def compile_without_a_home():
     with tempfile.TemporaryDirectory() as folder:
         del os.environ["TRITON_CACHE_DIR"]
         os.environ.update(TRITON_HOME=os.devnull, TORCHCONV_CACHE_DIR=folder)
+        make_key = triton.compiler.compiler.get_cache_key
         binary = kernel.binary(90)
+        assert triton.compiler.compiler.get_cache_key is make_key
+        assert not triton.runtime.cache.triton_key.cache_info().misses
         assert binary.code.startswith(b"\x7fELF")
         triton.compile = None
         assert kernel.binary(90) == binary

@@ -2,7 +2,7 @@
 
 Triton's own cache has one folder for the whole process, keeps every stage of a compilation, and
 hashes all of Triton before its first look-up. So while one of our kernels compiles, that thread
-gets a temporary folder, unless the user has named one.
+gets an empty temporary folder, and so needs no key, unless the user has named a folder.
 """
 
 from __future__ import annotations
@@ -20,12 +20,14 @@ from typing import Any, NamedTuple
 
 import triton
 from triton import knobs
+from triton.compiler import compiler
 from triton.runtime.cache import FileCacheManager, triton_key
 
 from torchconv import folders
 
 _lock = threading.Lock()
 _scratch: dict[int, str] = {}  # a folder for each thread that is compiling for us
+_undo = contextlib.ExitStack()
 
 
 class Binary(NamedTuple):
@@ -89,37 +91,44 @@ def _named_by_user() -> str | None:
 
 
 class _Switch:
-    """Stands in for Triton's class of cache manager, and tells its callers apart by thread."""
+    """Stands in for something that Triton calls, and tells the callers apart by thread."""
 
-    def __init__(self, others: Any) -> None:
-        self.others = others
+    def __init__(self, ours: Callable[..., Any], others: Any) -> None:
+        self.ours, self.others = ours, others
 
-    def __call__(self, key: str, **debugging: bool) -> Any:
-        folder = _scratch.get(threading.get_ident())
-        if folder and not debugging:
-            return _InFolder(key, folder)
-        return (self.others or FileCacheManager)(key, **debugging)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mine = threading.get_ident() in _scratch and not {"dump", "override"} & {*kwargs}
+        return (self.ours if mine else self.others)(*args, **kwargs)
 
 
 class _InFolder(FileCacheManager):
-    def __init__(self, key: str, folder: str) -> None:
-        self.key, self.cache_dir = key, os.path.join(folder, key)
+    def __init__(self, key: str) -> None:
+        self.key, self.cache_dir = key, os.path.join(_scratch[threading.get_ident()], key)
         self.lock_path = os.path.join(self.cache_dir, "lock")
         os.makedirs(self.cache_dir, exist_ok=True)
 
 
+def _switch_on() -> None:
+    settings: Any = knobs.cache
+    manager = settings.manager_class
+    settings.manager_class = _Switch(_InFolder, manager or FileCacheManager)
+    _undo.callback(setattr, settings, "manager_class", manager or knobs.env)
+    if make_key := getattr(compiler, "get_cache_key", None):
+        compiler.get_cache_key = _Switch(lambda *_, **__: "", make_key)
+        _undo.callback(setattr, compiler, "get_cache_key", make_key)
+
+
 @contextlib.contextmanager
 def _apart() -> Iterator[None]:
-    with _lock:
-        triton_key()  # Otherwise every thread of a search would hash Triton at once.
     if _named_by_user():
+        with _lock:
+            triton_key()  # Otherwise every thread of a search would hash Triton at once.
         yield
         return
-    settings: Any = knobs.cache
     with tempfile.TemporaryDirectory(prefix="torchconv-") as folder:
         with _lock:
             if not _scratch:
-                settings.manager_class = _Switch(settings.manager_class)
+                _switch_on()
             _scratch[threading.get_ident()] = folder
         try:
             yield
@@ -127,4 +136,4 @@ def _apart() -> Iterator[None]:
             with _lock:
                 del _scratch[threading.get_ident()]
                 if not _scratch:
-                    settings.manager_class = settings.manager_class.others or knobs.env
+                    _undo.close()
