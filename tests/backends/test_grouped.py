@@ -8,6 +8,9 @@ from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
 from torchconv.backends import grouped
+from torchconv.backends.protocol import Effort
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -155,6 +158,25 @@ def test_a_weight_gradient_skips_padding(kernel_device, monkeypatch, case):
 )
 def test_refusals(kernel_device, case, direction):
     assert not check(case, kernel_device, direction)
+
+
+def test_refuses_more_partial_sums_than_it_can_index(kernel_device):
+    geometry = Geometry((240000, 1024, 1, 1), (1024, 16, 3, 3), (1, 1), (1, 1), (1, 1), 64)
+    problem = offline.problem_on_gpu(geometry, "grad_weight", torch.float16, "nhwc")
+    policy = Policy.resolve({}, problem, TorchFlags(tf32=True, deterministic=False))
+    with offline.collecting():
+        slabs = next(grouped.candidates(problem, policy, Effort.QUICK))
+        with pytest.raises(Refusal, match="partial sums"):
+            slabs.build()
+
+
+def test_lengths_fall_into_two_classes(kernel_device):
+    found = set()
+    for length in range(4000, 4016):
+        geometry = Geometry((8, 256, length), (256, 256, 5), (1,), (2,), (1,), 1)
+        problem = offline.problem_on_gpu(geometry, "forward", torch.float16, "nchw")
+        found |= {*offline.kernels_of(grouped, problem)}
+    assert sum(dict(kernel.constants).get("COLUMNS") == 256 for kernel in found) == 2
 
 
 def compile_kernels():

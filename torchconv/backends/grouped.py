@@ -270,6 +270,8 @@ def _summing(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, i
     """Follows a routine that writes partial sums with their sum. Also gives their bytes."""
     from torchconv.kernels.grouped import partials
 
+    if splits * inner.result.numel > 2**30:
+        raise Refusal("its partial sums' indexes have 32 bits")
     sums = Operand.packed((splits * inner.result.numel,), "nchw", torch.float32)
     add, device = partials.prepare(inner, splits), inner.device
 

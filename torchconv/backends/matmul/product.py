@@ -48,7 +48,7 @@ class Product(NamedTuple):
 
 def with_cublas(
     product: Product, problem: Problem, policy: Policy, rank: int, workspace_limit: int
-) -> tuple[Routine, int, bool]:
+) -> tuple[Routine, int, bool | None]:
     """A routine around cuBLAS's `rank`th suggestion, its bytes, and if it uses tensor cores.
 
     `problem` gives the dtypes and the epilogue. A bias runs along the result's contiguous side.
@@ -101,7 +101,12 @@ def with_cublas(
             address,
         )
 
-    return routine, workspace_bytes, native.tensor_cores
+    # cuBLAS does not flag Hopper's TF32 kernels, so for those it is not known.
+    return (
+        routine,
+        workspace_bytes,
+        native.tensor_cores or (None if policy.precision == "tf32" else False),
+    )
 
 
 def with_torch(product: Product) -> Routine:

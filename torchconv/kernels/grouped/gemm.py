@@ -289,6 +289,9 @@ def prepare(
         "nhwc" not in t.layouts for t in (problem.first, problem.result)
     )
     volume = math.prod(sweep.target)
+    vector = launch.divisor(volume, most=8 if planar_source or planar_target else 1)
+    if vector < 8 and problem.geometry.rank == 1:
+        vector = 1  # Lengths vary from call to call, and each class of them is compiled.
     padded = sweep.padding[1] >= _MUCH_PADDING and max(tiling.fold, *sweep.spread) == 1
     return launch.prepare(
         _multiply,
@@ -319,9 +322,7 @@ def prepare(
             "ACTIVATION": fused.activation.name,
             "SLOPE": fused.activation.slope,
         },
-        divisors={
-            "volume": launch.divisor(volume, most=8 if planar_source or planar_target else 1)
-        },
+        divisors={"volume": vector},
         warps=8 if tiling.rows * (columns + tail) > 128 * 96 else 4,
         stages=tiling.stages,
     )
