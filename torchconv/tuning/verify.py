@@ -151,6 +151,8 @@ def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, sampl
     exact = oracle.values(problem, (first, second, bias, residual), positions)
 
     result = problem.result.empty(problem.device).fill_(math.nan)
+    # Some engines read scratch memory that they never wrote. These bytes are NaN in any format.
+    torch.full((choice.plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=problem.device)
     if choice.plan.write:
         choice.plan.write(first, second, bias, residual, result)
     else:
