@@ -10,6 +10,7 @@ from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case, in_layout
 from torchconv.backends import thin
+from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.problem import DIRECTIONS, Activation, Geometry
 
@@ -166,6 +167,24 @@ def problem(input, weight, direction="forward", stride=1, dtype=torch.float16, l
 def test_refusals(refused, options, reason):
     with pytest.raises(Refusal, match=reason):
         offline.kernels_of(thin, refused, **options)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("weight", [(32, 3, 3, 3), (3, 32, 3, 3)])
+def test_operands_are_read_in_the_precision_asked_for(weight, direction):
+    wider = problem((1, weight[1], 8, 8), weight, direction, dtype=torch.float32)
+    found = offline.kernels_of(thin, wider, Effort.EXHAUSTIVE, precision="float16")
+    found = [kernel for kernel in found if kernel.name.startswith("torchconv.kernels.thin")]
+    assert {kernel.signature[0][1] for kernel in found if "_add" not in kernel.name} == {"*fp16"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["direct", "sliding"])
+def test_float32_tensors_in_half_precision(kernel_device, name):
+    input = torch.randint(-3, 4, (2, 3, 8, 8), device=kernel_device).float()
+    weight = torch.randint(-3, 4, (16, 3, 3, 3), device=kernel_device).float()
+    result = torchconv.conv2d(input, weight, precision="float16", algorithm=f"thin:{name}")
+    assert torch.equal(result.cpu(), F.conv2d(input.cpu(), weight.cpu()))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -1,4 +1,4 @@
-"""Ungrouped convolutions with few input channels or few output channels.
+"""Ungrouped convolutions with few input channels, few output channels, or odd numbers of them.
 
 cuDNN pads the few channels to a tensor core's tile for every tap, and mostly multiplies zeros.
 These kernels put the taps and the channels together along one side of the product instead.
@@ -25,7 +25,7 @@ NAME = "thin"
 # Where the input, the weight and the output are among a pass's first, second and result.
 _PLACES = {"forward": (0, 1, 2), "grad_input": (2, 1, 0), "grad_weight": (1, 2, 0)}
 
-_NARROW = 96
+_NARROW = 96  # channels, up to which a filter may fit in shared memory
 
 Prepare = Callable[[], tuple[staging.Routine, int]]
 
@@ -43,6 +43,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
             raise
         flattened = []
     yield from sliding
+    # Where windows can slide, only the likeliest of the others is worth compiling.
     for rank, candidate in enumerate(flattened):
         yield replace(candidate, effort=Effort.EXHAUSTIVE) if sliding and rank else candidate
 
@@ -78,6 +79,7 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
 
 
 def _flattened(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+    """The kernels that take each window whole."""
     geometry = problem.geometry
     outputs, inputs = geometry.weight[:2]
     few = 16 if max(inputs, outputs) >= 64 else 8

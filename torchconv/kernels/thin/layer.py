@@ -43,7 +43,7 @@ class Layer:
 
     filter: Filter
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # the operands', which the result's need not be
     batch: int
     padding: Shape
     thin_size: Shape
@@ -83,7 +83,7 @@ class Layer:
         return Layer(
             filter=filter,
             device=problem.device,
-            dtype=wide.dtype,
+            dtype=problem.first.dtype,
             batch=wide.shape[0],
             padding=padding,
             thin_size=(1,) * extra + thin.shape[2:],

@@ -38,7 +38,6 @@ class Tile:
     channels: int
     keeps_sums: bool
     arranged: bool  # whether a pass beforehand makes that matrix of the weights
-    guarded: bool = True
 
     @property
     def depth(self) -> int:
@@ -255,7 +254,7 @@ def _slide(
             if not T.keeps_sums:
                 inputs, kept = _with_slabs(kept, words, S, T)
             # The branch also keeps the assembler from putting off the loads until they are needed.
-            if (row >= top - KEPT * T.keeps_sums) if T.guarded else True:
+            if row >= top - KEPT * T.keeps_sums:
                 results = _multiply(inputs, matrix, sums, S, T)
                 if T.keeps_sums:
                     results, sums = _advance(results, S, T)
@@ -270,20 +269,21 @@ def _slide(
 class Tiling(NamedTuple):
     tile: Tile
     blocks: int  # for each multiprocessor
-    abreast: bool  # whether neighbouring strips must be at the same row at the same time
     ahead: int  # steps by which a prefetch into L2 leads
 
 
-def _share(strips: int, height: int, count: int, blocks: int, abreast: bool) -> tuple[int, int]:
-    """How many steps each block takes, and how many a strip counts as."""
+def _share(strips: int, height: int, blocks: int, slack: float) -> tuple[int, int]:
+    """How many steps each block takes, and how many a strip counts as.
+
+    Memory is faster when neighbouring strips keep abreast, but blocks may then be left idle.
+    """
     even = triton.cdiv(strips * height, blocks)
     if strips > blocks:
         span, period = triton.cdiv(strips, blocks) * height, height
     else:
         span = triton.cdiv(height, blocks // strips)
         period = triton.cdiv(height, span) * span
-    # A block that runs on into another strip has to fill another window.
-    return (span, period) if abreast or span <= even + count // 2 else (even, height)
+    return (span, period) if span <= slack * even + 1 else (even, height)
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
@@ -296,7 +296,8 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     total, groups = layer.batch * planes * width, triton.cdiv(filter.wide, tile.channels)
     strips = triton.cdiv(total, tile.positions)
     blocks = max(kernels.multiprocessors(layer.device) * tiling.blocks // groups, 1)
-    span, period = _share(strips, height, shape.count, blocks, tiling.abreast)
+    # In NCHW, neighbours also share the cache lines that they write.
+    span, period = _share(strips, height, blocks, 1.25 if filter.channels_last else 2)
     aligned = 1 if filter.channels_last else launch.divisor(width, most=8)
     constants = {"F": filter, "S": shape, "T": tile}
     run = launch.prepare(

@@ -55,8 +55,10 @@ def for_slide(layer: Layer) -> slide.Tiling:
         return words + kept + channels // 2 + words * shape.vector // shape.loaded
 
     whole = triton.cdiv(wide, 16) * 16 if wide <= 96 else 64
-    # Kept sums let a NaN in a window's leading rows through, so they are the last resort there.
-    orders = (False, True) if shape.lead or words <= whole // 2 else (True,)
+    orders: tuple[bool, ...] = (False, True) if words <= whole // 2 else (True,)
+    if shape.lead:
+        # Kept sums let a NaN in those rows through, which only a stem's large filter is worth.
+        orders = (False, True) if layer.filter.thin <= 4 else (False,)
     for channels, keeps_sums in itertools.product((whole, min(whole, 32)), orders):
         weights, registers = shape.count * shape.columns * channels, held(channels, keeps_sums)
         if registers <= 200 and weights * itemsize <= 96 * 1024:
@@ -68,7 +70,8 @@ def for_slide(layer: Layer) -> slide.Tiling:
     registers = min(40 + strips * registers + offsets, 256)
     blocks = min(_resident(registers, weights * itemsize + 8192), 4)
     tile = slide.Tile(shape, 64 * strips, channels, keeps_sums, arranged=weights > 4096)
-    return slide.Tiling(tile, blocks, abreast=not layer.filter.channels_last, ahead=3)
+    # Prefetching repays its registers only where a step reads several new rows.
+    return slide.Tiling(tile, blocks, ahead=3 if shape.stride[0] > 1 else 0)
 
 
 def for_correlate(layer: Layer) -> dict[str, correlate.Tiling]:
