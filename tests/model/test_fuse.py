@@ -321,6 +321,21 @@ def test_children_of_other_kinds():
     others = [scripted, traced, nn.InstanceNorm2d(8), nn.Flatten(2), nn.LSTM(30, 4)]
     model = with_statistics(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), *others))
     assert fusions(check(model, images()))[0] == "0 + 1"
+    assert all(type(weight) is nn.Parameter for weight in torchconv.fuse(model)[-1]._flat_weights)
+
+
+def test_a_layers_own_activation_and_padding_mode():
+    first = torchconv.Conv2d(8, 8, 3, padding=1, padding_mode="reflect", activation="relu")
+    model = nn.Sequential(first, nn.BatchNorm2d(8), nn.Conv2d(8, 8, 2, padding="same"), nn.ReLU())
+    assert fusions(check(with_statistics(model), images())) == ["0 + relu", "2 + relu"]
+
+
+def test_an_input_without_a_batch():
+    model, x = net(lambda s, x: s.b(s.a(x).relu()) + x), images()[0]
+    check(model, x)
+    fused = torchconv.fuse(nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8)))
+    with pytest.raises(RuntimeError, match="needs a batch dimension"):
+        fused(torch.randn(8, 8))
 
 
 def test_a_graph_module():

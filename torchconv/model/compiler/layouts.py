@@ -133,7 +133,7 @@ def _can_view(tensor: Tensor, shape: Any) -> bool:
 
 
 def _is_exposed(view: fx.Node) -> bool:
-    """Whether it reaches, as a view, something that needs its very strides and the memory around it.
+    """Whether it reaches, as a view, something that needs its strides or the memory around it.
 
     A packed copy of it would not do, so the tensor that it is a view of is restored instead.
     """

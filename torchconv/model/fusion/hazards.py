@@ -19,6 +19,14 @@ from typing import Any
 from torch import fx, nn
 
 _TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
+_SIMPLE = {"torch.fx.graph_module", "torch.nn.utils.parametrize"} | {
+    f"torch.nn.modules.{name}"
+    for names in (
+        ("module", "container", "conv", "linear", "activation", "batchnorm", "normalization"),
+        ("dropout", "pooling", "padding", "upsampling", "flatten"),
+    )
+    for name in names
+}
 _DECORATORS = {"contextlib", "torch.amp.autocast_mode", "torch.utils._contextlib"}
 _HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE"}
@@ -149,6 +157,12 @@ def may_have_effects(module: nn.Module) -> bool:
             if lines is None or any(line.has_effect for line in lines.values()):
                 return True
     return False
+
+
+def is_intricate(module: nn.Module) -> bool:
+    """PyTorch's own code is not watched, so only its simple layers may be traced through."""
+    homes = {cls.__module__ for cls in type(module).__mro__ if cls.__module__.startswith("torch.")}
+    return not homes <= _SIMPLE or isinstance(module, nn.MultiheadAttention)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -237,6 +237,8 @@ class _Tracer(fx.Tracer):
             sys.settrace(watcher)
 
     def inline(self, module: Any, args: Any, kwargs: Any) -> Any:
+        if hazards.is_intricate(module):
+            raise Untraceable(f"it is a {type(module).__name__}")
         self.inlined.append(module)
         self._stack.append(module)
         watcher = sys.gettrace()
