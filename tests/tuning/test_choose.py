@@ -54,6 +54,21 @@ def test_a_backend_that_trails_is_given_up_sooner(backend):
     assert chosen(outputs=4, search="exhaustive") in ("last", "fastest")
 
 
+def test_one_unlucky_run_does_not_rule_a_backend_out(backend, monkeypatch):
+    other = FakeBackend(seconds=backend.seconds)
+    other.NAME = "other"
+    other.add("unlucky", Effort.QUICK, 1.9e-3)
+    survey.BACKENDS.append(other)
+    sample = measure._sample
+
+    def sample_with_a_hiccup(plan, *rest):
+        unlucky = backend.seconds[plan.run][0] == "unlucky"
+        return measure.Timing(2.8e-3, 0.0) if unlucky else sample(plan, *rest)
+
+    monkeypatch.setattr(measure, "_sample", sample_with_a_hiccup)
+    assert chosen() == "unlucky"
+
+
 def test_a_choice_is_made_once_per_problem(backend):
     chosen()
     backend.timed.clear()

@@ -68,7 +68,10 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
             return ranked
         best = timings[ranked[0]].cost
         close = [choice for choice in ranked if timings[choice].cost < 1.2 * best + 3e-6]
-        finalists = dict.fromkeys(close[:_FINALISTS], math.inf)
+        # cuDNN's many near-equal plans must not crowd out one that had a single unlucky run.
+        leaders = {_team(choice): choice for choice in reversed(ranked)}.values()
+        rivals = [choice for choice in leaders if timings[choice].cost < _TRAILING * best]
+        finalists = dict.fromkeys((*close[:_FINALISTS], *rivals), math.inf)
         if len(finalists) == 1 or best > 0.05:
             return ranked
         sets = rotation(operands)
@@ -77,7 +80,13 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
             with survey.trying(choice):
                 timing = time_plan(choice.plan, sets, timings[choice].host)
                 finalists[choice] = min(finalists[choice], timing.cost)
-        return sorted(finalists, key=finalists.__getitem__) + ranked[len(finalists) :]
+        others = [choice for choice in ranked if choice not in finalists]
+        return sorted(finalists, key=finalists.__getitem__) + others
+
+
+def _team(choice: Choice) -> Hashable:
+    """A backend in a layout. A split plan's name also gives its cut and its inner backend."""
+    return choice.name.rpartition(":")[0] or choice.backend, choice.layout
 
 
 def _first_round(
@@ -88,8 +97,7 @@ def _first_round(
     spent: dict[Hashable, float] = defaultdict(float)
     fastest: dict[Hashable, float] = defaultdict(lambda: math.inf)
     for choice in choices:
-        # A split plan's name holds its cut and its inner backend, and each such pair gets a turn.
-        team = choice.name.rpartition(":")[0] or choice.backend, choice.layout
+        team = _team(choice)
         patience = _TRAILING_SECONDS if fastest[team] > _TRAILING * best else _QUICK_SECONDS
         if survey.policy.search == "quick" and spent[team] > patience:
             continue
