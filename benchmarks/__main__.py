@@ -75,10 +75,10 @@ def run(
     names = [name for name in names if name != COMPILED or "bias_relu" in modes]
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        autotuning = spawn.Lock()
+        gpu = spawn.RLock()
 
         def start(name: str) -> ProcessPoolExecutor:
-            pool = ProcessPoolExecutor(1, spawn, contenders.set_up, (name, autotuning))
+            pool = ProcessPoolExecutor(1, spawn, contenders.set_up, (name, gpu))
             return stack.enter_context(pool)
 
         compilers = min(len(chosen), os.cpu_count() or 1, _MOST_COMPILERS)

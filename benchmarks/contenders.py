@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchconv
-from benchmarks import timing
+from benchmarks import timing, turns
 from benchmarks.workloads import Workload
 from torchconv.problem import LAYOUTS, Layout
 
@@ -29,28 +29,16 @@ Samples = list[Tensor]
 _SAMPLED = 2**16
 
 
-def set_up(contender: str, autotuning: Any = None) -> None:
-    """`autotuning` is a lock, held by whichever compiling process is timing its kernels."""
+def set_up(contender: str, gpu: Any) -> None:
+    """`gpu` is the lock of `turns`."""
     os.environ["TORCHCONV_CACHE"] = "0"
     torch.backends.cudnn.benchmark = contender == "cudnn.benchmark"
     torch.backends.cudnn.benchmark_limit = 0
     torch.cuda.init()
     if contender == COMPILED:
-        from torch._inductor import config
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        config.compile_threads = 1
+        turns.join(gpu)
+        turns.include_inductor(compile_threads=1)
         torch._dynamo.config.recompile_limit = 256
-        timer: Any = benchmarker
-        unlocked = timer.benchmark
-
-        def locked(fn: Any, fn_args: Any = None, fn_kwargs: Any = None, **keywords: Any) -> float:
-            with autotuning:
-                # Some templates take a second, and one run times those well enough.
-                once = timing.once_ms(partial(fn, *fn_args or (), **fn_kwargs or {}))
-                return once if once > 3 else unlocked(fn, fn_args, fn_kwargs, **keywords)
-
-        timer.benchmark = locked
 
 
 def _with_relu(conv: Any, x: Tensor, w: Tensor, b: Tensor, steps: dict[str, Any]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
@@ -11,13 +12,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import models_contenders as contenders
-from benchmarks.models_contenders import OURS, PLAIN, ROWS, TUNED, Job
+from benchmarks.models_contenders import OURS, PLAIN, ROWS, Job
 from benchmarks.models_zoo import MODELS
 
 Result = dict[str, Any]
@@ -26,6 +28,7 @@ Result = dict[str, Any]
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*MODELS, *ROWS], default=[])
+    parser.add_argument("--contenders", choices=["stock", OURS], help="time only that side")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--compilers", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument(
@@ -55,6 +58,7 @@ def main() -> int:
             for model in models
             for row in rows
             for contender in ROWS[row]
+            if arguments.contenders in (None, OURS if contender == OURS else "stock")
         ]
         for result in run(jobs, arguments.compilers):
             print(json.dumps(result), file=sys.stderr, flush=True)
@@ -70,13 +74,18 @@ def _identity(result: Result) -> tuple[str, str, str]:
 
 
 def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
-    """Yields results as they come. Eager rows go first, since they need the host to themselves."""
-    spawn = multiprocessing.get_context("spawn")
-    gpu = spawn.RLock()
+    """Yields results as they come.
 
-    def process(contender: str) -> ProcessPoolExecutor:
+    References, searches and compiled rows run side by side. Eager rows are timed with nothing else
+    running, since they need the host to themselves.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([contenders.__name__])
+    gpu = context.RLock()
+
+    def process(job: Job) -> ProcessPoolExecutor:
         # PyTorch's plan cache ignores `cudnn.benchmark`, so contenders never share a process.
-        return ProcessPoolExecutor(1, spawn, contenders.set_up, (contender, gpu))
+        return ProcessPoolExecutor(1, context, contenders.set_up, (job.contender, job.folder, gpu))
 
     def attempt(job: Job, pool: ProcessPoolExecutor) -> Result:
         names = {"model": job.model, "row": job.row, "contender": job.contender}
@@ -86,19 +95,30 @@ def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
             return names | {"ms": None, "peak_bytes": None, "failure": repr(error)}
 
     def alone(job: Job) -> Result:
-        with process(job.contender) as pool:
+        with process(job) as pool:
             return attempt(job, pool)
 
-    with process(PLAIN) as plain, process(TUNED) as tuned, process(OURS) as ours:
-        pools = {PLAIN: plain, TUNED: tuned, OURS: ours}
-        for started in [pool.submit(int) for pool in pools.values()]:
-            started.result()
-        for job in jobs:
-            plain.submit(contenders.prepare, job).result()
-            if not job.compiles:
-                yield attempt(job, pools[job.contender])
+    def prepare(model: str) -> None:
+        own = [job for job in jobs if job.model == model]
+        with process(replace(own[0], contender=PLAIN)) as pool:
+            for job in own:
+                pool.submit(contenders.prepare, job).result()
+            for job in own:
+                if job.contender == OURS and not job.compiles:
+                    # A failure shows again when the job is measured.
+                    pool.submit(contenders.search, job).exception()
+
+    eager = [job for job in jobs if not job.compiles]
     with ThreadPoolExecutor(compilers) as threads:
-        for future in as_completed([threads.submit(alone, job) for job in jobs if job.compiles]):
+        list(threads.map(prepare, dict.fromkeys(job.model for job in jobs)))
+        with contextlib.ExitStack() as stack:
+            examples = {job.contender: job for job in eager}
+            pools = {name: stack.enter_context(process(job)) for name, job in examples.items()}
+            yield from (attempt(job, pools[job.contender]) for job in eager)
+        # Training takes longest to compile. Ours goes last, and finds many of stock's kernels.
+        compiled = [job for job in jobs if job.compiles]
+        compiled.sort(key=lambda job: job.trains * (1 if job.contender == OURS else -1))
+        for future in as_completed([threads.submit(alone, job) for job in compiled]):
             yield future.result()
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
-import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torchconv
+from benchmarks import turns
 from benchmarks.models_zoo import MODELS
 
 PLAIN, TUNED, OURS = "NCHW", "channels-last, cudnn.benchmark", "torchconv"
@@ -53,13 +52,17 @@ class Job:
         return self.row.startswith("compiled")
 
     @property
+    def eager_row(self) -> str:
+        return self.row.removeprefix("compiled_")
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of inference, or of autocast in training."""
         return torch.bfloat16 if self.trains else torch.float16
 
     @property
     def reference(self) -> Path:
-        return self.folder / f"{self.model}.{self.row.removeprefix('compiled_')}.pt"
+        return self.folder / f"{self.model}.{self.eager_row}.pt"
 
 
 def _input(job: Job) -> Tensor:
@@ -147,62 +150,54 @@ def _errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
     return [((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)]
 
 
-def prepare(job: Job) -> None:
-    """Saves float32 results, and the error allowed: twice that of stock PyTorch in 16 bits."""
-    if not job.reference.exists():
-        stock = Job(job.model, job.row.removeprefix("compiled_"), PLAIN, job.folder, job.dry)
-        torch.manual_seed(0)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = _step(stock, exact=True)(True)
-        limits = [min(2 * error, _MOST_ERROR) for error in _errors(_step(stock)(True), exact)]
-        torch.save((exact, limits), job.reference)
-        _free()
-
-
-def set_up(contender: str, gpu: Any) -> None:
-    """`gpu` is a reentrant lock. A process holds it all the time, except while it compiles."""
-    global _gpu
-    _gpu = gpu
-    os.environ["TORCHCONV_CACHE"] = "0"
+def set_up(contender: str, folder: Path, gpu: Any) -> None:
+    """`gpu` is the lock of `turns`. Processes share torchconv's choices through its cache."""
+    turns.join(gpu)
+    os.environ.setdefault("TORCHCONV_CACHE_DIR", str(folder))
     torch.backends.cudnn.benchmark = contender == TUNED
 
 
-_gpu: Any = contextlib.nullcontext()
+def prepare(job: Job) -> None:
+    """Saves float32 results, and the error allowed: twice that of stock PyTorch in 16 bits."""
+    if job.reference.exists():
+        return
+    stock = replace(job, row=job.eager_row, contender=PLAIN)
+    torch.manual_seed(0)
+    steps = _step(stock, exact=True), _step(stock)
+    with turns.turn():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = steps[0](True)
+        limits = [min(2 * error, _MOST_ERROR) for error in _errors(steps[1](True), exact)]
+        del steps
+        _free()
+    torch.save((exact, limits), job.reference)
 
 
-def _share_the_gpu_while_compiling() -> None:
-    from torch._dynamo import callback
-    from torch._inductor import config
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    config.compile_threads = 2
-    compiling = (callback.CallbackTrigger.DYNAMO, callback.CallbackTrigger.LAZY_BACKWARD)
-    # Autograd's own threads would compile the backward pass, and the lock belongs to this one.
-    torch.autograd.set_multithreading_enabled(False)
-    callback.on_compile_start(
-        lambda at: _gpu.release() if at.callback_trigger in compiling else None
-    )
-    callback.on_compile_end(lambda at: _gpu.acquire() if at.callback_trigger in compiling else None)
-
-    def locked(function: Any) -> Any:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            with _gpu:
-                return function(*arguments, **keywords)
-
-        return call
-
-    for name in ("benchmark", "benchmark_gpu"):
-        setattr(benchmarker, name, locked(getattr(benchmarker, name)))
+def search(job: Job) -> None:
+    """Takes a first step, which leaves torchconv's choices in its cache."""
+    _step(job)(False)
+    _free()
 
 
 def measure(job: Job) -> dict[str, Any]:
     """A wrong result gets no time."""
-    if job.compiles:
-        _share_the_gpu_while_compiling()
-    with _gpu:
-        try:
-            return _measure(job)
-        finally:
+    try:
+        if job.compiles:
+            _before_compiling(job)
+        return _measure(job)
+    finally:
+        _free()
+
+
+def _before_compiling(job: Job) -> None:
+    if not job.dry:
+        turns.include_inductor(compile_threads=2)
+    if job.contender == TUNED:
+        # `cudnn.benchmark` keeps what it finds here, while the GPU is ours alone.
+        step = _step(replace(job, row=job.eager_row))
+        with turns.turn():
+            step(False)
+            del step
             _free()
 
 
@@ -227,8 +222,9 @@ def _measure(job: Job) -> dict[str, Any]:
     return {"ms": milliseconds, "peak_bytes": peak, "errors": errors, "limits": limits}
 
 
+@turns.turn()
 def _milliseconds(step: Callable[[bool], object], job: Job) -> float:
-    """Wall time, host included: the median of five rounds of about 50 ms."""
+    """Wall time, host included: the best of seven rounds of about 50 ms."""
     synchronize = torch.get_device_module(job.device).synchronize
 
     def seconds(count: int) -> float:
@@ -240,8 +236,8 @@ def _milliseconds(step: Callable[[bool], object], job: Job) -> float:
         return (time.perf_counter() - began) / count
 
     once = seconds(1)
-    rounds = (seconds(max(2, round(0.05 / once))) for _ in range(5))
-    return 1e3 * (once if job.dry else statistics.median(rounds))
+    rounds = (seconds(max(2, round(0.05 / once))) for _ in range(7))
+    return 1e3 * (once if job.dry else min(rounds))
 
 
 def _free() -> None:
