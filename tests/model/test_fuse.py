@@ -5,10 +5,12 @@ import operator
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import torchconv
 from tests.model.checks import Operators, assert_same, fusions, pickled, with_statistics
@@ -23,7 +25,7 @@ class Net(nn.Module):
         self.m, self.n = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
         self.inner = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
         self.gain = nn.Parameter(torch.randn(8, 1, 1))
-        self.seen, self.count = [], 0
+        self.seen, self.count, self.kinds, self.source = [], 0, set(), np.random.RandomState(0)
 
 
 class Block(Net):
@@ -161,6 +163,13 @@ def changes_its_weight(self, x):
     return self.m(self.a(x))
 
 
+def reshapes_in_place(self, x):
+    y, z = self.a(x), self.b(x)
+    shape = y.shape
+    y.unsqueeze_(0), x.unsqueeze_(0)
+    return y.view(shape) * y.dim() * z.dim()
+
+
 def dense(self, x):
     features = [x]
     for layer in (self.a, self.b):
@@ -179,6 +188,7 @@ TRACEABLE = {
         residual_changes_after_the_convolution,
         augments_a_number,
         changes_its_weight,
+        reshapes_in_place,
         dense,
     )
 } | {
@@ -204,6 +214,7 @@ TRACEABLE = {
     "computed_weight": lambda s, x: s.m(F.conv2d(s.b(x), s.a.weight.tanh())),
     "weight_from_a_layer": lambda s, x: F.conv2d(x, s.a(x), padding=1),
     "computed_bias": lambda s, x: s.m(F.conv2d(x, s.a.weight, x.mean((0, 2, 3)))),
+    "negative_base": lambda s, x: (-2) ** x.dim() * s.a(x),
     "nested_outputs": lambda s, x: {"y": [s.a(x), None], "size": x.shape},
 }
 
@@ -231,6 +242,65 @@ def branches_on_data(self, x):
 
 def asks_for_a_type(self, x):
     return self.inner(x) if isinstance(x, torch.Tensor) else self.a(x)
+
+
+def asks_over_several_lines(self, x):
+    plain = isinstance(
+        x,
+        torch.Tensor,
+    )
+    return self.inner(x) if plain else self.a(x)
+
+
+def asks_about_a_parameter(self, x):
+    plain = isinstance(self.gain, torch.Tensor)
+    return self.inner(x) if plain else self.a(x)
+
+
+def compares_parameters(self, x):
+    tied = self.gain is self.gain
+    return self.inner(x) if tied else self.a(x)
+
+
+def asks_about_a_list(self, x):
+    inputs = [x]
+    plain = all(map(torch.is_tensor, inputs))
+    return self.inner(x) if plain else self.a(x)
+
+
+def asks_as_torchscript_does(self, x):
+    return self.inner(x) if torch.jit.isinstance(x, torch.Tensor) else self.a(x)
+
+
+def asks_for_a_gradient(self, x):
+    return self.inner(x) if x.grad is None else self.a(x)
+
+
+def maps_a_tree(self, x):
+    return tree_map_only(torch.Tensor, torch.neg, [self.inner(x)])
+
+
+def copies(self, x):
+    return copy.deepcopy(x) + self.inner(x)
+
+
+def formats_a_size(self, x):
+    return self.inner(x) if f"{x.shape[1]}" == "8" else self.a(x)
+
+
+def fills_a_set(self, x):
+    self.kinds.add(len(self.kinds))
+    return self.inner(x) * len(self.kinds)
+
+
+def extends_an_alias(self, x):
+    seen = self.seen
+    seen += [1]
+    return self.inner(x) * len(seen)
+
+
+def draws_in_numpy(self, x):
+    return self.inner(x) * self.source.rand()
 
 
 def asks_for_a_dtype(self, x):
@@ -280,6 +350,18 @@ def is_decorated(self, x):
     [
         branches_on_data,
         asks_for_a_type,
+        asks_over_several_lines,
+        asks_about_a_parameter,
+        compares_parameters,
+        asks_about_a_list,
+        asks_as_torchscript_does,
+        asks_for_a_gradient,
+        maps_a_tree,
+        copies,
+        formats_a_size,
+        fills_a_set,
+        extends_an_alias,
+        draws_in_numpy,
         asks_for_a_dtype,
         looks_up_a_size,
         counts,

@@ -11,12 +11,15 @@ import dis
 import functools
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 from torch import fx, nn
+from torch.utils._pytree import tree_leaves
 
 _TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
 _SIMPLE = {"torch.fx.graph_module", "torch.nn.utils.parametrize"} | {
@@ -28,6 +31,8 @@ _SIMPLE = {"torch.fx.graph_module", "torch.nn.utils.parametrize"} | {
     for name in names
 }
 _DECORATORS = {"contextlib", "torch.amp.autocast_mode", "torch.utils._contextlib"}
+# These treat a value according to its type.
+_SORTERS = {"copy", "functools", "torch.utils._pytree", "torch.utils._cxx_pytree"}
 _HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE"}
 _STORES |= {"DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
@@ -36,7 +41,11 @@ _MUTATORS |= {"reverse", "setdefault", "update"}
 _EFFECTS = {"print", "setattr", "delattr", "register_buffer", "manual_seed"}
 _STATE = {"random", "rng", "next", "time", "perf_counter", "environ", "getenv", "get_default_dtype"}
 _STATE |= {f"is_{mode}_enabled" for mode in ("grad", "autocast", "inference_mode")}
-_QUESTIONS = {"isinstance", "type", "hasattr", "getattr", "callable", "id", "str"}
+_STATE |= {"grad", "grad_fn"}
+_QUESTIONS = {"isinstance", "type", "hasattr", "getattr", "callable", "id", "str", "repr"}
+_TYPE_TESTS = {"isinstance", "is_tensor", "__class__"}
+_CONSUMERS = ("CALL", "PRECALL", "KW_NAMES", "IS_OP")
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 
 class Untraceable(Exception):
@@ -59,12 +68,12 @@ class _Line:
 def _lines(code: CodeType) -> dict[int, _Line] | None:
     """None if it handles exceptions, as every `with` block does."""
     starts, lines = dict(dis.findlinestarts(code)), dict[int, _Line]()
-    line, before, skipped = _Line(), None, False
+    line, before, skipped, joined = _Line(), None, False, _joined(code)
     for step in dis.get_instructions(code):
         if step.opname in _HANDLERS:
             return None
-        if starts.get(step.offset):
-            line = lines.setdefault(starts[step.offset], _Line())
+        if number := starts.get(step.offset):
+            line = lines[number] = lines.setdefault(joined.get(number, number), _Line())
         operation, value = step.opname, step.argval
         if operation == "TO_BOOL":
             continue
@@ -80,7 +89,7 @@ def _lines(code: CodeType) -> dict[int, _Line] | None:
         elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
             line.names.update([] if skipped else [value])
             line.asks_type |= value in (_QUESTIONS if operation == "LOAD_GLOBAL" else ())
-            line.asks_type |= value in ("is_tensor", "__class__")
+            line.asks_type |= value in _TYPE_TESTS
             line.mutates |= value in _MUTATORS
             on_variable = before is not None and "LOAD_FAST" in before.opname
             line.has_effect |= value in _EFFECTS or (value in _MUTATORS and not on_variable)
@@ -96,12 +105,30 @@ def _lines(code: CodeType) -> dict[int, _Line] | None:
     return lines
 
 
+def _joined(code: CodeType) -> dict[int, int]:
+    """The first line of each call or comparison that spans several, by its later lines.
+
+    Python goes back to that line for the operation, once it has the operands.
+    """
+    starts, first = dict(dis.findlinestarts(code)), dict[int, int]()
+    number = furthest = 0
+    for step in dis.get_instructions(code):
+        number = starts.get(step.offset) or number
+        if step.offset in starts and step.opname.startswith(_CONSUMERS):
+            first |= dict.fromkeys(range(number + 1, furthest + 1), first.get(number, number))
+        furthest = max(furthest, number)
+    return first
+
+
 def is_foreign(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] not in _TRUSTED
 
 
-def watcher(held: set[int]) -> Callable[..., Any]:
-    """A function for `sys.settrace`. `held` has the ids of the modules' attributes."""
+def watcher(held: set[int], count: Callable[[], int]) -> Callable[..., Any]:
+    """A function for `sys.settrace`.
+
+    `held` has the ids of the modules' attributes, and `count` gives the size of the graph.
+    """
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
         if _home(frame) in _DECORATORS and frame.f_code.co_name.startswith(("decorate", "inner")):
@@ -109,6 +136,10 @@ def watcher(held: set[int]) -> Callable[..., Any]:
         if _home(frame) == "random":
             raise Untraceable("it draws a random number")
         if not is_foreign(_home(frame)):
+            caller = frame.f_back
+            sorts = _home(frame) in _SORTERS and caller and is_foreign(_home(caller))
+            if sorts and _stand_ins(list(frame.f_locals.values())):
+                raise Untraceable(f"it hands a tensor to {_home(frame)}")
             return None
         if _lines(frame.f_code) is None:
             raise Untraceable(f"{_place(frame)} has a `with` or `try` block")
@@ -118,9 +149,49 @@ def watcher(held: set[int]) -> Callable[..., Any]:
         line = (_lines(frame.f_code) or {}).get(frame.f_lineno)
         if event == "line" and line and (hazard := _hazard(line, frame, held)):
             raise Untraceable(f"{_place(frame)} {hazard}")
+        if line and (line.asks_identity or line.names & (_TYPE_TESTS | {"type"})):
+            return functools.partial(after_question, count())
         return on_line
 
+    def after_question(size: int, frame: FrameType, event: str, value: Any) -> Any:
+        """A parameter or a buffer only becomes a stand-in as the line runs."""
+        if count() != size and event != "exception":
+            raise Untraceable(f"{_place(frame)} follows a question about a tensor")
+        return on_line(frame, event, value)
+
     return on_call
+
+
+def check_formatting(frame: FrameType) -> None:
+    """The text of a stand-in is harmless only as the message of an assertion."""
+    line = (_lines(frame.f_code) or {}).get(frame.f_lineno)
+    if is_foreign(_home(frame)) and not (line and "_assert" in line.names):
+        raise Untraceable(f"{_place(frame)} turns a traced value into text")
+
+
+@contextmanager
+def containers_unchanged(module: nn.Module) -> Iterator[None]:
+    """Undoes and refuses a change to a list, set or dict that a module holds, however made."""
+    held = [
+        (value, value.copy())
+        for inner in module.modules()
+        for name, value in vars(inner).items()
+        if name not in _MODULE_ATTRIBUTES and type(value) in (list, deque, set, dict)
+    ]
+    try:
+        yield
+    finally:
+        changed = [(now, then) for now, then in held if _members(now) != _members(then)]
+        for now, then in changed:
+            now.clear()
+            (now.update if isinstance(now, (set, dict)) else now.extend)(then)
+    if changed:
+        raise Untraceable("it changes a container that a module holds")
+
+
+def _members(container: Any) -> Any:
+    ids = map(id, container.values() if isinstance(container, dict) else container)
+    return set(ids) if isinstance(container, set) else list(ids)
 
 
 def _home(frame: FrameType) -> str:
@@ -138,13 +209,32 @@ def _hazard(line: _Line, frame: FrameType, held: set[int]) -> str | None:
         return "has a side effect"
     if state := line.names & _STATE:
         return f"reads {min(state)}, which can change"
-    if line.asks_type and (stand_ins or line.indexes):
+    if any(map(_is_numpy_generator, _named(line, frame, values))):
+        return "draws a random number"
+    hands_on_test = line.names & _TYPE_TESTS and line.names & {"map", "filter"}
+    if line.asks_type and (stand_ins or line.indexes or (hands_on_test and _stand_ins(values))):
         return "asks for a value's type"
     if line.asks_identity and (stand_ins or line.names & {"dtype", "device"}):
         return "asks for a value's identity"
     if line.asks_none and any(value.node.meta.get("may_be_none") for value in stand_ins):
         return "asks whether a result is None"
     return None
+
+
+def _stand_ins(values: list[Any]) -> bool:
+    return any(isinstance(leaf, fx.Proxy) for leaf in tree_leaves(values))
+
+
+def _named(line: _Line, frame: FrameType, values: list[Any]) -> list[Any]:
+    """The variables, globals and attributes of modules that a line may use."""
+    homes = [frame.f_globals, *(vars(value) for value in values if isinstance(value, nn.Module))]
+    return values + [home[name] for home in homes for name in line.names if name in home]
+
+
+def _is_numpy_generator(value: Any) -> bool:
+    """Its methods are compiled, so no call of them is seen."""
+    owner = value.__self__ if isinstance(value, (MethodType, BuiltinMethodType)) else value
+    return str(type(owner).__module__).startswith("numpy.random")
 
 
 def may_have_effects(module: nn.Module) -> bool:

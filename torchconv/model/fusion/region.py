@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 import warnings
 from collections.abc import Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules import module as all_modules
 
 from torchconv.model import classes
@@ -38,6 +39,8 @@ class Region:
             elif node.op == "call_function" and (
                 # fx would write `x += y`, which for a number changes what `x` means further down.
                 node.target in operations.AUGMENTED
+                # And `-2 ** x` for `(-2) ** x`.
+                or (node.target is operator.pow and not isinstance(node.args[0], fx.Node))
                 or not (inspect.isroutine(node.target) or "torch._ops" in str(type(node.target)))
             ):
                 setattr(self._objects, name, node.target)

@@ -72,12 +72,15 @@ def trace(module: nn.Module, scope: Scope) -> Trace:
     tracer = _Tracer(module, scope, len(inputs))
     outer = sys.gettrace()
     try:
-        with _NoRealTensors():
+        with hazards.containers_unchanged(module), _NoRealTensors():
             graph = tracer.trace(lambda *tensors: tracer.inline(module, tensors, {}))
     except Exception as error:
         raise Untraceable(str(error).partition("\n")[0]) from None
     finally:
         sys.settrace(outer)
+    for node in reversed(graph.find_nodes(op="call_function", target=getattr)):
+        if not node.users:
+            graph.erase_node(node)
     return Trace(graph, inputs, tracer.inlined)
 
 
@@ -94,7 +97,16 @@ class _Proxy(fx.Proxy):
     """fx's own would turn `x += y` into `x + y`, and be absent from every set and dict."""
 
     def __getattr__(self, name: str) -> Any:
+        if inspect.isdatadescriptor(getattr(Tensor, name, None)):
+            # Read now, since the tensor may be reshaped in place before the value is used.
+            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return _Attribute(self, name)
+
+    def __format__(self, _: str = "") -> str:
+        hazards.check_formatting(sys._getframe(1))
+        return "?"
+
+    __str__ = __format__
 
     def __hash__(self) -> int:
         raise Untraceable("it looks up a traced value in a set or a dict")
@@ -117,13 +129,21 @@ for _function in operations.AUGMENTED:
     setattr(_Proxy, f"__{_function.__name__}__", _in_place(_function))
 
 
+def _is_undisturbed(node: fx.Node) -> bool:
+    """Whether nothing recorded since it can have changed a tensor."""
+    while (node := node.next).op != "root":
+        if not operations.is_pure(node):
+            return False
+    return True
+
+
 class _Tracer(fx.Tracer):
     def __init__(self, root: nn.Module, scope: Scope, inputs: int) -> None:
         super().__init__()
         self.inlined: list[nn.Module] = []
         self._scope, self._inputs = scope, inputs
         self._stack = [root]
-        self._watcher = hazards.watcher(scope.held)
+        self._watcher = hazards.watcher(scope.held, lambda: len(self.graph.nodes))
         # fx patches nn.Module for the whole process.
         self._thread = threading.get_ident()
 
@@ -170,7 +190,7 @@ class _Tracer(fx.Tracer):
             return args[0]
         args, kwargs = self.create_arg(tuple(args)), self.create_arg(kwargs)
         asks_rank = target == "dim" or (target is getattr and args[1] == "ndim")
-        if asks_rank and isinstance(args[0].target, Convolution):
+        if asks_rank and isinstance(args[0].target, Convolution) and _is_undisturbed(args[0]):
             # The input has the same, and a second user of the result would keep a norm unfolded.
             args = (args[0].args[0], *args[1:])
         if kind == "call_function" and (convolution := self._convolution(target, args, kwargs)):
