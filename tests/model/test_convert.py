@@ -151,7 +151,7 @@ def test_a_subclass_compiles_in_one_graph_and_fuses(subclass):
     layer, x = layer_and_input(subclass)
     model = with_statistics(nn.Sequential(layer, getattr(nn, f"BatchNorm{x.dim() - 2}d")(4)))
     expected, fused = model(x), torchconv.fuse(model)
-    assert fusions(fused) == ["0 + 1" if subclass in (Causal, Renamed) else "0"]
+    assert fusions(fused) == ["0 + 1" if subclass is not Cropped else "0"]
     for one in (fused, torch.compile(torchconv.convert(model), backend="eager", fullgraph=True)):
         with torchconv.record() as calls:
             assert_same(one(x), expected)

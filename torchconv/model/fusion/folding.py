@@ -16,7 +16,8 @@ from torch import Tensor, fx, nn
 
 from torchconv import config
 from torchconv.model import classes
-from torchconv.model.fusion import epilogues, operations, steps
+from torchconv.model.fusion import affine, epilogues, operations, steps
+from torchconv.model.fusion.constants import Constants, Place
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.fusion.tracing import NORMS, Layer, Trace
 from torchconv.problem import packed_strides
@@ -25,14 +26,13 @@ _PREFIX = "fused_"
 # Under a smaller scale, a folded weight in float16 is too coarse to give the original back.
 _LEAST_SCALE = 2**-6
 
-Place = tuple[nn.Module, str]
-
 
 @dataclass
 class _Folded:
     weight: Place
     bias: Place | None
     scale: Tensor | None  # what each element of the weight was multiplied by, broadcast
+    computed: bool  # from the parameter, as by weight standardisation
 
 
 class Folder:
@@ -44,38 +44,46 @@ class Folder:
 
     def fold(self, trace: Trace, may_add_weights: bool) -> bool:
         """False if that would take weights that no earlier graph has, and it may not add any."""
-        # A tensor that the graph does anything else with might be changed by it.
-        busy = {
-            node.meta["tensor"]
-            for node in trace.graph.find_nodes(op="get_attr")
-            if not all(map(_only_reads, node.users))
-        }
+        constants = Constants(trace.graph)
         for node in trace.convolutions:
-            weight, bias = (_place(operand, busy) for operand in node.args[1:3])
-            if not weight or not getattr(*weight).is_floating_point():
-                continue
-            norm = _norm_after(node, busy) if bias is not False else None
-            if not self._give_weights(node, weight, bias or None, norm, may_add_weights):
+            sources = constants.sources(node.args[1]) if constants.has(node.args[1]) else []
+            dtypes = {getattr(*place).dtype for place in sources}
+            foldable = len(dtypes) == 1 and dtypes.pop().is_floating_point
+            if foldable and not self._give_weights(node, sources[0], constants, may_add_weights):
                 return False
+        constants.erase_unused()
         for node in trace.graph.find_nodes(op="get_attr"):
-            if not node.users:
-                trace.graph.erase_node(node)
+            # Its shape and dtype are no reason to work a weight out again.
+            folded = self._invertible(node.meta["tensor"])
+            if folded and all(operations.name(user) == "size" for user in node.users):
+                node.meta["tensor"] = folded.weight
         return True
 
+    def _invertible(self, place: Place) -> _Folded | None:
+        folded = next(filter(None, self._folded.get(place, {}).values()), None)
+        return folded if folded and not folded.computed else None
+
     def _give_weights(
-        self, node: fx.Node, weight: Place, bias: Place | None, norm: Any, may_add: bool
+        self, node: fx.Node, source: Place, constants: Constants, may_add: bool
     ) -> bool:
         step: Any = node.target
-        variants = self._folded.setdefault(weight, {})
-        key = (norm and (bias, norm[1:], step.spelled[4:]), _layout(step))
-        if key not in variants:
-            if not may_add:
-                return False
-            variants[key] = _fold(step, weight, bias, norm and norm[1:], f"{len(variants) or ''}")
-        if (folded := variants[key]) is None:
-            return self._give_weights(node, weight, bias, None, may_add)
+        original = constants.value(node.args[1], getattr(*source).dtype)
+        if original.dim() != step.spelled[0] + 2:
+            return True
+        bare = not node.args[3] and step.activation.name == "none" and constants.has(node.args[2])
+        links = affine.chain(node, constants, original, _channels(step, original)) if bare else []
+        variants = self._folded.setdefault(source, {})
+        while True:
+            after = links and (node.args[2], [(x.kind, x.operands) for x in links])
+            key = (constants.formula((node.args[1], after)), step.spelled[4:], _layout(step))
+            if key not in variants:
+                if not may_add:
+                    return False
+                variants[key] = _fold(node, source, links, constants, f"{len(variants) or ''}")
+            if folded := variants[key]:
+                break
+            links.pop()
 
-        original = getattr(*weight)
         node.meta["weight_was"] = steps.is_channels_last(
             original.unsqueeze(2) if original.dim() == 3 else original
         )
@@ -84,21 +92,30 @@ class Folder:
                 with node.graph.inserting_before(node):
                     node.update_arg(index, read := node.graph.create_node("get_attr", "tensor"))
                 read.meta["tensor"] = place
-        if norm:
-            module = norm[0].meta["caller"]
-            step.norms.append(self._names.get(module) or "batch_norm")
-            self._norms.add(module)
-            epilogues.swallow(node, norm[0])
+        if rank := max((link.rank for link in links), default=0):
+            step = node.target = steps.ScaledConvolution(**vars(step), constant_rank=rank)
+        for link in links:
+            module = link.node.meta["caller"]
+            if link.kind == "batch_norm":
+                step.norms.append(self._names.get(module) or "batch_norm")
+                step.folded.append(step.norms[-1])
+                self._norms.add(module)
+            else:
+                is_leaf = module in self._names and not module._modules
+                name = self._names[module] if is_leaf and self._names[module] else "constant"
+                step.folded += [] if name in (step.name, *step.folded[-1:]) else [name]
+            epilogues.swallow(node, link.node)
         return True
 
     def release_originals(self) -> None:
-        for (layer, name), variants in self._folded.items():
-            folded = next(filter(None, variants.values()), None)
+        for layer, name in self._folded:
+            folded = self._invertible((layer, name))
             if not (folded and isinstance(layer, Layer) and name == "weight"):
                 continue
             if self._uses[id(layer.weight)] != 1 or folded.weight[1] != f"{_PREFIX}weight":
                 continue
-            if folded.scale is None or folded.scale.abs().min() >= _LEAST_SCALE:
+            scale = folded.scale
+            if scale is None or scale.is_meta or scale.abs().min() >= _LEAST_SCALE:
                 layer.register_buffer(f"{_PREFIX}scale", folded.scale)
                 vars(layer)["_weight_strides"] = layer._parameters.pop("weight").stride()  # type: ignore[union-attr]
                 classes.set_class(layer, classes.mix(classes.class_of(layer), Unfolding))
@@ -107,31 +124,8 @@ class Folder:
                 vars(norm)["_unfolded_class"], norm.__class__ = type(norm), FoldedNorm
 
 
-def _only_reads(user: fx.Node) -> bool:
-    return isinstance(user.target, Convolution) or operations.name(user) in ("batch_norm", "size")
-
-
-def _place(operand: Any, busy: set[Place]) -> Any:
-    """Where a constant tensor is kept. None for no tensor, and False for one that is computed."""
-    if operand is None:
-        return None
-    place = operand.meta.get("tensor") if isinstance(operand, fx.Node) else None
-    return place if place and place not in busy else False
-
-
-def _norm_after(node: fx.Node, busy: set[Place]) -> tuple[Any, ...] | None:
-    """Its node, the places of its mean, variance, weight and bias, and its epsilon."""
-    user, step = next(iter(node.users), None), node.target
-    assert isinstance(step, Convolution)
-    if len(node.users) != 1 or user is None or user.target is not F.batch_norm:
-        return None
-    keywords = ("running_mean", "running_var", "weight", "bias")
-    places = [_place(operations.argument(user, i, k), busy) for i, k in enumerate(keywords, 1)]
-    eps = user.kwargs["eps"]
-    fixed = user.kwargs["training"] is False and all(places[:2]) and False not in places
-    if not fixed or isinstance(eps, fx.Node) or node.args[3] or step.activation.name != "none":
-        return None
-    return user, *places, eps
+def _channels(step: Convolution, weight: Tensor) -> int:
+    return weight.shape[0] if step.spelled[5] is None else weight.shape[1] * step.spelled[4]
 
 
 def _layout(step: Convolution) -> Any:
@@ -139,27 +133,29 @@ def _layout(step: Convolution) -> Any:
 
 
 def _fold(
-    step: Convolution, weight: Place, bias: Place | None, norm: Any, suffix: str
+    node: fx.Node, source: Place, links: list[affine.Link], constants: Constants, suffix: str
 ) -> _Folded | None:
-    """None if the norm doesn't fit the convolution, or the result doesn't fit the dtype."""
-    owner, name = weight
-    original = getattr(owner, name)
-    wide = torch.promote_types(original.dtype, torch.float32)
-    values, scale = {name: original}, None
-    if norm:
-        widened: list[Any] = [place and getattr(*place).to(wide) for place in (*norm[:4], bias)]
-        mean, variance, gamma, beta, offset = widened
-        groups, transposed = step.spelled[4], step.spelled[5] is not None
-        if mean.shape != (original.shape[1] * groups if transposed else original.shape[0],):
-            return None
-        scale = (variance + norm[4]).rsqrt() * (1 if gamma is None else gamma)
-        shift = ((0 if offset is None else offset) - mean) * scale + (0 if beta is None else beta)
-        if transposed:
-            scale = scale.view(groups, -1).repeat_interleave(len(original) // groups, 0)
-        scale = scale.view(*scale.shape, *[1] * (original.dim() - scale.dim()))
-        values = {name: original.to(wide) * scale, f"{name}_shift": shift}
-        values = {key: value.to(original.dtype) for key, value in values.items()}
-        if not (original.is_meta or all(value.isfinite().all() for value in values.values())):
+    """None if the result doesn't fit the dtype."""
+    step: Any = node.target
+    owner, name = source
+    dtype = getattr(owner, name).dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    weight = constants.value(node.args[1], wide)
+    exact, scale = {name: weight}, None
+    if links:
+        bias = constants.value(node.args[2], wide)
+        shift = weight.new_zeros(_channels(step, weight)) if bias is None else bias
+        scale, shift = affine.compose(links, constants, shift, wide)
+        if step.spelled[5] is not None:
+            groups = step.spelled[4]
+            scale = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+        scale = scale.view(*scale.shape, *[1] * (weight.dim() - scale.dim()))
+        exact = {name: weight * scale, f"{name}_shift": shift}
+    values = {key: value.to(dtype) for key, value in exact.items()}
+    if links and not weight.is_meta:
+        # A small scale can push a whole float16 weight among the subnormal numbers.
+        coarse = (values[name] - exact[name]).norm() > torch.finfo(dtype).eps * exact[name].norm()
+        if coarse or not all(value.isfinite().all() for value in values.values()):
             return None
     places = []
     for key, value in values.items():
@@ -167,7 +163,8 @@ def _fold(
         places.append((owner, f"{_PREFIX}{key}{suffix}"))
         owner.register_parameter(places[-1][1], nn.Parameter(laid_out.copy_(value)))
     vars(owner)["_fused_names"] = (*vars(owner).get("_fused_names", ()), *(n for _, n in places))
-    return _Folded(places[0], places[1] if norm else None, scale)
+    computed = node.args[1].op != "get_attr"  # type: ignore[union-attr]
+    return _Folded(places[0], places[1] if links else None, scale, computed)
 
 
 class Unfolding:

@@ -31,6 +31,7 @@ class Convolution:
     options: str
     promised: str | None  # the layout that the original was told to return
     norms: list[str] = field(default_factory=list)  # the names of those in the weight
+    folded: list[str] = field(default_factory=list)  # those, and whatever else is in it
     # How the model added the residual, if it did that itself, and which operand the residual was.
     add: Callable[[Any, Any], Any] | None = None
     residual_first: bool = False
@@ -43,7 +44,12 @@ class Convolution:
                 input, weight, bias, residual, self.spelled, self.activation, self.options
             )
         result = convolve(input, weight, bias, None, self.spelled, None, self.options)
-        result = self.add(residual, result) if self.residual_first else self.add(result, residual)
+        return self._finish(result, residual)
+
+    def _finish(self, result: Tensor, residual: Any) -> Tensor:
+        if self.add:
+            operands = (residual, result) if self.residual_first else (result, residual)
+            result = self.add(*operands)
         return activations.apply(self.activation, result)
 
     def _fits(self, input: Tensor, weight: Tensor, residual: Any) -> bool:
@@ -61,7 +67,22 @@ class Convolution:
     def __str__(self) -> str:
         residual = ["residual"] if self.add else []
         activation = [] if self.activation.name == "none" else [self.activation.name]
-        return " + ".join([self.name, *self.norms, *residual, *activation])
+        return " + ".join([self.name, *self.folded, *residual, *activation])
+
+
+@dataclass(eq=False)
+class ScaledConvolution(Convolution):
+    """Holds arithmetic with tensors, which adds a batch dimension and undoes autocast's dtype."""
+
+    constant_rank: int = 0
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
+        batched = input.dim() == weight.dim()
+        if (batched and not torch._C._is_any_autocast_enabled()) or (self.norms and not batched):
+            return super().__call__(input, weight, bias, residual)
+        result = convolve(input, weight, bias, None, self.spelled, None, self.options)
+        result = result.to(torch.promote_types(result.dtype, weight.dtype))
+        return self._finish(result[None] if self.constant_rank > result.dim() else result, residual)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,0 +1,100 @@
+"""Finds the values in a graph that follow from parameters and buffers alone, and works them out."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from torchconv.model.fusion import operations
+from torchconv.model.fusion.steps import Convolution
+
+Place = tuple[nn.Module, str]
+
+_NAMES = {"reshape", "reshape_as", "view", "view_as", "unsqueeze", "sqrt", "rsqrt", "var", "std"}
+_FUNCTIONS = {operator.getitem, *(getattr(torch, name) for name in _NAMES if hasattr(torch, name))}
+_ARITHMETIC = operations.BINARY | {"neg", "abs", "exp", "mean", "sum", "batch_norm"}
+
+
+class Constants:
+    def __init__(self, graph: fx.Graph) -> None:
+        # A tensor that is handed to anything else, or whose module runs as Python, might change.
+        reads = graph.find_nodes(op="get_attr")
+        busy = {node.meta["tensor"] for node in reads if not _is_only_read(node)}
+        called = (node.target for node in graph.nodes if isinstance(node.target, nn.Module))
+        running = {inner for module in called for inner in module.modules()}
+        self._graph = graph
+        self._formulas: dict[fx.Node, str] = {}
+        for node in graph.nodes:
+            if place := node.meta.get("tensor"):
+                if place not in busy and place[0] not in running:
+                    self._formulas[node] = f"{id(place[0])}.{place[1]}"
+            elif _is_computable(node) and self.has(node.all_input_nodes) and _is_only_read(node):
+                self._formulas[node] = f"{node.target}{self.formula((node.args, node.kwargs))}"
+
+    def has(self, operands: Any) -> bool:
+        return all(node in self._formulas for node in _nodes(operands))
+
+    def formula(self, operands: Any) -> str:
+        """The same in every graph of a model."""
+        return str(fx.map_arg(operands, self._formulas.__getitem__))
+
+    def sources(self, operands: Any) -> list[Place]:
+        places: list[Place] = []
+        for node in _nodes(operands):
+            read = node.op == "get_attr"
+            places += [node.meta["tensor"]] if read else self.sources(node.all_input_nodes)
+        return places
+
+    def value(self, operands: Any, dtype: torch.dtype) -> Any:
+        """Worked out from the parameters and buffers cast to `dtype`."""
+
+        def evaluate(node: Any) -> Tensor:
+            if node.op == "get_attr":
+                return getattr(*node.meta["tensor"]).to(dtype)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), evaluate)
+            if node.op == "call_method":
+                return getattr(args[0], node.target)(*args[1:], **kwargs)
+            return node.target(*args, **kwargs)
+
+        return fx.map_arg(operands, evaluate)
+
+    def erase_unused(self) -> None:
+        for node in reversed(self._graph.nodes):
+            if not node.users and (node in self._formulas or node.op == "get_attr"):
+                self._graph.erase_node(node)
+
+
+def _nodes(operands: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(operands, found.append)
+    return found
+
+
+def _is_computable(node: fx.Node) -> bool:
+    if node.op == "call_method" and node.target in _NAMES:
+        return True
+    known = node.target in _FUNCTIONS or operations.name(node) in _ARITHMETIC
+    return known and "out" not in node.kwargs and not _writes(node)
+
+
+def _writes(node: fx.Node) -> bool:
+    if node.target is F.batch_norm and node.kwargs["training"] is not False:
+        return operations.argument(node, 1, "running_mean") is not None
+    return operations.is_in_place(node)
+
+
+def _is_only_read(node: fx.Node) -> bool:
+    for user in node.users:
+        kind = operations.name(user)
+        if isinstance(user.target, Convolution) or kind == "size":
+            continue
+        if kind in _ARITHMETIC:
+            if _writes(user) and (user.args[0] is node or kind == "batch_norm"):
+                return False
+        elif not (_is_computable(user) and _is_only_read(user)):  # It may be a view.
+            return False
+    return True
