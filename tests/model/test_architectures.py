@@ -5,10 +5,12 @@ import timm
 import torch
 import torchvision
 from torch import nn
+from transformers import MobileNetV2Config
+from transformers.models.mobilenet_v2.modeling_mobilenet_v2 import MobileNetV2ConvLayer
 
 import torchconv
 from benchmarks import models_zoo
-from tests.model.checks import assert_same, fusions, with_statistics
+from tests.model.checks import assert_same, fusions, pickled, with_statistics
 
 # The smallest member of each of torchvision's families, and the least size of image that it takes.
 ARCHITECTURES = {
@@ -97,6 +99,15 @@ def test_timms_same_padding_layers():
     model, x = enliven(timm.create_model("tf_mobilenetv3_small_075")), torch.randn(1, 3, 65, 64)
     fused = check(model, lambda m: m(x), count(model, nn.Conv2d))
     assert "blocks.1.1.conv_dw + blocks.1.1.bn2 + relu" in fusions(fused)
+    assert "conv_stem + bn1 + hardswish" in fusions(fused)
+    assert_same(pickled(fused)(x), model(x), 1e-4)
+
+
+def test_transformers_same_padding():
+    model = MobileNetV2ConvLayer(MobileNetV2Config(), 3, 8, kernel_size=3, stride=2)
+    x = torch.randn(1, 3, 9, 8)
+    fused = check(enliven(model), lambda m: m(x), 1)
+    assert fusions(fused) == ["convolution + normalization + relu6"]
 
 
 def test_wav2vec2():

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchconv.model.fusion.steps import Convolution
+from torchconv.model.fusion.steps import Convolution, Padding
 from torchconv.problem import Activation
 
 LITERALS = (int, float, complex, str, slice, type(None), type(...), torch.Size)
@@ -22,6 +22,7 @@ AUGMENTED = {getattr(operator, f"i{name}") for name in _OPERATORS.split()}
 UNARY = {"relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish", "hardtanh", "hardsigmoid"}
 UNARY |= {"sigmoid", "tanh", "elu", "mish", "softplus", "neg", "abs", "exp", "batch_norm"}
 UNARY |= {"max_pool2d", "max_pool3d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate"}
+UNARY |= {"same_padding"}
 BINARY = {"add", "sub", "mul", "div", "truediv"}
 # A result is new, and has the same strides whatever the layout of the operand.
 BLIND = {"layer_norm", "linear", "mean", "sum", "size", "dim", "numel"}
@@ -46,6 +47,8 @@ def name(node: fx.Node) -> str | None:
     if node.op == "call_method":
         spelled = str(node.target).removesuffix("_")
         return spelled if spelled in _KNOWN and node.target != "transpose_" else None
+    if isinstance(node.target, Padding):
+        return "same_padding"
     if node.target is getattr:
         return "size" if node.args[1] in ("shape", "ndim", "dtype", "device") else None
     return _NAMES.get(node.target) if node.op == "call_function" else None

@@ -92,6 +92,15 @@ def _result_shape(input: torch.Size, weight: torch.Size, spelled: Spelled) -> tu
 
 
 @dataclass(eq=False)
+class Padding:
+    function: Callable[..., Tensor]
+    layers: tuple[Any, ...]  # its arguments after the input
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(input, *self.layers, *args, **kwargs)
+
+
+@dataclass(eq=False)
 class GroupNorm:
     """On a displaced tensor, which stays channels-last where our kernel can run."""
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torchconv import config
 from torchconv.arguments import Arguments
 from torchconv.model import calls
-from torchconv.model.fusion import hazards, operations
+from torchconv.model.fusion import hazards, operations, padding
 from torchconv.model.fusion.hazards import Untraceable
 from torchconv.model.fusion.steps import Convolution
 from torchconv.nn import _Configured as Layer
@@ -210,8 +210,8 @@ class _Tracer(fx.Tracer):
             options, promised = self._scope.options.get(caller, ""), None
         elif target is torch.ops.torchconv.convolution:
             tensors, call = args[:4], Arguments(*args[4:])
-            padding = "same" if call.padding is None else call.padding
-            spelled = (call.rank, call.stride, padding, *call[2:5])
+            sides = "same" if call.padding is None else call.padding
+            spelled = (call.rank, call.stride, sides, *call[2:5])
             activation = Activation(call.activation_name, call.slope)
             if isinstance(caller, Layer):
                 # Those of the call have inherited what happens to be set around `fuse`.
@@ -268,7 +268,8 @@ class _Tracer(fx.Tracer):
                 # Its own `forward` branches on the input's rank.
                 tensors = (module.running_mean, module.running_var, module.weight, module.bias)
                 return F.batch_norm(args[0], *tensors, training=False, eps=module.eps)
-            result = module.forward(*args, **kwargs)
+            with padding.recorded(module):
+                result = module.forward(*args, **kwargs)
             if sys.gettrace() is not self._watcher:
                 # Python drops a trace function that raises, and something swallowed the error.
                 raise Untraceable("part of it ran unwatched")
