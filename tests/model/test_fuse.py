@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_map_only
 
 import torchconv
@@ -490,6 +491,26 @@ def test_a_layer_replaced_after_fusing():
         assert_same(fused(x), model(x))
 
 
+@pytest.mark.parametrize("container", [nn.ModuleList, lambda layers: nn.Sequential(*layers)])
+def test_a_layer_replaced_in_a_container_that_is_looped_over(container):
+    model, x = net(lambda s, x: [layer(x) for layer in s.layers]), images()
+    model.layers = container([nn.Conv2d(8, 8, 1), nn.ReLU()]).eval()
+    fused = check(model, x)
+    model.layers[1] = fused.layers[1] = nn.Tanh()
+    with pytest.warns(UserWarning, match="runs unfused"):
+        assert_same(fused(x), model(x))
+
+
+def test_branches_added_into_one_another():
+    def forward(self, x):
+        y = self.m(x)
+        y += self.a(x)
+        y += self.b(x)
+        return y.relu_()
+
+    assert fusions(check(net(forward), images()))[:2] == ["a + residual", "b + residual + relu"]
+
+
 @pytest.mark.parametrize("kind", ["training", "no_statistics"])
 def test_a_norm_that_uses_the_batch_is_not_folded(kind):
     model = net(lambda s, x: s.n(s.b(s.m(s.a(x)))))
@@ -506,10 +527,24 @@ def test_tied_weights():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("normalise", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
 def test_weight_norm(normalise):
     model = nn.Sequential(normalise(nn.Conv1d(4, 4, 3)), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3))
-    check(with_statistics(model), torch.randn(2, 4, 9))
+    assert fusions(check(with_statistics(model), torch.randn(2, 4, 9))) == ["0 + 1", "2"]
+
+
+def test_a_model_that_holds_results_with_gradients():
+    model = with_statistics(Block())
+    model.seen.append(model(images()))
+    check(model, images())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

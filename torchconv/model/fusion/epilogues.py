@@ -32,12 +32,26 @@ def _activation(node: fx.Node, step: Convolution, user: fx.Node) -> None:
         swallow(node, user)
 
 
+def _is_private(node: fx.Node) -> bool:
+    """Whether its one user is all that could see it change."""
+    if len(node.users) != 1:
+        return False
+    if isinstance(node.target, Convolution):
+        return True
+    if operations.name(node) not in operations.UNARY | operations.BINARY:
+        return False
+    target = node.args[0]
+    return not operations.is_in_place(node) or (isinstance(target, fx.Node) and _is_private(target))
+
+
 def _residual(node: fx.Node, step: Convolution, user: fx.Node) -> None:
     if operations.name(user) != "add" or len(user.args) != 2 or user.kwargs or node.args[3]:
         return
     first = user.args[1] is node
     residual, in_place = user.args[0 if first else 1], operations.is_in_place(user)
-    if residual is node or not isinstance(residual, fx.Node) or (in_place and first):
+    if residual is node or not isinstance(residual, fx.Node):
+        return
+    if in_place and first and not _is_private(residual):
         return
     # The convolution moves down to the addition, so its operands must not change on the way.
     between = node.next

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from torchconv import config
 from torchconv.config import Options
@@ -46,6 +48,7 @@ def fuse(
         promised = {m: config.decode(_options(m)).get("layout") for m in selected}
         for module, text in selected.items():
             if isinstance(module, nn.modules.conv._ConvNd) and not module.training:
+                _evaluate_weight_hooks(module)
                 _evaluate_parametrizations(module)
             convert_layer(module, text)
         _install_regions(fused, tracing.Scope(fused, selected, promised))
@@ -63,7 +66,7 @@ def _copy(model: Model) -> Model:
             # A copy of a hook would report to a copy of whatever the user is watching.
             if not isinstance(getattr(hook, "__self__", hook), nn.Module):
                 memo[id(hook)] = hook
-        for value in vars(module).values():
+        for value in _held(module):
             # Such as the weight that `nn.utils.weight_norm` leaves behind, which deepcopy refuses.
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
@@ -71,6 +74,29 @@ def _copy(model: Model) -> Model:
     unfuse(duplicate)
     # In a model that is in eval mode, a module in training mode was put there on purpose.
     return duplicate.eval() if duplicate.training else duplicate
+
+
+def _held(module: nn.Module) -> Iterator[Any]:
+    """Its attributes, and the members of those that are containers."""
+    for value in vars(module).values():
+        if isinstance(value, dict):
+            yield from value.values()
+        else:
+            yield from value if isinstance(value, (list, tuple)) else [value]
+
+
+def _evaluate_weight_hooks(layer: nn.Module) -> None:
+    """They give the same weight in every call, and a layer with hooks cannot be traced."""
+    for hook in list(layer._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            name = hook._tensor_name
+            # `remove` writes into the parameter, which another layer may share.
+            setattr(layer, f"{name}_orig", nn.Parameter(getattr(layer, f"{name}_orig").clone()))
+            prune.remove(layer, name)
 
 
 def _evaluate_parametrizations(layer: Any) -> None:

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,8 @@ from torchconv.model import classes
 from torchconv.model.fusion import operations
 from torchconv.model.fusion.tracing import Trace
 
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
 
 class Region:
     """Holds source code and not a GraphModule, which would be traced again when it is unpickled."""
@@ -27,6 +29,7 @@ class Region:
         self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
         self._module, self._inputs = module, trace.inputs
         self._inlined = list(dict.fromkeys(trace.modules))
+        self._parents = list(dict.fromkeys(p for m in self._inlined for p in _parents(m)))
         self._objects = SimpleNamespace()
         for node in trace.graph.nodes:
             name = f"object_{len(vars(self._objects))}"
@@ -63,10 +66,10 @@ class Region:
             all_modules._global_forward_pre_hooks,
         ]
         for module in self._inlined:
-            state += [vars(module), module._modules]
+            state += [vars(module)]
             if module is not self._module:
                 state += [module._forward_hooks, module._forward_pre_hooks]
-        return state
+        return state + [module._modules for module in self._parents]
 
     @functools.cached_property
     def _run(self) -> Any:
@@ -97,6 +100,16 @@ class Region:
             message = "runs unfused: a hook, attribute or layer in it has changed since `fuse`"
             warnings.warn(f"{type(module).__name__} {message}", stacklevel=2)
         return args if unchanged else None
+
+
+def _parents(module: nn.Module) -> Iterator[nn.Module]:
+    """Those whose children its `forward` may reach: itself, and containers that it loops over."""
+    is_builtin = type(module).__module__.startswith(("torch.nn.", "torchconv."))
+    if module._modules or isinstance(module, _CONTAINERS) or not is_builtin:
+        yield module
+    for child in module.children():
+        if isinstance(child, _CONTAINERS):
+            yield from _parents(child)
 
 
 class Fused:
