@@ -220,6 +220,16 @@ def test_the_backend_guards_on_options():
         compiled(x, w)
 
 
+@torch.no_grad()
+def test_the_backend_routes_an_exported_program(monkeypatch):
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: lambda graph, _: graph)
+    model = Net(lambda s, x: s.up(F.conv2d(s.a(x), s.a.weight, padding="same")))
+    exported = torch.export.export(model, (x := images(),)).module()
+    with torchconv.record() as calls:
+        assert_same(torch.compile(exported, backend="torchconv")(x), model(x))
+    assert len(calls) == 3
+
+
 @pytest.mark.parametrize("first", ["torchconv", "torch._dynamo"])
 def test_the_backend_is_known_without_loading_dynamo(first):
     script = f"""

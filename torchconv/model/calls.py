@@ -14,6 +14,12 @@ CONVOLUTIONS: dict[Any, tuple[int, bool]] = {
     for rank in (1, 2, 3)
     for transposed in (False, True)
 }
+# An exported program calls ATen's operators, which take the same arguments.
+CONVOLUTIONS |= {
+    getattr(getattr(torch.ops.aten, function.__name__), overload): (rank, transposed)
+    for function, (rank, transposed) in CONVOLUTIONS.items()
+    for overload in (["input" if rank > 1 else "default"] if transposed else ["default", "padding"])
+}
 
 
 def read(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, Spelled]:
