@@ -44,6 +44,8 @@ CASES = {
     "phases_1d": case((2, 4, 37), (3,), dilation=4, padding=4),
     "multiplied": case((2, 3, 7, 8), (3, 3), multiplier=3, stride=(1, 2), padding=1),
     "multiplied_5x5": case((2, 2, 9, 8), (5, 5), multiplier=2, dilation=(2, 1), padding=(4, 2)),
+    "one_tap": case((3, 2, 8, 16), (1, 1)),
+    "one_column": case((3, 2, 9, 16), (4, 1), padding=(1, 0)),
     "causal_1d": case((3, 4, 24), (4,), padding=3),
     "long_1d": case((3, 2, 100), (31,), padding=15),
     "upsampling_1d": case((2, 4, 9), (6,), stride=3, padding=2, output_padding=1),
@@ -96,6 +98,25 @@ def test_stacked_is_right(kernel_device, poisoned, name, direction):
 @pytest.mark.parametrize("name", ["narrow", "wide", "longest_1d", on_gpu("31x31")])
 def test_banded_is_right(kernel_device, poisoned, name, direction):
     check("banded", name, direction, kernel_device)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("kind", "name"), [("banded", "narrow"), on_gpu("stacked", "narrow")])
+def test_large_filters_reach_tensor_cores_in_nhwc(kernel_device, poisoned, kind, name, direction):
+    check(kind, name, direction, kernel_device, "nhwc")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_quick_search_in_nhwc_tries_them(kernel_device, direction):
+    found = kernels_of(square((8, 32, 56, 56), 31), direction, "nhwc", layout="nhwc")
+    assert any("banded" in kernel.name or "stacked" in kernel.name for kernel in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", ["one_tap", "one_column"])
+def test_filters_of_one_column(kernel_device, poisoned, name, direction):
+    check("direct", name, direction, kernel_device)
 
 
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
@@ -160,7 +181,8 @@ def compile_one_of_each():
             for kernel in kernels_of(square((8, 32, 56, 56), side), direction, layout):
                 found.setdefault(kernel.name, kernel)
     assert sum(".depthwise." in name for name in found) == 8
-    offline.compile_all(list(found.values()))
+    one_tap = kernels_of(square((8, 32, 56, 56), 1), "grad_weight")[:1]
+    offline.compile_all([*found.values(), *one_tap])
 
 
 def test_compiles_for_ampere_and_hopper():

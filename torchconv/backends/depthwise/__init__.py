@@ -3,6 +3,7 @@
 `direct` kernels hold the filter in registers and serve both layouts. In NCHW, tensor cores can take
 each of the filter's rows as a banded matrix: `stacked` kernels do so for middling filters, and
 `banded` ones for large filters. Both spread a NaN or an infinity beyond the filter's reach.
+With layout="nhwc", a large filter still gets these two, on a copy with a plane for each channel.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Layout, Problem
 
 if TYPE_CHECKING:
     from torchconv.kernels.depthwise.bands import Tile
@@ -40,10 +41,18 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     rules.require_32_bit_indexes(problem)
     from torchconv.backends.depthwise import configurations
 
+    large = math.prod(geometry.filter) > configurations.LARGE
+    layouts = policy.layouts(problem)
+    # The layout that a candidate serves, and the one that its kernel reads.
+    ways: list[tuple[Layout, Layout]] = [(layout, layout) for layout in layouts]
+    if large and "nchw" not in layouts:
+        ways.append(("nhwc", "nchw"))
     allowed, refusal = [], Refusal("it has no kernel for this filter in this layout")
-    for layout in policy.layouts(problem):
-        inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
-        for configuration in configurations.likeliest_first(inner, layout):
+    for layout, read in ways:
+        inner = staging.inner_problem(problem, read, policy.dtype, fused=True)
+        for configuration in configurations.likeliest_first(inner, read):
+            if read != layout and configuration.kind == "direct":
+                continue
             try:
                 rules.require_arithmetic(problem, policy, configuration.kind != "direct")
             except Refusal as error:
@@ -53,7 +62,6 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     if not allowed:
         raise refusal
 
-    large = math.prod(geometry.filter) > configurations.LARGE
     compiled: list[object] = []
     for layout, inner, configuration in allowed:
         # Only tensor cores can make up for a change of layout.

@@ -135,7 +135,7 @@ def _convolve(
     else:
         initial = _load_taps(bias, channel, 1, 1, STRIP)[0]
     fresh = rows.repeat(initial, STRIP.target_columns)
-    pending = rows.repeat((fresh,), (STRIP.lag + 1) * STRIP.target_rows)
+    pending = rows.repeat_row(fresh, (STRIP.lag + 1) * STRIP.target_rows)
 
     step = first_step
     while step < end_step:

@@ -75,8 +75,8 @@ def _correlate(
         queue += (rows.load_source(source, of_source, first_step + i, end_step, STRIP),)
         grads += (rows.load_target(grad, of_grad, first_step + i, STRIP),)
     zeros = rows.repeat((tl.zeros((STRIP.per_block, 1), tl.float32),), STRIP.channels)
-    sums = rows.repeat((rows.repeat(zeros, STRIP.column_taps),), STRIP.depth_taps * STRIP.row_taps)
-    window = rows.repeat((rows.repeat(zeros, STRIP.target_columns),), STRIP.lag + 1)
+    sums = rows.repeat_row(rows.repeat(zeros, STRIP.column_taps), STRIP.depth_taps * STRIP.row_taps)
+    window = rows.repeat_row(rows.repeat(zeros, STRIP.target_columns), STRIP.lag + 1)
     if STRIP.lag > 0:
         for row in range(first_step):
             window += (

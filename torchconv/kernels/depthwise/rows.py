@@ -260,6 +260,19 @@ def repeat(values: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
     return repeated
 
 
+@triton.jit
+def repeat_row(row: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """(row,) * COUNT.
+
+    Triton tells a function's instances apart by their flattened arguments, so `repeat` would
+    confuse `(row,)` with `row`.
+    """
+    repeated = ()
+    for _ in tl.static_range(COUNT):
+        repeated += (row,)
+    return repeated
+
+
 @triton.constexpr_function
 def _log2(n: int) -> int:
     return n.bit_length() - 1

@@ -53,7 +53,7 @@ def _correlate(
     zeros = tl.zeros((LENGTH, STRIP.target_columns), tl.float32)
     sums = rows.repeat((zeros,), STRIP.depth_taps * STRIP.row_taps)
     padding = tl.zeros((LENGTH, STRIP.per_block), source.dtype.element_ty)
-    windows = rows.repeat((rows.repeat((padding,), ROWS),), STRIP.depth_taps)
+    windows = rows.repeat_row(rows.repeat((padding,), ROWS), STRIP.depth_taps)
 
     for step in range(first_step, segment + STRIP.lag):
         loaded = rows.load_source(source, of_source, step, end_step, STRIP)

@@ -130,7 +130,7 @@ def _convolve(
     if bias is not None:
         bias = tl.load(bias + slab * STRIP.channels + channels[0], channels[1])
     fresh = rows.repeat((zeros,), STRIP.target_columns)
-    pending = rows.repeat((fresh,), STRIP.lag * STRIP.target_rows)
+    pending = rows.repeat_row(fresh, STRIP.lag * STRIP.target_rows)
 
     for step in range(steps[0], counts[4] + STRIP.lag):
         x = load_source(source, reading, step, steps[1], channels, STRIP)

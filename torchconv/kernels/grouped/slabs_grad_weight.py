@@ -61,9 +61,9 @@ def _correlate(
     part, slab = tl.program_id(0) // counts[1], tl.program_id(0) % counts[1]
     channels = slabs.lanes(slab, STRIP)
     zeros = tl.zeros((STRIP.channels // 16, 16, 16), tl.float32)
-    sums = rows.repeat((rows.repeat((zeros,), STRIP.column_taps),), STRIP.row_taps)
+    sums = rows.repeat_row(rows.repeat((zeros,), STRIP.column_taps), STRIP.row_taps)
     padding = tl.zeros((STRIP.channels // 16, 16, STRIP.per_block), grad.dtype.element_ty)
-    window = rows.repeat((rows.repeat((padding,), STRIP.target_columns),), STRIP.lag)
+    window = rows.repeat_row(rows.repeat((padding,), STRIP.target_columns), STRIP.lag)
 
     for step in range(steps[1]):
         x = slabs.load_source(source, of_source, step, steps[1], channels, STRIP)
