@@ -10,6 +10,8 @@ from tests.kernels import offline
 from tests.reference import Case, relative_error
 from torchconv.backends import matmul
 from torchconv.backends.protocol import Effort
+from torchconv.errors import Refusal
+from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -117,6 +119,20 @@ def test_tensor_cores_can_be_required_and_forbidden(arithmetic, wanted):
 )
 def test_refuses_what_is_no_matrix_product(device, case):
     assert not check(case, device, "forward", "float32", "nhwc")
+
+
+def test_only_a_gathered_matrix_limits_the_rows():
+    def offered(side):
+        geometry = Geometry(
+            (1024, 1, 1024, 1024), (1, 1, side, side), (side,) * 2, (0, 0), (1, 1), 1
+        )
+        problem = offline.problem_on_gpu(geometry, "grad_weight", torch.float16, "nchw")
+        policy = Policy.resolve({}, problem, TorchFlags.read())
+        return [one.name for one in matmul.candidates(problem, policy, Effort.QUICK)]
+
+    assert "matmul:flat" in offered(1)
+    with pytest.raises(Refusal, match="32 bits"):
+        offered(2)
 
 
 def test_float32_sums_of_float16_patches_have_their_pitch(kernel_device, monkeypatch):

@@ -74,7 +74,7 @@ def _check(problem: Problem, policy: Policy) -> None:
     if policy.tensor_cores is False and policy.precision == "tf32":
         raise Refusal("TF32 exists only on tensor cores")
     rules.require_32_bit_indexes(problem)
-    if max(rows, geometry.weight[0]) * (window + ALIGNMENT) >= 2**31 - 2**27:
+    if _gathers(geometry) and max(rows, geometry.weight[0]) * (window + ALIGNMENT) >= 2**31 - 2**27:
         raise Refusal("its indexes have 32 bits")
 
 
@@ -84,6 +84,10 @@ def _is_pointwise(geometry: Geometry) -> bool:
 
 def _is_one_patch(geometry: Geometry) -> bool:
     return geometry.filter == geometry.input[2:] and not any(geometry.padding)
+
+
+def _gathers(geometry: Geometry) -> bool:
+    return not (_is_pointwise(geometry) or _is_one_patch(geometry))
 
 
 def _suits_batches(problem: Problem) -> bool:
@@ -102,7 +106,7 @@ def _forms(geometry: Geometry, layout: Layout) -> list[str]:
 
 def _build(problem: Problem, policy: Policy, layout: Layout, batched: bool, rank: int) -> Plan:
     geometry, direction = problem.geometry, problem.direction
-    gathers = not (_is_pointwise(geometry) or _is_one_patch(geometry))
+    gathers = _gathers(geometry)
     # Each sample gives its own weight gradient, and these are summed.
     sums = batched and direction == "grad_weight" and geometry.input[0] > 1
     inner = _inner_problem(problem, policy, layout, batched, sums)

@@ -15,7 +15,7 @@ from torchconv import extension
 from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Operand, Problem
 
 
 class Matrix(NamedTuple):
@@ -81,13 +81,14 @@ def with_cublas(
         raise Refusal(f"cuBLAS answers: {error}") from error
     run, workspace_bytes = native.run, native.workspace_bytes
     device, index, stream = problem.device, problem.device.index, extension.current_stream
+    scratch = Operand((workspace_bytes,), (1,), torch.uint8)
 
     def routine(
         first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
     ) -> None:
         address = 0
         if workspace_bytes:
-            workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+            workspace = scratch.empty(device)
             address = workspace.data_ptr()
         if swapped:
             first, second = second, first
