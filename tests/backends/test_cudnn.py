@@ -115,3 +115,13 @@ def test_without_the_classic_api_only_its_algorithms_go(monkeypatch):
 def test_a_residual_is_not_fused_on_odd_channel_counts():
     ran = check(CASES["odd_strided"], "forward", "float16", "nhwc", ("bias", "residual", "relu"))
     assert ran and not any("fused_eng" in name for name in ran)
+
+
+def test_a_deterministic_weight_gradient_is_the_one_that_pytorch_runs():
+    case = Case((32, 512, 32, 32), (64, 512, 3, 3), padding=2, dilation=2)
+    tensors = case.tensors("cuda", torch.float32, "nhwc")
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):
+        with torchconv.record() as calls:
+            ours = case.run(torchconv, "grad_weight", tensors)
+        theirs = case.run(torch.nn.functional, "grad_weight", tensors)
+    assert calls[-1].backend == "cudnn" and torch.equal(ours, theirs)

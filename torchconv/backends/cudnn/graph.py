@@ -38,7 +38,7 @@ _MANY_FOR_ENGINE_0, _MANY_WITHOUT_TENSOR_CORES = 1e8, 1e10
 # are, on problems for which cuDNN 9 gives them no such note.
 _UNNOTED_TRANSFORMS = {
     ("forward", False): (4,),
-    ("forward", True): (13,),
+    ("forward", True): (13, 26, 29, 33),
     ("grad_input", False): (5,),
     ("grad_weight", False): (4, 17),
 }
@@ -138,9 +138,14 @@ class _Graph:
     def _mode_a(self) -> list[Config]:
         return self._suggest(self.module.Heuristic.a)
 
-    def _is_pytorchs(self, config: Config) -> bool:
-        """PyTorch runs mode A's first suggestion, so that one is no less precise than PyTorch."""
-        return [config] == self._mode_a[:1]
+    @cached_property
+    def _pytorchs(self) -> Config | None:
+        """Mode A's first suggestion that PyTorch's flags allow, which is as precise as PyTorch."""
+        for config in self._mode_a:
+            with contextlib.suppress(Refusal):
+                if not (self.policy.deterministic and self._notes_of(config).nondeterministic):
+                    return config
+        return None
 
     def _suggest(self, mode: Any) -> list[Config]:
         try:
@@ -157,7 +162,7 @@ class _Graph:
         if self.fused and notes.compiles:
             # These take 1 to 3 s to compile, and gain little over a second pass.
             return True
-        if not self.fused and self._is_pytorchs(config):
+        if not self.fused and config == self._pytorchs:
             return False
         geometry, policy = self.problem.geometry, self.policy
         if config[0] == 0:
@@ -177,17 +182,20 @@ class _Graph:
         geometry = self.problem.geometry
         return geometry.weight[0] // geometry.groups % 8 == geometry.weight[1] % 8 == 0
 
-    def _permitted_notes(self, config: Config) -> Any:
-        """What cuDNN says about an engine. Raises Refusal if the policy rules the engine out."""
+    def _notes_of(self, config: Config) -> Any:
         engine = config[0]
         if engine not in self._notes:
             with binding.refusing():
                 self._notes[engine] = self.native.notes(engine)
-        notes, policy = self._notes[engine], self.policy
+        return self._notes[engine]
+
+    def _permitted_notes(self, config: Config) -> Any:
+        """What cuDNN says about an engine. Raises Refusal if the policy rules the engine out."""
+        notes, policy = self._notes_of(config), self.policy
         if notes.down_converts:
             raise Refusal("it converts its operands to a lower precision")
         reduced = notes.reduced_precision_reduction and policy.accumulate != "float16"
-        if reduced and not self._is_pytorchs(config):
+        if reduced and config != self._pytorchs:
             raise Refusal(f"it may add partial sums in less than {policy.accumulate}")
         # cuDNN 9.19 accepts both of these, and then leaves the result unwritten.
         if notes.compiles and notes.tensor_cores and self.layout == "nchw":
