@@ -242,4 +242,7 @@ def _milliseconds(step: Callable[[bool], object], job: Job) -> float:
 
 def _free() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        # Each thread that has called cuBLAS keeps 32 MiB, which would count against later jobs.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
