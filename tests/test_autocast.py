@@ -1,13 +1,17 @@
 """A parameter is cast once per autocast block, and its copy never goes stale."""
 
+import copy
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchconv
+from torchconv import tuning
 
 
 @pytest.fixture
@@ -91,3 +95,82 @@ def test_a_parameter_made_in_inference_mode(operands):
         made = torch.nn.Parameter(w.clone())
     with autocast(x), torch.no_grad():
         assert torch.equal(torchconv.conv2d(x, made), torchconv.conv2d(x, w))
+
+
+LAYERS = {
+    "plain": lambda: nn.Conv2d(8, 8, 3, padding=1),
+    "pointwise": lambda: nn.Conv2d(8, 8, 1, bias=False),
+    "depthwise": lambda: nn.Conv2d(8, 8, 3, groups=8, bias=False),
+    "transposed": lambda: nn.ConvTranspose2d(8, 4, 2, stride=2),
+    "uneven": lambda: nn.Conv2d(8, 8, 2, padding="same"),
+}
+
+
+def layers(name, device, layout=torch.contiguous_format):
+    """PyTorch's and ours, with the same small integers."""
+    theirs = LAYERS[name]().to(device, memory_format=layout)
+    for parameter in theirs.parameters():
+        parameter.data.copy_(torch.randint(-1, 2, parameter.shape))
+    return theirs, torchconv.convert(copy.deepcopy(theirs))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_trains_as_pytorchs_does(operands, name, layout):
+    x = operands[0]
+
+    def gradients(layer):
+        with autocast(x):
+            result = layer(x)
+        return result, *torch.autograd.grad(result.sum(), [x, *layer.parameters()])
+
+    theirs, ours = layers(name, x.device, layout)
+    for _ in range(2):  # cold, then warm
+        with torchconv.record() as calls:
+            torch.testing.assert_close(
+                gradients(ours), gradients(theirs), rtol=0, atol=0, check_stride=name != "pointwise"
+            )
+        assert [call.direction for call in calls] == ["forward", "grad_input", "grad_weight"]
+
+
+def test_a_layer_is_one_node_and_its_calls_share_one_copy(operands):
+    x, layer = operands[0], layers("pointwise", operands[0].device)[1]
+    with autocast(x):
+        first, second = layer(x), layer(x)
+    assert first.grad_fn.next_functions[1][0].variable is layer.weight
+    assert saved_weight(first).data_ptr() == saved_weight(second).data_ptr()
+
+
+def test_a_gradient_penalty_reaches_the_weight_as_it_was_in_the_forward_pass(operands):
+    x = operands[0]
+
+    def gradient(layer):
+        with autocast(x):
+            result = layer(x)
+        with torch.no_grad():
+            layer.weight.mul_(3)
+        (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), layer.weight)
+
+    theirs, ours = layers("pointwise", x.device)
+    torch.testing.assert_close(gradient(ours), gradient(theirs))
+
+
+def test_a_warm_backward_sees_saved_tensors_change_their_strides(operands):
+    x, (theirs, ours) = operands[0], layers("plain", operands[0].device)
+
+    def gradients(layer, unpack):
+        with autocast(x), torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack):
+            result = layer(x)
+        with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+            found = torch.autograd.grad(result.sum(), [x, layer.weight])
+        return found, choose.call_count
+
+    def transposed(tensor):
+        return tensor.mT.contiguous().mT
+
+    for unpack, searches in ((torch.clone, 2), (torch.clone, 0), (transposed, 2)):
+        found, count = gradients(ours, unpack)
+        torch.testing.assert_close(found, gradients(theirs, unpack)[0], rtol=0, atol=0)
+        assert count == searches

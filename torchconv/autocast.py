@@ -5,11 +5,15 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from torchconv.backends import transfer
+from torchconv.problem import Operand
 
 
 class _Casts(dict[tuple[Any, ...], tuple[Tensor, Tensor]]):
@@ -43,14 +47,51 @@ def cast_parameter(tensor: Any, dtype: torch.dtype) -> Any:
         and not (tensor.is_inference() or torch.is_inference_mode_enabled())
     ):
         return cast(tensor, dtype)
+    return _shared(tensor, dtype, torch.is_grad_enabled(), lambda wide: wide.to(dtype=dtype))
+
+
+class WeightCasts:
+    """A float32 weight's cast and its gradient's, for the convolution's own autograd node to make.
+
+    `Tensor.to` and the node that it adds take more host time than a convolution does.
+    """
+
+    def __init__(self, device: torch.device, weight: Operand, gradient: Operand) -> None:
+        self._dtype = gradient.dtype
+        self._narrow = _caster(device, weight, gradient.dtype)
+        self.widen = _caster(device, gradient, weight.dtype)
+
+    def narrow(self, weight: Tensor) -> Tensor:
+        if not torch.is_autocast_cache_enabled() or weight.is_inference():
+            return self._narrow(weight)
+        return _shared(weight, self._dtype, False, self._narrow)
+
+
+def _caster(
+    device: torch.device, source: Operand, dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    target = replace(source, dtype=dtype)
+    copy = transfer.prepare(device, source, target)
+
+    def run(tensor: Tensor) -> Tensor:
+        result = target.empty(device)
+        copy(tensor, None, None, result)
+        return result
+
+    return run
+
+
+def _shared(
+    parameter: Tensor, dtype: torch.dtype, differentiable: bool, make: Callable[[Tensor], Tensor]
+) -> Tensor:
     casts = _thread.casts()
     if casts is None:
         casts = _casts_of_this_block()
-    key = (id(tensor), tensor._version, dtype, torch.is_grad_enabled())
+    key = (id(parameter), parameter._version, dtype, differentiable)
     entry = casts.get(key)
     if entry is None:
         # The parameter is kept too, so that no other takes its id.
-        entry = casts[key] = (tensor.to(dtype=dtype), tensor)
+        entry = casts[key] = (make(parameter), parameter)
     return entry[0]
 
 

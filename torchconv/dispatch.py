@@ -33,15 +33,23 @@ def convolve(
         return _watched(input, weight, bias, residual, _parse(spelled, activation, options))
 
     kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
+    narrow = None  # the dtype that the weight is yet to be cast to
     if kind and torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        input, residual = autocast.cast(input, dtype), autocast.cast(residual, dtype)
-        weight, bias = autocast.cast_parameter(weight, dtype), autocast.cast_parameter(bias, dtype)
+        input = autocast.cast(input, dtype)
+        if bias is not None or residual is not None:
+            bias, residual = autocast.cast_parameter(bias, dtype), autocast.cast(residual, dtype)
+        trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
+        if trains and weight.dtype is torch.float32:
+            narrow = dtype
+        else:
+            weight = autocast.cast_parameter(weight, dtype)
     try:
         key = (
             spelled,
             activation,
             options,
+            narrow,
             config.thread.options,
             config.process_options,
             raw_torch_flags(),
@@ -60,12 +68,18 @@ def convolve(
     if site is None:
         arguments.check_types(input, weight, bias, residual)
         call = _parse(spelled, activation, options)
+        given, weight = weight, autocast.cast_parameter(weight, narrow) if narrow else weight
         tensors = (input, weight, bias, residual)
         keyed = kind is not None and _is_immutable(spelled) and all(map(has_memory, tensors))
         spec = lowering.single_pass(*tensors, call) if keyed else None
         if spec is None:
             return lowering.convolve(*tensors, call)
-        site = sites.put(key, Site(spec))
+        site = sites.put(
+            key, ops.casting_site(spec, input, given, weight) if narrow else Site(spec)
+        )
+        weight = given
+    if narrow and site.casts is None:
+        weight = autocast.cast_parameter(weight, narrow)
     return ops.apply_at(site, input, weight, bias, residual)
 
 

@@ -52,7 +52,7 @@ class _Configured(nn.modules.conv._ConvNd):
     ) -> Tensor:
         rank = len(self.kernel_size)
         spelled = (rank, self.stride, padding, self.dilation, self.groups, output_padding)
-        activation = Activation(*self._activation)
+        activation = None if self._activation[0] == "none" else Activation(*self._activation)
         return convolve(input, weight, bias, None, spelled, activation, self._options)
 
     def extra_repr(self) -> str:

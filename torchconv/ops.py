@@ -6,7 +6,6 @@ two passes. Both routes share those formulas, and they can be differentiated aga
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +16,10 @@ from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
 from torchconv import activations, batching, flops, recording
-from torchconv.passes import Pass, Site, has_memory, site_of
-from torchconv.problem import Direction, Layout, packed_strides
+from torchconv.autocast import WeightCasts
+from torchconv.passes import Pass, Site, fingerprint, has_memory, site_of
+from torchconv.policy import raw_torch_flags
+from torchconv.problem import Direction, Layout, Operand, packed_strides
 
 library: torch.library.Library = torch.library.Library("torchconv", "DEF")
 library.define(
@@ -86,16 +87,28 @@ def apply_at(
     return _apply_eager(first, second, bias, residual, site)
 
 
+def casting_site(spec: Pass, input: Tensor, weight: Tensor, narrowed: Tensor) -> Site:
+    """For a weight that trains under autocast. Where it can, the site makes the casts itself."""
+    site, given = Site(spec), Operand.of(weight)
+    packed = given.layouts and weight.stride() == narrowed.stride()
+    if packed and not activations.needs_its_input(spec.activation):
+        site.gradients = _gradient_passes(spec, input, narrowed)
+        gradient = Operand.packed(given.shape, site.gradients[1].result_layout, narrowed.dtype)
+        site.casts = WeightCasts(weight.device, given, gradient)
+    return site
+
+
 def _unfused(spec: Pass, *tensors: Any) -> Tensor:
     return activations.apply(spec.activation, apply(spec.without_activation(), *tensors))
 
 
 # For each direction, how to get the gradients of its first and second operands: the pass to run,
 # and the operands of that pass.
-_GRADIENTS: dict[Direction, tuple[tuple[Direction, str, str], ...]] = {
-    "forward": (("grad_input", "grad", "second"), ("grad_weight", "grad", "first")),
-    "grad_input": (("forward", "grad", "second"), ("grad_weight", "first", "grad")),
-    "grad_weight": (("forward", "second", "grad"), ("grad_input", "first", "grad")),
+_FIRST, _SECOND, _GRAD = range(3)
+_GRADIENTS: dict[Direction, tuple[tuple[Direction, int, int], ...]] = {
+    "forward": (("grad_input", _GRAD, _SECOND), ("grad_weight", _GRAD, _FIRST)),
+    "grad_input": (("forward", _GRAD, _SECOND), ("grad_weight", _FIRST, _GRAD)),
+    "grad_weight": (("forward", _SECOND, _GRAD), ("grad_input", _FIRST, _GRAD)),
 }
 
 
@@ -116,37 +129,81 @@ def _layout_of(tensor: Tensor) -> Layout:
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 
 
-def _save(ctx: Any, site: Site, first: Tensor, second: Tensor, result: Tensor) -> None:
-    ctx.origin = site, recording.thread.records
+def _save(
+    ctx: Any, site: Site, first: Tensor, second: Tensor, given: Tensor, result: Tensor
+) -> None:
+    """`given` is `second`, or else the parameter that it is a cast of."""
+    ctx.origin = site, recording.thread.records, site.casts and given
     # What `save_for_backward` does, less a call.
     ctx.to_save = (
-        first if second.requires_grad else None,
+        first if given.requires_grad else None,
         second if first.requires_grad else None,
         None if site.spec.activation_name == "none" else result,
     )
 
 
-def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Those of the first operand, the second, the bias and the residual."""
-    (site, records), needed = ctx.origin, ctx.needs_input_grad
-    if needed[0] and needed[1] and not torch.compiler.is_compiling():
+    (site, records, parameter), needed = ctx.origin, ctx.needs_input_grad
+    compiling = torch.compiler.is_compiling()
+    if needed[0] and needed[1] and not compiling:
         # `autograd.grad(y, x)` wants no weight gradient, though the weight requires one.
-        (of_first, _), (of_second, _), *_ = ctx.next_functions
-        needed = (_is_awaited(of_first), _is_awaited(of_second), *needed[2:])
+        nodes = ctx.next_functions
+        needed = (_is_awaited(nodes[0][0]), _is_awaited(nodes[1][0]), needed[2], needed[3])
     first, second, result = ctx.saved_tensors
     if result is not None:
         grad = activations.chain(site.spec.activation, grad, result)
-    tensors = {"first": first, "second": second, "grad": grad}
-    grads: list[Tensor | None] = [None] * 4
-    with recording.following(records) if records else contextlib.nullcontext():
-        for i, (_, left, right) in enumerate(_GRADIENTS[site.spec.direction]):
-            if needed[i]:
-                grads[i] = apply(site.gradients[i], tensors[left], tensors[right])
-    if needed[2]:
-        grads[2] = grad.sum([0, *range(2, grad.dim())])
-    if needed[3]:
-        grads[3] = grad
+    direct = not (compiling or _state.is_grad_enabled()) and is_plain(grad, grad, first, second)
+    derive = _directly if direct else _differentiably
+    if records:
+        with recording.following(records):
+            of_first, of_second = derive(site, needed, (first, second, grad), parameter)
+    else:
+        of_first, of_second = derive(site, needed, (first, second, grad), parameter)
+    of_bias = grad.sum([0, *range(2, grad.dim())]) if needed[2] else None
+    return of_first, of_second, of_bias, grad if needed[3] else None
+
+
+def _differentiably(site: Any, needed: Any, tensors: Any, parameter: Any) -> Sequence[Any]:
+    first, second, grad = tensors
+    if parameter is not None and second is not None and torch.is_grad_enabled():
+        # The saved cast keeps its values, and gains the parameter's place in the graph.
+        tensors = first, second + (parameter - parameter.detach()).to(second.dtype), grad
+    grads: list[Any] = [
+        apply(site.gradients[i], tensors[left], tensors[right]) if needed[i] else None
+        for i, (_, left, right) in enumerate(_GRADIENTS[site.spec.direction])
+    ]
+    if parameter is not None and needed[1]:
+        grads[1] = grads[1].to(parameter.dtype)
     return grads
+
+
+def _directly(site: Any, needed: Any, tensors: Any, parameter: Any) -> Sequence[Any]:
+    """For plain tensors. Hooks can change even the saved ones, so all three are looked at."""
+    first, second, grad = tensors
+    # Compiled autograd may start to trace here, after a graph break in the caller.
+    if torch.compiler.is_dynamo_compiling():
+        return _differentiably(site, needed, tensors, parameter)
+    try:
+        key = fingerprint(first), fingerprint(second), fingerprint(grad), raw_torch_flags()
+    except RuntimeError:  # A wrapper, without memory.
+        return _differentiably(site, needed, tensors, parameter)
+    (_, a, b), (_, c, d) = passes = _GRADIENTS[site.spec.direction]
+    known, sites = site.backward
+    if key != known:
+        if not all(map(has_memory, tensors)):
+            return _differentiably(site, needed, tensors, parameter)
+        pairs = ((tensors[left], tensors[right]) for _, left, right in passes)
+        sites = tuple(
+            None if left is None or right is None else site_of(spec, left, right, None, None)
+            for spec, (left, right) in zip(site.gradients, pairs, strict=True)
+        )
+        site.backward = key, sites
+    of_first = sites[0].run(tensors[a], tensors[b], None, None) if needed[0] else None
+    if not needed[1]:
+        return of_first, None
+    of_second = sites[1].run(tensors[c], tensors[d], None, None)
+    return of_first, of_second if parameter is None else site.casts.widen(of_second)
 
 
 def _is_awaited(node: Any) -> bool:
@@ -169,8 +226,9 @@ class _EagerPass(torch.autograd.Function):
         residual: Tensor | None,
         site: Site,
     ) -> Tensor:
-        result = site.run(first, second, bias, residual)
-        _save(ctx, site, first, second, result)
+        cast = second if site.casts is None else site.casts.narrow(second)
+        result = site.run(first, cast, bias, residual)
+        _save(ctx, site, first, cast, second, result)
         return result
 
     @staticmethod
@@ -200,7 +258,7 @@ class _OperatorPass(torch.autograd.function._SingleLevelFunction):
     ) -> Tensor:
         result, site = below(), Site(spec)
         site.gradients = _gradient_passes(spec, first, second)
-        _save(ctx, site, first, second, result)
+        _save(ctx, site, first, second, second, result)
         ctx.save_for_forward(first, second, result)
         ctx.set_materialize_grads(False)
         return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchconv import config, recording, tuning
+from torchconv.autocast import WeightCasts
 from torchconv.backends.protocol import Run
 from torchconv.memo import Memo
 from torchconv.policy import Policy, TorchFlags, raw_torch_flags
@@ -85,11 +86,14 @@ class Pass(NamedTuple):
 class Site:
     """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
 
-    __slots__ = ("_call", "_run", "gradients", "spec")
+    __slots__ = ("_call", "_run", "backward", "casts", "gradients", "spec")
 
     def __init__(self, spec: Pass) -> None:
         self.spec = spec
         self.gradients: tuple[Pass, Pass] | None = None
+        # The sites of those passes, and the description of the tensors that they were last given.
+        self.backward: tuple[Hashable, tuple[Any, Any]] = (None, (None, None))
+        self.casts: WeightCasts | None = None  # where the weight comes in float32, under autocast
         self._run: Run | None = None
 
     def run(
