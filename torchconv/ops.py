@@ -31,6 +31,8 @@ library.define(
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _state: Any = torch._C
+# True unless the backward pass was asked for particular gradients.
+_wants_everything = torch.autograd.Variable._execution_engine.is_checkpoint_valid  # type: ignore[attr-defined]
 
 
 def is_plain(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
@@ -146,7 +148,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Those of the first operand, the second, the bias and the residual."""
     (site, records, parameter), needed = ctx.origin, ctx.needs_input_grad
     compiling = torch.compiler.is_compiling()
-    if needed[0] and needed[1] and not compiling:
+    if needed[0] and needed[1] and not (compiling or _wants_everything()):
         # `autograd.grad(y, x)` wants no weight gradient, though the weight requires one.
         nodes = ctx.next_functions
         needed = (_is_awaited(nodes[0][0]), _is_awaited(nodes[1][0]), needed[2], needed[3])
