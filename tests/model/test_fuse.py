@@ -1,4 +1,5 @@
 import copy
+import gc
 import inspect
 import logging
 import operator
@@ -628,3 +629,24 @@ def test_fused_on_the_cpu_and_captured_on_the_gpu(dtype):
     x.normal_()
     graph.replay()
     assert_same(result, model.to("cuda", dtype)(x), max(1e-5, 4 * torch.finfo(dtype).eps))
+
+
+def test_a_finaliser_is_not_taken_for_the_models_code():
+    class Litter:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            if littering:
+                Litter()
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
+    littering, thresholds = True, gc.get_threshold()
+    gc.set_threshold(1)
+    Litter()
+    try:
+        fused = torchconv.fuse(model)
+    finally:
+        littering = False
+        gc.set_threshold(*thresholds)
+    assert fusions(fused) == ["0 + relu"] and gc.isenabled()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import operator
 import sys
@@ -70,7 +71,8 @@ def trace(module: nn.Module, scope: Scope) -> Trace:
     ]
     inputs = [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
     tracer = _Tracer(module, scope, len(inputs))
-    outer = sys.gettrace()
+    outer, collects = sys.gettrace(), gc.isenabled()
+    gc.disable()  # A finaliser would be watched as if the model had called it.
     try:
         with hazards.containers_unchanged(module), _NoRealTensors():
             graph = tracer.trace(lambda *tensors: tracer.inline(module, tensors, {}))
@@ -78,6 +80,8 @@ def trace(module: nn.Module, scope: Scope) -> Trace:
         raise Untraceable(str(error).partition("\n")[0]) from None
     finally:
         sys.settrace(outer)
+        if collects:
+            gc.enable()
     for node in reversed(graph.find_nodes(op="call_function", target=getattr)):
         if not node.users:
             graph.erase_node(node)
