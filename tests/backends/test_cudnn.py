@@ -118,6 +118,7 @@ def test_a_residual_is_not_fused_on_odd_channel_counts():
 
 
 def test_a_deterministic_weight_gradient_is_the_one_that_pytorch_runs():
+    """Its engine truncates to TF32."""
     case = Case((32, 512, 32, 32), (64, 512, 3, 3), padding=2, dilation=2)
     tensors = case.tensors("cuda", torch.float32, "nhwc")
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):

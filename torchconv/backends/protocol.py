@@ -44,6 +44,8 @@ class Plan:
     # For reports. None when unknown.
     tensor_cores: bool | None = None
     deterministic: bool | None = None
+    # Whether it may truncate to TF32 where others round, because PyTorch would run this very plan.
+    may_truncate: bool = False
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ _TRANSFORM_BOUNDS = {
     "bfloat16": 8e-2,
 }
 _TRUE_HALF_BOUND = 2e-2
+_TRUNCATED_TF32 = 1e-3  # Truncating both operands leaves 8e-4.
 _MOST_TRUNCATION = 5e-3
 
 _MOST_SAMPLES, _LEAST_SAMPLES, _MOST_PRODUCTS = 512, 16, 2**26
@@ -100,6 +101,8 @@ def judge(problem: Problem, policy: Policy, choice: Choice, error: float) -> Non
         raise Refusal(f"it gave a wrong result on test data (relative error {error:.1e})")
     judged = min(samples, problem.result.numel) >= _SAMPLES_TO_JUDGE_ROUNDING
     bound = usual if judged and not choice.loses_precision else loose
+    if choice.plan.may_truncate:
+        bound = max(bound, _TRUNCATED_TF32)
     if error > bound:
         raise Refusal(f"its relative error on test data is {error:.1e}, and {bound:.1e} is allowed")
 

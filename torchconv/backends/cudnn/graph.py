@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any
@@ -118,7 +119,12 @@ class _Graph:
         with binding.refusing():
             native = self.module.GraphPlan(self.native, config)
         traits = {"tensor_cores": notes.tensor_cores, "deterministic": not notes.nondeterministic}
-        return binding.plan(self.problem, self.inner, native, **traits)
+        plan = binding.plan(self.problem, self.inner, native, **traits)
+        # A timed search has `aten` for this. Without it, the next suggestion can be far slower.
+        if self.policy.deterministic and self.policy.precision == "tf32" and not self.fused:
+            dense = self.problem.geometry.groups == 1
+            return replace(plan, may_truncate=dense and config == self._pytorchs)
+        return plan
 
     def _configs(self, effort: Effort) -> Iterator[tuple[Config, Effort]]:
         """The fastest plan can be twentieth in mode A's list, or only among the fallbacks."""
