@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from benchmarks.models_contenders import OURS, PLAIN, ROWS, Job
 from benchmarks.models_zoo import MODELS
 
 Result = dict[str, Any]
+
+_ROUNDS = 7
 
 
 def main() -> int:
@@ -87,16 +90,9 @@ def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
         # PyTorch's plan cache ignores `cudnn.benchmark`, so contenders never share a process.
         return ProcessPoolExecutor(1, context, contenders.set_up, (job.contender, job.folder, gpu))
 
-    def attempt(job: Job, pool: ProcessPoolExecutor) -> Result:
-        names = {"model": job.model, "row": job.row, "contender": job.contender}
-        try:
-            return names | pool.submit(contenders.measure, job).result()
-        except Exception as error:
-            return names | {"ms": None, "peak_bytes": None, "failure": repr(error)}
-
-    def alone(job: Job) -> Result:
+    def alone(job: Job) -> list[Result]:
         with process(job) as pool:
-            return attempt(job, pool)
+            return race({job: pool})
 
     def prepare(model: str) -> None:
         own = [job for job in jobs if job.model == model]
@@ -105,7 +101,7 @@ def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
                 pool.submit(contenders.prepare, job).result()
             for job in own:
                 if job.contender == OURS and not job.compiles:
-                    # A failure shows again when the job is measured.
+                    # A failure shows again when the job is timed.
                     pool.submit(contenders.search, job).exception()
 
     eager = [job for job in jobs if not job.compiles]
@@ -114,12 +110,36 @@ def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
         with contextlib.ExitStack() as stack:
             examples = {job.contender: job for job in eager}
             pools = {name: stack.enter_context(process(job)) for name, job in examples.items()}
-            yield from (attempt(job, pools[job.contender]) for job in eager)
+            for _, rivals in itertools.groupby(eager, lambda job: (job.model, job.row)):
+                yield from race({job: pools[job.contender] for job in rivals})
         # Training takes longest to compile. Ours goes last, and finds many of stock's kernels.
         compiled = [job for job in jobs if job.compiles]
         compiled.sort(key=lambda job: job.trains * (1 if job.contender == OURS else -1))
         for future in as_completed([threads.submit(alone, job) for job in compiled]):
-            yield future.result()
+            yield from future.result()
+
+
+def race(pools: Mapping[Job, Executor]) -> list[Result]:
+    """The contenders' rounds alternate, since a host's speed drifts by more than they differ."""
+    outcomes: dict[Job, Result] = {}
+
+    def attempt(job: Job, *call: Any) -> None:
+        try:
+            if job not in outcomes and (result := pools[job].submit(*call).result()):
+                outcomes[job] = result
+        except Exception as error:
+            outcomes[job] = {"ms": None, "peak_bytes": None, "failure": repr(error)}
+
+    for job in pools:
+        attempt(job, contenders.begin, job)
+    for _, job in itertools.product(range(_ROUNDS), pools):
+        attempt(job, contenders.time_a_round)
+    for job in pools:
+        attempt(job, contenders.end)
+    return [
+        {"model": job.model, "row": job.row, "contender": job.contender} | outcomes[job]
+        for job in pools
+    ]
 
 
 def markdown(results: Sequence[Result]) -> str:

@@ -28,6 +28,7 @@ ROWS = {
     "compiled_training": (TUNED, OURS),
 }
 _SAMPLED = 2**16
+_ROUND_SECONDS = 0.05
 _MOST_ERROR = 0.25  # relative, however inexact stock PyTorch is
 
 
@@ -179,14 +180,54 @@ def search(job: Job) -> None:
     _free()
 
 
-def measure(job: Job) -> dict[str, Any]:
-    """A wrong result gets no time."""
-    try:
+class Trial:
+    """A contender's step, checked and ready to be timed. A wrong result gets no time."""
+
+    def __init__(self, job: Job) -> None:
         if job.compiles:
             _before_compiling(job)
-        return _measure(job)
-    finally:
-        _free()
+        self._job, self._step = job, _step(job)
+        self._result = _check(job, self._step)
+        self._count = 1 if job.dry else max(2, round(_ROUND_SECONDS / self._seconds(1)))
+        self._times: list[float] = []
+
+    def time_a_round(self) -> None:
+        self._times.append(1e3 * self._seconds(self._count))
+
+    def result(self) -> dict[str, Any]:
+        pairs = zip(self._result["errors"], self._result["limits"], strict=True)
+        right = all(error <= limit for error, limit in pairs)
+        return {"ms": min(self._times) if right else None, **self._result}
+
+    @turns.turn()
+    def _seconds(self, count: int) -> float:
+        """Wall time, host included."""
+        synchronize = torch.get_device_module(self._job.device).synchronize
+        synchronize()
+        began = time.perf_counter()
+        for _ in range(count):
+            self._step(False)
+        synchronize()
+        return (time.perf_counter() - began) / count
+
+
+# A process holds one trial at a time, which these three run from outside it.
+_trial: list[Trial] = []
+
+
+def begin(job: Job) -> None:
+    _free()
+    _trial[:] = [Trial(job)]
+
+
+def time_a_round() -> None:
+    _trial[0].time_a_round()
+
+
+def end() -> dict[str, Any]:
+    result = _trial.pop().result()
+    _free()
+    return result
 
 
 def _before_compiling(job: Job) -> None:
@@ -201,8 +242,8 @@ def _before_compiling(job: Job) -> None:
             _free()
 
 
-def _measure(job: Job) -> dict[str, Any]:
-    step, (exact, limits) = _step(job), torch.load(job.reference)
+def _check(job: Job, step: Callable[[bool], list[Tensor]]) -> dict[str, Any]:
+    exact, limits = torch.load(job.reference)
     with torchconv.record() as calls:
         step(False)
     if bool(calls) != (job.contender == OURS):
@@ -216,28 +257,7 @@ def _measure(job: Job) -> dict[str, Any]:
         for _ in range(3):
             step(False)
         peak = torch.cuda.max_memory_allocated()
-    errors = _errors(step(True), exact)
-    right = all(error <= limit for error, limit in zip(errors, limits, strict=True))
-    milliseconds = _milliseconds(step, job) if right else None
-    return {"ms": milliseconds, "peak_bytes": peak, "errors": errors, "limits": limits}
-
-
-@turns.turn()
-def _milliseconds(step: Callable[[bool], object], job: Job) -> float:
-    """Wall time, host included: the best of seven rounds of about 50 ms."""
-    synchronize = torch.get_device_module(job.device).synchronize
-
-    def seconds(count: int) -> float:
-        synchronize()
-        began = time.perf_counter()
-        for _ in range(count):
-            step(False)
-        synchronize()
-        return (time.perf_counter() - began) / count
-
-    once = seconds(1)
-    rounds = (seconds(max(2, round(0.05 / once))) for _ in range(7))
-    return 1e3 * (once if job.dry else min(rounds))
+    return {"peak_bytes": peak, "errors": _errors(step(True), exact), "limits": limits}
 
 
 def _free() -> None:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from torch import nn
 
@@ -31,7 +33,14 @@ def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
     torchconv.set_options(search="heuristic")
     job, right = Job("small", row, OURS, tmp_path, device.type == "cpu"), getattr(torchconv, entry)
     models_contenders.prepare(job)
-    result = models_contenders.measure(job)
+
+    def measure():
+        with ThreadPoolExecutor(1) as pool:
+            (result,) = models.race({job: pool})
+        assert "failure" not in result
+        return result
+
+    result = measure()
     assert result["ms"] and (job.dry or result["peak_bytes"])
 
     def wrong(model, **options):
@@ -39,4 +48,4 @@ def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
         return right(model, **options)
 
     monkeypatch.setattr(torchconv, entry, wrong)
-    assert models_contenders.measure(job)["ms"] is None
+    assert measure()["ms"] is None
