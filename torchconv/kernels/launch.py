@@ -25,7 +25,13 @@ from torchconv.errors import Refusal
 from torchconv.kernels import cache, miscompiles
 from torchconv.problem import ALIGNMENT
 
-_POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int8: "*i8",
+    torch.float8_e4m3fn: "*fp8e4nv",
+}
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 # Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
 HIDDEN_PARAMETERS = 2
