@@ -35,6 +35,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from torchconv import quantized
     from torchconv.model.fusion.fuse import fuse
     from torchconv.model.revert import revert
     from torchconv.reports.explain import explain
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "quantized":
+            return importlib.import_module("torchconv.quantized")
         if name not in _LAZY:
             raise AttributeError(f"module 'torchconv' has no attribute {name!r}")
         return getattr(importlib.import_module(f"torchconv.{_LAZY[name]}"), name)
@@ -72,6 +75,7 @@ __all__ = [
     "load_tuning",
     "options",
     "profile",
+    "quantized",
     "record",
     "revert",
     "save_tuning",

@@ -16,6 +16,11 @@ from torch import Tensor
 from torchconv.problem import Activation, Geometry, Shape
 
 Sizes = int | Sequence[int]
+# `Arguments`, in an operator's schema.
+SCHEMA = (
+    "int[] stride, int[]? padding, int[] dilation, int groups, int[]? output_padding, "
+    "str activation, float slope, str options"
+)
 
 
 class Arguments(NamedTuple):
@@ -102,6 +107,13 @@ def check(
 ) -> Shape:
     """Checks a call and returns the shape of its result."""
     _check_kinds(input, weight=weight, bias=bias, residual=residual)
+    return check_shapes(input, weight, bias, residual, call)
+
+
+def check_shapes(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
+) -> Shape:
+    """As `check`, whatever the tensors' dtypes and devices."""
     _check_numbers(call)
     rank = call.rank
     if input.dim() not in (rank + 1, rank + 2):
@@ -133,14 +145,18 @@ def check(
     return shape
 
 
+def check_placement(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise RuntimeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
+    if tensor.device != input.device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+
+
 def _check_kinds(input: Tensor, **others: Tensor | None) -> None:
     for name, tensor in {"input": input, **others}.items():
         if tensor is None:
             continue
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise RuntimeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
-        if tensor.device != input.device:
-            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+        check_placement(name, tensor, input)
         if tensor.dtype != input.dtype:
             raise RuntimeError(
                 f"{name} has dtype {tensor.dtype} and input has {input.dtype}, but they should be "

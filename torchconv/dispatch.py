@@ -61,7 +61,7 @@ def convolve(
         arguments.check_types(input, weight, bias, residual)
         call = _parse(spelled, activation, options)
         tensors = (input, weight, bias, residual)
-        keyed = kind is not None and _is_immutable(spelled) and all(map(has_memory, tensors))
+        keyed = kind is not None and is_immutable(spelled) and all(map(has_memory, tensors))
         spec = lowering.single_pass(*tensors, call) if keyed else None
         if spec is None:
             return lowering.convolve(*tensors, call)
@@ -69,11 +69,9 @@ def convolve(
     return ops.apply_at(site, input, weight, bias, residual)
 
 
-def _is_immutable(value: object) -> bool:
+def is_immutable(value: object) -> bool:
     """A stride may be a tensor, which hashes by identity whatever it holds."""
-    return (
-        all(map(_is_immutable, value)) if isinstance(value, tuple) else not torch.is_tensor(value)
-    )
+    return all(map(is_immutable, value)) if isinstance(value, tuple) else not torch.is_tensor(value)
 
 
 def _parse(spelled: Spelled, activation: str | Activation | None, options: str) -> Arguments:

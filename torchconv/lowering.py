@@ -21,9 +21,7 @@ from torchconv.passes import Pass
 from torchconv.problem import Activation, Layout, Shape
 
 _SCHEMA = (
-    "(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, "
-    "int[]? padding, int[] dilation, int groups, int[]? output_padding, str activation, "
-    "float slope, str options) -> Tensor"
+    f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {arguments.SCHEMA}) -> Tensor"
 )
 _WITHOUT_STRIDES = ("lazy", "xla")
 
@@ -48,7 +46,7 @@ def single_pass(
 ) -> Pass | None:
     """Checks a call. Returns the pass that computes it from these very tensors, if there is one."""
     shape = arguments.check(input, weight, bias, residual, call)
-    padding, uneven = _padding(weight, call)
+    padding, uneven = split_padding(weight, call)
     if (
         input.dim() == call.rank + 1
         or input.is_complex()
@@ -92,17 +90,17 @@ def _rewrite(
     if input.is_complex():
         return _finish(_complex(input, weight, bias, call), residual, call)
 
-    padding, uneven = _padding(weight, call)
+    padding, uneven = split_padding(weight, call)
     if any(uneven):
         call = call._replace(padding=padding)
-        return convolve(_pad_ends(input, uneven), weight, bias, residual, call)
+        return convolve(pad_ends(input, uneven), weight, bias, residual, call)
 
     extras = zip(call.output_padding or (), call.stride, strict=True)
     within = call._replace(output_padding=tuple(extra % step for extra, step in extras))
-    return convolve(_pad_ends(input, _overhang(call)), weight, bias, residual, within)
+    return convolve(pad_ends(input, _overhang(call)), weight, bias, residual, within)
 
 
-def _padding(weight: Tensor, call: Arguments) -> tuple[Shape, Shape]:
+def split_padding(weight: Tensor, call: Arguments) -> tuple[Shape, Shape]:
     """The padding of both ends, and what "same" adds to the far end alone."""
     if call.padding is not None:
         return call.padding, ()
@@ -116,7 +114,7 @@ def _overhang(call: Arguments) -> Shape:
     return tuple(extra // step for extra, step in extras)
 
 
-def _pad_ends(input: Tensor, amounts: Shape) -> Tensor:
+def pad_ends(input: Tensor, amounts: Shape) -> Tensor:
     return F.pad(input, [side for amount in reversed(amounts) for side in (0, amount)])
 
 

@@ -20,11 +20,16 @@ from torchconv import activations, batching, flops, recording
 from torchconv.passes import Pass, Site, has_memory, site_of
 from torchconv.problem import Direction, Layout, packed_strides
 
+# A `Pass`, in an operator's schema.
+PASS_SCHEMA = (
+    "str direction, bool transposed, SymInt[] result_shape, str result_layout, int[] stride, "
+    "int[] padding, int[] dilation, int groups, str activation, float slope, str options"
+)
+
 library: torch.library.Library = torch.library.Library("torchconv", "DEF")
 library.define(
-    "run_pass(Tensor first, Tensor second, Tensor? bias, Tensor? residual, str direction, "
-    "bool transposed, SymInt[] result_shape, str result_layout, int[] stride, int[] padding, "
-    "int[] dilation, int groups, str activation, float slope, str options) -> Tensor",
+    f"run_pass(Tensor first, Tensor second, Tensor? bias, Tensor? residual, {PASS_SCHEMA}) "
+    "-> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
@@ -102,7 +107,7 @@ _GRADIENTS: dict[Direction, tuple[tuple[Direction, str, str], ...]] = {
 def _gradient_passes(spec: Pass, first: Tensor, second: Tensor) -> tuple[Pass, Pass]:
     def gradient(operand: Tensor, direction: Direction) -> Pass:
         # A weight's gradient has the weight's strides, which optimisers and DDP count on.
-        layout = _layout_of(operand) if direction == "grad_weight" else spec.result_layout
+        layout = layout_of(operand) if direction == "grad_weight" else spec.result_layout
         return spec.without_activation()._replace(
             direction=direction, result_shape=tuple(operand.shape), result_layout=layout
         )
@@ -111,7 +116,7 @@ def _gradient_passes(spec: Pass, first: Tensor, second: Tensor) -> tuple[Pass, P
     return gradient(first, of_first), gradient(second, of_second)
 
 
-def _layout_of(tensor: Tensor) -> Layout:
+def layout_of(tensor: Tensor) -> Layout:
     memory_format = suggest_memory_format(tensor.unsqueeze(2) if tensor.dim() == 3 else tensor)
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 

@@ -107,6 +107,9 @@ class Site:
             calls.append(self._call)
         return result
 
+    def problem(self, *operands: Any) -> Problem:
+        return self.spec.problem(*operands)
+
     def _choose(self, *operands: Any) -> Run:
         problem, policy = self._pose(operands)
         choice, final = tuning.choose(problem, policy, operands)
@@ -126,7 +129,7 @@ class Site:
         return choice.plan.run(*operands)
 
     def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
-        problem = self.spec.problem(*operands)
+        problem = self.problem(*operands)
         return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
 
 

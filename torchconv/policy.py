@@ -102,4 +102,4 @@ def default_precision(problem: Problem, tf32: bool) -> str:
 
 
 def default_accumulate(precision: str) -> str:
-    return "float64" if precision == "float64" else "float32"
+    return {"float64": "float64", "int8": "int32"}.get(precision, "float32")

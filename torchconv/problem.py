@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 
 DIRECTIONS: tuple[Direction, ...] = ("forward", "grad_input", "grad_weight")
 LAYOUTS: tuple[Layout, ...] = ("nchw", "nhwc")
+EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
 
 # cuDNN's engines and our kernels load this many bytes at a time.
 ALIGNMENT = 16
@@ -167,6 +168,11 @@ class Problem:
 
     A grad_input has an epilogue when it is a transposed convolution's forward. A grad_weight never
     has one. No tensor is empty, and the result is packed.
+
+    A quantized problem is a forward pass on 8-bit operands, with float32 scales of one element or
+    of one per output channel. Its result and its residual each have a dtype of their own:
+
+        result = activation(scale * pass + bias + residual_scale * residual) / out_scale
     """
 
     direction: Direction
@@ -179,6 +185,13 @@ class Problem:
     residual: Operand | None = None
     activation: Activation = Activation()  # noqa: RUF009
     transposed: bool = False
+    scale: Operand | None = None
+    residual_scale: Operand | None = None
+    out_scale: Operand | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.scale is not None
 
     @property
     def on_gpu(self) -> bool:

@@ -1,6 +1,17 @@
-"""The backends. A new one is a module that follows `protocol.Backend`, and a line in this list."""
+"""The backends. A new one is a module that follows `protocol.Backend`, and a line in a list."""
 
-from torchconv.backends import aten, cudnn, depthwise, grouped, matmul, rewrite, split, thin
+from torchconv.backends import (
+    aten,
+    cudnn,
+    depthwise,
+    eight_bit,
+    grouped,
+    matmul,
+    reference,
+    rewrite,
+    split,
+    thin,
+)
 from torchconv.backends.protocol import Backend
 
 # Among equally likely candidates, an earlier backend's is taken when nothing is timed.
@@ -14,3 +25,9 @@ BACKENDS: list[Backend] = [
     aten,
 ]
 BACKENDS.append(split.Split(BACKENDS))
+
+# Quantized problems go to these alone.
+EIGHT_BIT_BACKENDS: list[Backend] = [
+    eight_bit,
+    reference,
+]

@@ -5,17 +5,27 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 
-# (first, second, bias, residual) -> result. The tensors match the problem's operands.
-Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+# (first, second, bias, residual) -> result. The tensors match the problem's operands. A quantized
+# problem has `Coefficients` in the bias's place.
+Run = Callable[[Tensor, Tensor, Any, Tensor | None], Tensor]
 # (first, second, bias, residual, result): writes every element of `result`, and nothing beside it.
-Routine = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], object]
+Routine = Callable[[Tensor, Tensor, Any, Tensor | None, Tensor], object]
+
+
+class Coefficients(NamedTuple):
+    """The tensors for the problem's fields of these names. A scale of one value has any rank."""
+
+    scale: Tensor
+    bias: Tensor | None
+    residual_scale: Tensor | None
+    out_scale: Tensor | None
 
 
 class Effort(enum.IntEnum):

@@ -1,7 +1,7 @@
 """Bridges the tensors that a caller has and the tensors that a routine wants.
 
 A backend describes the problem it would like to get (`inner_problem`), writes a routine for that,
-and `plan` adds what lies between: casts, layout copies and an epilogue that was left out.
+and `plan` adds what lies between: casts, layout copies, padding and an epilogue that was left out.
 """
 
 from __future__ import annotations
@@ -13,12 +13,17 @@ import torch
 from torch import Tensor
 
 from torchconv.backends import transfer
-from torchconv.backends.protocol import Plan, Routine, Run
-from torchconv.problem import Layout, Operand, Problem
+from torchconv.backends.protocol import Coefficients, Plan, Routine, Run
+from torchconv.problem import Geometry, Layout, Operand, Problem
 
 
 def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: bool) -> Problem:
-    """`problem` with every tensor packed in `layout` and `dtype`, and its epilogue if `fused`."""
+    """`problem` with every tensor packed in `layout` and `dtype`, and its epilogue if `fused`.
+
+    A quantized problem is always fused. Its tensors keep their dtypes, but for a float32 bias.
+    """
+    if problem.quantized:
+        return _quantized(problem, problem.geometry, layout)
 
     def packed(operand: Operand) -> Operand:
         return Operand.packed(operand.shape, layout, dtype)
@@ -34,6 +39,41 @@ def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: b
     )
 
 
+def padded(inner: Problem, inputs: int = 1, outputs: int = 1) -> Problem:
+    """A quantized, ungrouped inner problem with its channels rounded up to these multiples."""
+    geometry = inner.geometry
+    k, c = (n + -n % step for n, step in zip(geometry.weight[:2], (outputs, inputs), strict=True))
+    if (k, c) == geometry.weight[:2]:
+        return inner
+    assert inner.quantized and geometry.groups == 1
+    batch, _, *size = geometry.input
+    wider = replace(geometry, input=(batch, c, *size), weight=(k, c, *geometry.filter))
+    tensors = (inner.first, inner.second, inner.result)
+    return _quantized(inner, wider, "nhwc" if all("nhwc" in t.layouts for t in tensors) else "nchw")
+
+
+def _quantized(problem: Problem, geometry: Geometry, layout: Layout) -> Problem:
+    def vector(size: int) -> Operand:
+        return Operand((size,), (1,), torch.float32)
+
+    def scale(operand: Operand | None) -> Operand | None:
+        return operand and vector(1 if operand.numel == 1 else geometry.weight[0])
+
+    residual = problem.residual
+    return replace(
+        problem,
+        geometry=geometry,
+        first=Operand.packed(geometry.input, layout, problem.first.dtype),
+        second=Operand.packed(geometry.weight, layout, problem.second.dtype),
+        result=Operand.packed(geometry.output, layout, problem.result.dtype),
+        residual=residual and Operand.packed(geometry.output, layout, residual.dtype),
+        bias=problem.bias and vector(geometry.weight[0]),
+        scale=scale(problem.scale),
+        residual_scale=scale(problem.residual_scale),
+        out_scale=scale(problem.out_scale),
+    )
+
+
 def plan(
     problem: Problem,
     inner: Problem,
@@ -44,7 +84,7 @@ def plan(
     deterministic: bool | None = None,
 ) -> Plan:
     """A plan for `problem` around a routine for `inner` that allocates `workspace_bytes` itself."""
-    in_place = inner.result.serves_as(problem.result)
+    in_place = _serves(inner.result, problem.result)
     empty, device = (problem.result if in_place else inner.result).empty, problem.device
     stages = _Stages(problem, inner)
 
@@ -77,16 +117,14 @@ class _Stages:
     """A step for each operand, and the pass that delivers the result, if one is needed."""
 
     def __init__(self, problem: Problem, inner: Problem) -> None:
-        pairs = (
-            (problem.first, inner.first),
-            (problem.second, inner.second),
-            (problem.bias, inner.bias),
-            (problem.residual, inner.residual),
-        )
-        steps = [_operand_step(problem.device, have, want) for have, want in pairs]
+        def step(name: str) -> tuple[Callable, int]:
+            return _operand_step(problem.device, getattr(problem, name), getattr(inner, name))
+
+        bias = _together(*map(step, Coefficients._fields)) if problem.quantized else step("bias")
+        steps = [step("first"), step("second"), bias, step("residual")]
         self.steps = [step for step, _ in steps]
         self.deliver = _delivery(problem, inner)
-        self._problem, self._in_place = problem, inner.result.serves_as(problem.result)
+        self._problem, self._in_place = problem, _serves(inner.result, problem.result)
         self.scratch_bytes = sum(scratch for _, scratch in steps)
         self.scratch_bytes += 0 if self._in_place else inner.result.nbytes
 
@@ -110,6 +148,10 @@ class _Stages:
         return staged
 
 
+def _serves(have: Operand, want: Operand) -> bool:
+    return have.shape == want.shape and have.serves_as(want)
+
+
 def _keep(tensor: Tensor | None) -> Tensor | None:
     return tensor
 
@@ -125,7 +167,7 @@ def _operand_step(
         return _keep, 0
     if want is None:
         return _drop, 0
-    if have.serves_as(want):
+    if _serves(have, want):
         return _keep, 0
     copy = transfer.prepare(device, have, want)
 
@@ -137,15 +179,28 @@ def _operand_step(
     return step, want.nbytes
 
 
+def _together(*steps: tuple[Callable, int]) -> tuple[Callable, int]:
+    """One step for `Coefficients`, from a step for each of them."""
+    if all(step is _keep for step, _ in steps):
+        return _keep, 0
+
+    def joint(coefficients: Coefficients) -> Coefficients:
+        pairs = zip(steps, coefficients, strict=True)
+        return Coefficients._make(t if t is None else step(t.view(-1)) for (step, _), t in pairs)
+
+    return joint, sum(scratch for _, scratch in steps)
+
+
 def _delivery(problem: Problem, inner: Problem) -> transfer.Transfer | None:
     """Applies what `inner` left out of the epilogue, in the pass that delivers the result."""
-    keeps_bias, keeps_residual = inner.bias is None, inner.residual is None
+    keeps_bias = problem.bias is not None and inner.bias is None
+    keeps_residual = inner.residual is None
     epilogue = transfer.Epilogue(
         problem.bias if keeps_bias else None,
         problem.residual if keeps_residual else None,
         problem.activation if inner.activation != problem.activation else None,
     )
-    if inner.result.serves_as(problem.result) and not any(epilogue):
+    if _serves(inner.result, problem.result) and not any(epilogue):
         return None
     deliver = transfer.prepare(problem.device, inner.result, problem.result, epilogue)
     return lambda computed, bias, residual, result: deliver(

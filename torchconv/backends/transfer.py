@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ class Epilogue(NamedTuple):
 def prepare(
     device: torch.device, source: Operand, target: Operand, epilogue: Epilogue | None = None
 ) -> Transfer:
+    if source.shape != target.shape:
+        return resizing(device, source, target, epilogue or Epilogue())
     bias, residual, activation = epilogue or Epilogue()
     activation = activation or Activation()
     if device.type == "cuda":
@@ -48,5 +51,30 @@ def prepare(
         if residual is not None:
             target.add_(residual)
         activations.apply(activation, target, inplace=True)
+
+    return with_torch
+
+
+def resizing(device: torch.device, have: Operand, want: Operand, epilogue: Epilogue) -> Transfer:
+    """As `prepare`, and pads the first two dimensions with zeros or crops them."""
+    packed = have.layouts and want.layouts and len(have.shape) > 2
+    if packed and kernels.can_copy(have.dtype, want.dtype):
+        with contextlib.suppress(Refusal):
+            kernels.require(device)
+            from torchconv.kernels import channels
+
+            activation = epilogue.activation or Activation()
+            return channels.prepare(device, have, want, *epilogue[:2], activation)
+
+    shape = tuple(map(min, have.shape, want.shape))
+    common = tuple(map(slice, shape[:2]))
+    copy = prepare(device, replace(have, shape=shape), replace(want, shape=shape), epilogue)
+
+    def with_torch(
+        source: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
+    ) -> None:
+        if shape != want.shape:
+            target.zero_()
+        copy(source[common], bias, residual, target[common])
 
     return with_torch

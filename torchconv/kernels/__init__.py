@@ -8,8 +8,14 @@ import os
 import torch
 
 from torchconv.errors import Refusal
+from torchconv.problem import EIGHT_BIT
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def can_copy(source: torch.dtype, target: torch.dtype) -> bool:
+    """8-bit values are moved, but not converted."""
+    return {source, target} <= {*DTYPES} or source == target in EIGHT_BIT
 
 
 def interpreted() -> bool:

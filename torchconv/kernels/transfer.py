@@ -128,8 +128,10 @@ def prepare(
 ) -> Callable[..., None]:
     """A function of (source, bias, residual, target). The residual is laid out as the target."""
     operands = {"source": source, "bias": bias, "residual": residual, "target": target}
-    if any(t and not (t.layouts and t.dtype in kernels.DTYPES) for t in operands.values()):
-        raise Refusal("it takes packed, aligned tensors of 16 or 32 bits")
+    if any(
+        t and not (t.layouts and kernels.can_copy(t.dtype, target.dtype)) for t in operands.values()
+    ):
+        raise Refusal("it takes packed, aligned tensors of 16 or 32 bits, or all of one 8-bit type")
     if residual and residual.layouts != target.layouts:
         raise Refusal("the residual's layout is not the result's")
     if target.numel > 2**31 - 2 * _ELEMENTS:

@@ -20,6 +20,7 @@ from torchconv.problem import Layout, Operand, Problem
 # levels of a U-Net or a feature pyramid each get a search of their own.
 _REACH = 3
 _OPERANDS = ("first", "second", "result", "bias", "residual")
+_SCALES = ("scale", "residual_scale", "out_scale")
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,14 @@ def _describe(problem: Problem) -> dict[str, Any]:
     geometry = problem.geometry
     shapes = ("input", "weight", "stride", "padding", "dilation")
     operands = {name: getattr(problem, name) for name in _OPERANDS}
+    scales = {name: getattr(problem, name) for name in _SCALES}
     return {
         "direction": problem.direction,
         "transposed": problem.transposed,
         **{name: list(getattr(geometry, name)) for name in shapes},
         "groups": geometry.groups,
         **{name: _describe_operand(operand) for name, operand in operands.items() if operand},
+        **{name: "tensor" if s.numel == 1 else "channel" for name, s in scales.items() if s},
         "activation": problem.activation.name,
         "slope": problem.activation.slope if math.isfinite(problem.activation.slope) else None,
     }

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ from torchconv.policy import Policy
 from torchconv.problem import Operand
 from torchconv.tuning.survey import Choice, Survey
 
-Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+# As `protocol.Run` takes them.
+Operands = tuple[Tensor, Tensor, Any, Tensor | None]
 
 _logger = logging.getLogger("torchconv")
 # Two searches at once would time each other's kernels.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchconv import activations
+from torchconv.backends.protocol import Coefficients
 from torchconv.problem import Problem, Shape
 
 # Products held in memory at once: when gathered by index, and when sliced.
@@ -25,7 +27,7 @@ def reduction_shape(problem: Problem) -> Shape:
     return (geometry.input[0], *geometry.output[2:])
 
 
-def values(problem: Problem, operands: Sequence[Tensor | None], positions: Tensor) -> Tensor:
+def values(problem: Problem, operands: Sequence[Any], positions: Tensor) -> Tensor:
     """The result at `positions`, which has a row per dimension and a column per element."""
     first, second, bias, residual = operands
     assert first is not None and second is not None
@@ -34,11 +36,35 @@ def values(problem: Problem, operands: Sequence[Tensor | None], positions: Tenso
         return torch.stack([_long_sum(problem, first, second, at) for at in positions.T.tolist()])
     per_chunk = max(_CHUNK // terms, 1)
     result = torch.cat([_sums(problem, first, second, at) for at in positions.split(per_chunk, 1)])
+    if problem.quantized:
+        return _scaled(problem, result, bias, residual, positions)
     if bias is not None:
         result += bias[positions[1]]
     if residual is not None:
         result += residual[tuple(positions)]
     return activations.apply(problem.activation, result)
+
+
+def read(tensor: Tensor, index: Sequence[Tensor]) -> Tensor:
+    """The elements at `index`, in float64."""
+    return tensor[tuple(index)].double()
+
+
+def _scaled(
+    problem: Problem,
+    sums: Tensor,
+    coefficients: Coefficients,
+    residual: Tensor | None,
+    positions: Tensor,
+) -> Tensor:
+    """A quantized problem's epilogue, before the result is rounded or saturated."""
+    channels = problem.result.shape[1]
+    scale, bias, residual_scale, out_scale = (
+        neutral if tensor is None else read(tensor.view(-1).expand(channels), [positions[1]])
+        for tensor, neutral in zip(coefficients, (1, 0, 1, 1), strict=True)
+    )
+    added = 0 if residual is None else read(residual, positions.unbind()) * residual_scale
+    return activations.apply(problem.activation, sums * scale + bias + added) / out_scale
 
 
 def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) -> Tensor:
@@ -57,7 +83,7 @@ def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) ->
 
     if problem.direction == "forward":
         left = _take(first, outer, channel // outputs * inputs + summed, reads(place, across))
-        right = second[(channel, summed, *across)]
+        right = read(second, (channel, summed, *across))
     elif problem.direction == "grad_input":
         output = channel // inputs * outputs + summed
         writers = [
@@ -65,11 +91,11 @@ def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) ->
             for i, r, (s, p, d) in zip(place, across, axes, strict=True)
         ]
         left = _take(first, outer, output, writers)
-        right = second[(output, channel % inputs, *across)]
+        right = read(second, (output, channel % inputs, *across))
     else:
         left = _take(second, summed, outer // outputs * inputs + channel, reads(across, place))
-        right = first[(summed, outer, *across)]
-    return (left.double() * right).flatten(1).sum(1)
+        right = read(first, (summed, outer, *across))
+    return (left * right).flatten(1).sum(1)
 
 
 def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[int]) -> Tensor:
@@ -93,7 +119,7 @@ def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[
 def _take(tensor: Tensor, sample: Tensor, channel: Tensor, place: Sequence[Tensor]) -> Tensor:
     """Zero wherever `place` lies outside the tensor."""
     clamped = [index.clamp(0, n - 1) for index, n in zip(place, tensor.shape[2:], strict=True)]
-    taken = tensor[(sample, channel, *clamped)]
+    taken = read(tensor, (sample, channel, *clamped))
     for index, inside in zip(place, clamped, strict=True):
         taken *= index == inside
     return taken

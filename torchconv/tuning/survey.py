@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from torchconv import extension
-from torchconv.backends import BACKENDS
+from torchconv.backends import BACKENDS, EIGHT_BIT_BACKENDS
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.policy import Policy
@@ -52,8 +52,11 @@ class Survey:
         """The candidates within `effort`, likeliest first. A pin is looked for everywhere."""
         pinned = self.policy.algorithm
         offers: list[Offer] = []
-        for backend in [backend_of(pinned)] if pinned else BACKENDS:
+        eligible = EIGHT_BIT_BACKENDS if self.problem.quantized else BACKENDS
+        for backend in [backend_of(pinned)] if pinned else eligible:
             try:
+                if backend not in eligible:
+                    raise Refusal(f"it has no {self.policy.precision} form")
                 found = backend.candidates(
                     self.problem, self.policy, Effort.EXHAUSTIVE if pinned else effort
                 )
@@ -174,7 +177,7 @@ class Survey:
 
 def backend_of(algorithm: str) -> Backend:
     """The backend that a pinned name belongs to. A bare name is cuDNN's, unless it is "aten"."""
-    by_name = {backend.NAME: backend for backend in BACKENDS}
+    by_name = {backend.NAME: backend for backend in (*BACKENDS, *EIGHT_BIT_BACKENDS)}
     prefix = algorithm.partition(":")[0] if ":" in algorithm or algorithm == "aten" else "cudnn"
     if prefix not in by_name:
         raise ValueError(

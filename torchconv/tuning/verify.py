@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from torchconv import rounding
 from torchconv.errors import Refusal, WrongResultWarning
 from torchconv.policy import Policy
-from torchconv.problem import Operand, Problem
-from torchconv.tuning import oracle
+from torchconv.problem import EIGHT_BIT, Operand, Problem
+from torchconv.tuning import oracle, quantized_data
+from torchconv.tuning.measure import Operands
 from torchconv.tuning.survey import Choice
 
 # The relative error that rounding to each format leaves in normally distributed values. TF32
@@ -41,6 +43,9 @@ _TRANSFORM_BOUNDS = {
     "float16": 1e-2,
     "bfloat16": 8e-2,
 }
+# What a quantized plan may add to the rounding of its result. int8 sums are exact, which leaves a
+# float32 epilogue. Hopper's tensor cores keep about 14 bits of a float8 sum.
+_QUANTIZED_BOUNDS = {"int8": 2e-6, "float8_e4m3fn": 2e-3}
 _TRUE_HALF_BOUND = 2e-2
 _MOST_TRUNCATION = 5e-3
 
@@ -54,28 +59,33 @@ def check(problem: Problem, policy: Policy, choice: Choice) -> None:
 
 
 @torch.no_grad()
-def check_on(
-    operands: Sequence[Tensor | None], problem: Problem, policy: Policy, choice: Choice
-) -> None:
+def check_on(operands: Sequence[Any], problem: Problem, policy: Policy, choice: Choice) -> None:
     """For when test data does not fit. The caller's shows a wrong plan, but not a sloppy one."""
     first, second, bias, residual = operands
     assert first is not None and second is not None
     terms, samples = _counts(problem)
-    wide = torch.promote_types(first.dtype, torch.float32)
-    sizes = [vector_norm(t, dtype=wide).item() / math.sqrt(t.numel()) for t in (first, second)]
     with _plainly():
         positions = _positions(problem.result.shape, samples, 0).to(problem.device)
         exact = oracle.values(problem, operands, positions)
         found = choice.plan.run(first, second, bias, residual)[tuple(positions)]
-    # Real data can cancel, so the error is set against the size that the terms have.
-    scale = exact.norm().item() + math.sqrt(samples * terms) * math.prod(sizes)
-    if 0 < scale < math.inf and not found.isinf().any():
-        error = (found - exact).norm().item() / scale
+    scale = exact.norm().item()
+    if problem.quantized:
+        errors = _beyond_rounding(found, exact)
+    else:
+        # Real data can cancel, so the error is set against the size that the terms have.
+        wide = torch.promote_types(first.dtype, torch.float32)
+        sizes = [vector_norm(t, dtype=wide).item() / math.sqrt(t.numel()) for t in (first, second)]
+        errors, scale = found - exact, scale + math.sqrt(samples * terms) * math.prod(sizes)
+    if 0 < scale < math.inf and not found.double().isinf().any():
+        error = errors.norm().item() / scale
         judge(problem, policy, replace(choice, loses_precision=True), error)
 
 
 def relative_error(problem: Problem, policy: Policy, choice: Choice) -> float:
-    """On generated data, at sampled positions. NaN if any element of the result is not finite."""
+    """On generated data, at sampled positions. NaN if any element of the result is not finite.
+
+    A quantized problem's error leaves out the rounding of its result, which would hide the rest.
+    """
     with _plainly():
         return _measure(problem, policy, choice, *_counts(problem))
 
@@ -83,13 +93,7 @@ def relative_error(problem: Problem, policy: Policy, choice: Choice) -> float:
 def judge(problem: Problem, policy: Policy, choice: Choice, error: float) -> None:
     """Raises Refusal if the plan is less precise than it should be, and warns if it is wrong."""
     terms, samples = _counts(problem)
-    result_format = str(problem.result.dtype).removeprefix("torch.")
-    coarsest = max(policy.precision, result_format, key=_ROUNDING.__getitem__)
-    usual = _usual_error(problem, policy, coarsest, terms)
-    loose = max(_TRANSFORM_BOUNDS[coarsest], usual)
-    if policy.accumulate == "float16":
-        # Half-precision partial sums lose more the longer they are.
-        usual = loose = max(_TRUE_HALF_BOUND, 2**-11 * math.sqrt(terms))
+    usual, loose = _bounds(problem, policy, terms)
     if not error <= 10 * loose:
         warnings.warn(
             f"torchconv will not use {choice.name} in {choice.layout} for {problem}: on test "
@@ -102,6 +106,20 @@ def judge(problem: Problem, policy: Policy, choice: Choice, error: float) -> Non
     bound = usual if judged and not choice.loses_precision else loose
     if error > bound:
         raise Refusal(f"its relative error on test data is {error:.1e}, and {bound:.1e} is allowed")
+
+
+def _bounds(problem: Problem, policy: Policy, terms: int) -> tuple[float, float]:
+    """The error of a direct sum, and the most that any right plan may have."""
+    if problem.quantized:
+        return _QUANTIZED_BOUNDS[policy.precision], max(_QUANTIZED_BOUNDS.values())
+    if policy.accumulate == "float16":
+        # Half-precision partial sums lose more the longer they are.
+        bound = max(_TRUE_HALF_BOUND, 2**-11 * math.sqrt(terms))
+        return bound, bound
+    result_format = str(problem.result.dtype).removeprefix("torch.")
+    coarsest = max(policy.precision, result_format, key=_ROUNDING.__getitem__)
+    usual = _usual_error(problem, policy, coarsest, terms)
+    return usual, max(_TRANSFORM_BOUNDS[coarsest], usual)
 
 
 def _plainly() -> contextlib.ExitStack:
@@ -137,6 +155,9 @@ def _usual_error(problem: Problem, policy: Policy, coarsest: str, terms: int) ->
 def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, samples: int) -> float:
     # Each plan gets data of its own, so that no memory still holds the right answer.
     seed = zlib.crc32(f"{choice.name} {choice.layout}".encode())
+    positions = _positions(problem.result.shape, samples, seed).to(problem.device)
+    if problem.quantized:
+        return _measure_quantized(problem, choice, positions, seed)
     generator = torch.Generator(problem.device).manual_seed(seed)
 
     def generate(operand: Operand, spread: float) -> Tensor:
@@ -147,22 +168,46 @@ def _measure(problem: Problem, policy: Policy, choice: Choice, terms: int, sampl
 
     first, second = (generate(operand, terms**-0.25) for operand in (problem.first, problem.second))
     bias, residual = (t and generate(t, 0.5) for t in (problem.bias, problem.residual))
-    positions = _positions(problem.result.shape, samples, seed).to(problem.device)
     exact = oracle.values(problem, (first, second, bias, residual), positions)
-
-    result = problem.result.empty(problem.device).fill_(math.nan)
-    # Some engines read scratch memory that they never wrote. These bytes are NaN in any format.
-    torch.full((choice.plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=problem.device)
-    if choice.plan.write:
-        choice.plan.write(first, second, bias, residual, result)
-    else:
-        del result  # The allocator tends to hand this block to the plan.
-        result = choice.plan.run(first, second, bias, residual)
+    result = _run_over(math.nan, problem, choice, (first, second, bias, residual))
     # Results are of size 1, except where padding or an activation leaves next to nothing.
     scale = exact.norm().clamp(min=0.1 * math.sqrt(samples))
     return torch.where(
         result.amax().isfinite(), (result[tuple(positions)] - exact).norm() / scale, math.nan
     ).item()
+
+
+def _measure_quantized(problem: Problem, choice: Choice, positions: Tensor, seed: int) -> float:
+    operands = quantized_data.operands(problem, seed)
+    exact = oracle.values(problem, operands, positions)
+    if problem.result.dtype in EIGHT_BIT:
+        # int8 has no NaN, so an unwritten element shows by keeping whatever it held.
+        result, again = (_run_over(value, problem, choice, operands) for value in (0, 1))
+        whole = torch.equal(result.view(torch.int8), again.view(torch.int8))
+    else:
+        result = _run_over(math.nan, problem, choice, operands)
+        whole = bool(result.amax().isfinite())
+    least = 0.1 * quantized_data.spread(result.dtype) * math.sqrt(len(exact))
+    errors = _beyond_rounding(result[tuple(positions)], exact)
+    return (errors.norm() / exact.norm().clamp(min=least)).item() if whole else math.nan
+
+
+def _beyond_rounding(found: Tensor, exact: Tensor) -> Tensor:
+    """How much further each element is from the truth than the nearest value of its dtype."""
+    nearest = rounding.saturate(exact, found.dtype)
+    return ((found.double() - exact).abs() - (nearest.double() - exact).abs()).clamp(min=0)
+
+
+def _run_over(value: float, problem: Problem, choice: Choice, operands: Operands) -> Tensor:
+    """The plan's result, in memory that held `value`."""
+    result = problem.result.empty(problem.device).fill_(value)
+    # Some engines read scratch memory that they never wrote. These bytes are NaN in any format.
+    torch.full((choice.plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=problem.device)
+    if choice.plan.write:
+        choice.plan.write(*operands, result)
+        return result
+    del result  # The allocator tends to hand this block to the plan.
+    return choice.plan.run(*operands)
 
 
 def _positions(shape: tuple[int, ...], count: int, seed: int) -> Tensor:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from torchconv import kernels
 from torchconv.backends import staging, transfer
 from torchconv.backends.protocol import Plan
 from torchconv.backends.rewrite.restatement import Restatement, channels_last
-from torchconv.errors import Refusal
-from torchconv.problem import Activation, Geometry, Operand, Problem
+from torchconv.problem import Geometry, Operand, Problem
 
 _MULTIPLE = 8
 _THIN = 16
@@ -51,7 +48,9 @@ def restate(problem: Problem, dtype: torch.dtype, result_too: bool) -> Restateme
         pad_first, first_bytes = _padding(device, given.first, inner.first)
         pad_second, second_bytes = _padding(device, given.second, inner.second)
         epilogue = transfer.Epilogue(given.bias, given.residual, problem.activation)
-        crop = _resizing(device, inner.result, problem.result, epilogue) if cropped else None
+        crop = (
+            transfer.resizing(device, inner.result, problem.result, epilogue) if cropped else None
+        )
 
         def run(
             first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
@@ -93,7 +92,7 @@ def _padding(
 ) -> tuple[Callable[[Tensor], Tensor], int]:
     if have.shape == want.shape and have.serves_as(want):
         return lambda tensor: tensor, 0
-    resize = _resizing(device, have, want, transfer.Epilogue())
+    resize = transfer.resizing(device, have, want, transfer.Epilogue())
 
     def pad(tensor: Tensor) -> Tensor:
         padded = want.empty(device)
@@ -101,30 +100,3 @@ def _padding(
         return padded
 
     return pad, want.nbytes
-
-
-def _resizing(
-    device: torch.device, have: Operand, want: Operand, epilogue: transfer.Epilogue
-) -> transfer.Transfer:
-    if {have.dtype, want.dtype} <= {*kernels.DTYPES}:
-        with contextlib.suppress(Refusal):
-            kernels.require(device)
-            from torchconv.kernels import channels
-
-            activation = epilogue.activation or Activation()
-            return channels.prepare(device, have, want, *epilogue[:2], activation)
-
-    shape = tuple(map(min, have.shape, want.shape))
-    common = tuple(map(slice, shape[:2]))
-    copy = transfer.prepare(
-        device, replace(have, shape=shape), replace(want, shape=shape), epilogue
-    )
-
-    def with_torch(
-        source: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
-    ) -> None:
-        if shape != want.shape:
-            target.zero_()
-        copy(source[common], bias, residual, target[common])
-
-    return with_torch

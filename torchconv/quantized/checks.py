@@ -1,0 +1,125 @@
+"""The checks that name what is wrong with a quantized convolution's arguments."""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from torchconv import arguments
+from torchconv.arguments import Arguments
+from torchconv.backends.protocol import Coefficients
+from torchconv.errors import UnsupportedError
+from torchconv.problem import EIGHT_BIT, Shape
+
+_WIDE = (torch.float32, torch.float16, torch.bfloat16)
+_SCALES = ("scale", "residual_scale", "out_scale")
+_FLOAT32 = torch.finfo(torch.float32)
+_LEAST_SCALE, _MOST_SCALE = _FLOAT32.tiny, _FLOAT32.max
+
+
+def check(
+    input: Tensor,
+    weight: Tensor,
+    coefficients: Coefficients,
+    residual: Tensor | None,
+    out_dtype: torch.dtype,
+    call: Arguments,
+) -> Shape:
+    """Checks all but the tensors' values, and returns the shape of the result."""
+    refuse_gradients(input, weight, coefficients, residual)
+    check_kinds(input, weight, coefficients, residual, out_dtype)
+    shape = arguments.check_shapes(input, weight, coefficients.bias, residual, call)
+    if weight.shape[1] == 0:
+        raise RuntimeError(f"weight has shape {tuple(weight.shape)}, with no input channels")
+    check_scale_shapes(coefficients, weight.shape[0])
+    return shape
+
+
+def refuse_gradients(
+    input: Tensor, weight: Tensor, coefficients: Coefficients, residual: Tensor | None
+) -> None:
+    for name, tensor in _named(input, weight, coefficients, residual):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name} requires a gradient, but a quantized convolution is for inference only. "
+                f"Call it under torch.no_grad(), or detach {name}."
+            )
+
+
+def check_kinds(
+    input: Tensor,
+    weight: Tensor,
+    coefficients: Coefficients,
+    residual: Tensor | None,
+    out_dtype: torch.dtype,
+) -> None:
+    allowed = {
+        "input": EIGHT_BIT,
+        "weight": (input.dtype,),
+        "bias": _WIDE,
+        "residual": (*_WIDE, input.dtype),
+    }
+    for name, tensor in _named(input, weight, coefficients, residual):
+        arguments.check_placement(name, tensor, input)
+        dtypes = allowed.get(name, (torch.float32,))
+        if tensor.dtype not in dtypes:
+            raise RuntimeError(f"{name} has dtype {tensor.dtype}, but must have {_any_of(dtypes)}")
+    if out_dtype not in allowed["residual"]:
+        raise ValueError(
+            f"out_dtype={out_dtype} is not valid for an input of {input.dtype}. "
+            f"Use {_any_of(allowed['residual'])}."
+        )
+    if residual is None and coefficients.residual_scale is not None:
+        raise ValueError("residual_scale is given, but there is no residual")
+
+
+def check_scale_shapes(coefficients: Coefficients, channels: int) -> None:
+    for name in _SCALES:
+        scale = getattr(coefficients, name)
+        if scale is not None and scale.numel() != 1 and tuple(scale.shape) != (channels,):
+            raise RuntimeError(
+                f"{name} has shape {tuple(scale.shape)}, but must hold one value, or have shape "
+                f"({channels},) for one per output channel"
+            )
+
+
+def check_number(name: str, scale: object) -> None:
+    if isinstance(scale, bool) or not isinstance(scale, (float, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number or a Tensor, not {type(scale).__name__}")
+    if not _LEAST_SCALE <= scale <= _MOST_SCALE:  # type: ignore[operator]
+        raise ValueError(f"{name}={scale!r} must be positive and finite in float32")
+
+
+def check_scale_values(coefficients: Coefficients) -> None:
+    """Waits for the device. Zero is the scale of a channel of zeros, but nothing divides by it."""
+    for name in _SCALES:
+        scale, divides = getattr(coefficients, name), name == "out_scale"
+        for value in () if scale is None else (bound.item() for bound in scale.aminmax()):
+            if not (_LEAST_SCALE if divides else 0) <= value < math.inf:
+                sign = "positive" if divides else "not negative"
+                raise ValueError(f"{name} holds {value}, but must be finite and {sign}")
+
+
+def require_hardware(dtype: torch.dtype, device: torch.device) -> None:
+    """For an NVIDIA GPU."""
+    capability = torch.cuda.get_device_capability(device)
+    if dtype == torch.float8_e4m3fn and capability < (8, 9):
+        raise UnsupportedError(
+            f"float8 needs a GPU of compute capability 8.9 or later, and "
+            f"{torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}. Use int8."
+        )
+
+
+def _named(
+    input: Tensor, weight: Tensor, coefficients: Coefficients, residual: Tensor | None
+) -> list[tuple[str, Tensor]]:
+    tensors = {"input": input, "weight": weight, **coefficients._asdict(), "residual": residual}
+    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+
+
+def _any_of(dtypes: tuple[torch.dtype, ...]) -> str:
+    *others, last = map(str, dtypes)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,118 @@
+"""The function that users call. A warm eager call reaches its plan through one look-up."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchconv import activations, arguments, config
+from torchconv.arguments import Arguments, Sizes
+from torchconv.backends.protocol import Coefficients
+from torchconv.config import Options
+from torchconv.dispatch import is_immutable
+from torchconv.memo import Memo
+from torchconv.passes import fingerprint, has_memory
+from torchconv.policy import raw_torch_flags
+from torchconv.quantized import checks, ops
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_constants: Memo[Tensor] = Memo()
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    scale: Tensor | float = 1.0,
+    out_dtype: torch.dtype = torch.float32,
+    out_scale: Tensor | float | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | float | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """A 1D, 2D or 3D convolution of int8 or float8_e4m3fn tensors, for inference:
+
+        activation(scale * conv(input, weight) + bias + residual_scale * residual) / out_scale
+
+    A stored value times its scale is the real one, so `scale` is the input's scale times the
+    weight's. Each scale is a number, or a float32 tensor with one value or one per output channel.
+
+    The result and the residual are float32, float16, bfloat16 or of the input's dtype. An 8-bit
+    result is rounded to nearest and saturates. It is channels-last if the input or the weight is.
+    The other arguments are `torchconv.conv2d`'s.
+    """
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        arguments.check_types(input, weight, bias, residual)
+    if not isinstance(scale, Tensor):
+        scale = _as_tensor("scale", scale, input)
+    if not (residual_scale is None or isinstance(residual_scale, Tensor)):
+        residual_scale = _as_tensor("residual_scale", residual_scale, input)
+    if not (out_scale is None or isinstance(out_scale, Tensor)):
+        out_scale = _as_tensor("out_scale", out_scale, input)
+    named: Any = activations.parse(activation) if isinstance(activation, nn.Module) else activation
+    spelled = (stride, padding, dilation, groups, named, config.encode(options))
+    tensors = (input, weight, scale, bias, residual_scale, out_scale, residual)
+    if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
+        call = _parse(tensors, out_dtype, *spelled)
+        return torch.ops.torchconv.quantized_convolution(*tensors, out_dtype, *call)
+
+    coefficients = Coefficients(scale, bias, residual_scale, out_scale)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        checks.refuse_gradients(input, weight, coefficients, residual)
+    try:
+        inherited = (config.thread.options, config.process_options, raw_torch_flags())
+        key = (spelled, out_dtype, inherited, *map(fingerprint, tensors))
+        site = ops.sites.get(key)
+    except (TypeError, RuntimeError):
+        # Sizes in a list, a bad argument, or a tensor without plain memory.
+        key = site = None
+    if site is None:
+        call = _parse(tensors, out_dtype, *spelled)
+        operands = (input, weight, coefficients, residual)
+        keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
+        spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
+        if spec is None:
+            return ops.convolve(*operands, out_dtype, call)
+        site = ops.sites.put(key, ops.QuantizedSite(spec, out_dtype))
+    return site.run(input, weight, coefficients, residual)
+
+
+def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:
+    input, weight, _, bias, _, _, residual = tensors
+    *steps, activation, options = spelled
+    if not torch.compiler.is_dynamo_compiling():
+        arguments.check_types(input, weight, bias, residual)
+    if not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype={out_dtype!r} must be a torch.dtype")
+    if not 3 <= weight.dim() <= 5:
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, but needs 3, 4 or 5 dimensions"
+        )
+    stride, padding, dilation, groups = steps
+    rest = (None, activations.parse(activation), config.inherit(options))
+    return arguments.parse(weight.dim() - 2, stride, padding, dilation, groups, *rest)
+
+
+def _as_tensor(name: str, number: float, input: Tensor) -> Tensor:
+    """Kernels read scales from memory. A number's tensor is kept, which saves a launch a call."""
+    checks.check_number(name, number)
+    watched = torch.compiler.is_dynamo_compiling() or not ops.is_plain(input)
+    # A CUDA graph gets one of its own, as it may outlive any that is kept here.
+    if watched or (input.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return input.new_ones(1, dtype=torch.float32) * number
+    key = number, input.device
+    kept = _constants.get(key)
+    if kept is None:
+        # A copy from the host has landed on return, so any stream may read it.
+        kept = _constants.put(key, input.new_tensor([number], dtype=torch.float32))
+    return kept
