@@ -106,7 +106,7 @@ def poisoned(monkeypatch):
     def poisoning(allocate):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            return tensor.fill_(float("nan") if tensor.is_floating_point() else 0xFF)
+            return tensor.fill_(float("nan") if tensor.is_floating_point() else -1)
 
         return allocate_poisoned
 

@@ -49,12 +49,12 @@ def kernels_of(backend, problem, effort=Effort.QUICK, **options):
     return list(dict.fromkeys(found))
 
 
-def compile_all(specialisations):
+def compile_all(specialisations, capabilities=(80, 90)):
     from torchconv.kernels import launch, miscompiles
 
     assert specialisations
     for specialisation in specialisations:
-        for capability in (80, 90):
+        for capability in capabilities:
             compiled = specialisation.compile(capability)
             assert launch.parameter_count(compiled) == specialisation.parameters
             assert not compiled.metadata.global_scratch_size

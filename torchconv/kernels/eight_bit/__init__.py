@@ -1,0 +1,1 @@
+"""Forward convolutions of int8 and float8 tensors, channels-last."""

@@ -1,0 +1,91 @@
+"""A dense 1x1 convolution whose input channels fit in one product.
+
+Memory bandwidth bounds it. A block keeps one tile of filters and their coefficients, and streams
+tiles of positions past them, with the next ones' input and residual already on their way.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torchconv import kernels
+from torchconv.kernels import launch
+from torchconv.kernels.eight_bit import tiles
+from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
+from torchconv.kernels.grouped.sweep import Sweep
+from torchconv.problem import Problem
+
+
+@triton.jit
+def _stream(
+    source: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual_scale: tl.tensor,
+    out_scale: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    DTYPE: tl.constexpr = target.dtype.element_ty
+    block = tl.program_id(0)
+    column = block % TILES * COLUMNS + tl.arange(0, COLUMNS)
+    k = tl.arange(0, STEP)[None, :]
+    filters = (block % TILES * COLUMNS + dealt(COLUMNS)[:, None]) % OUTPUTS * INPUTS
+    filters = tl.load(weight + (filters + k), k < INPUTS, 0.0)
+    loaded = coefficients(scale, bias, residual_scale, out_scale, column % OUTPUTS, PER_CHANNEL)
+
+    apart = tl.num_programs(0) // TILES * ROWS
+    for first_row in tl.range(block // TILES * ROWS, rows, apart, num_stages=STAGES):
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        x = tl.load(source + (row * INPUTS + k), (row < rows) & (k < INPUTS), 0.0)
+        index, written = row * OUTPUTS + column[None, :], (row < rows) & (column < OUTPUTS)[None, :]
+        added = None if residual is None else tl.load(residual + index, written)
+        total = gathered(product(x, filters, None))
+        y = finish(total, added, loaded, DTYPE, ACTIVATION, SLOPE, INTERPRETED)
+        tl.store(target + index, y, written)
+
+
+class Tiling(NamedTuple):
+    rows: int = 64
+    columns: int = 128
+    stages: int = 3
+    resident: int = 2  # blocks on a multiprocessor
+
+
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., None]:
+    """A function of (source, weight, *coefficients, residual, target)."""
+    rows, across = sweep.batch * math.prod(sweep.target), triton.cdiv(sweep.outputs, tiling.columns)
+    room = max(tiling.resident * kernels.multiprocessors(problem.device) // across, 1)
+    return launch.prepare(
+        _stream,
+        problem.device,
+        [across * min(room, triton.cdiv(rows, tiling.rows))],
+        tiles.tensors(problem),
+        {"rows": rows},
+        {
+            "INPUTS": sweep.inputs,
+            "OUTPUTS": sweep.outputs,
+            "ROWS": tiling.rows,
+            "COLUMNS": tiling.columns,
+            "STEP": max(triton.next_power_of_2(sweep.inputs), 32),
+            "STAGES": tiling.stages,
+            **tiles.constants(problem),
+        },
+        stages=tiling.stages,
+    )
