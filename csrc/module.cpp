@@ -17,16 +17,24 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void* at(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
 template <typename Plan>
 py::class_<Plan> bind_plan(py::module_& module, const char* name) {
   auto run = [](Plan& plan, uintptr_t stream, uintptr_t first, uintptr_t second, uintptr_t bias,
                 uintptr_t residual, uintptr_t result, uintptr_t workspace) {
-    auto at = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
     plan.run(stream, {at(first), at(second), at(bias), at(residual), at(result), at(workspace)});
   };
   return py::class_<Plan>(module, name)
       .def_property_readonly("workspace_bytes", &Plan::workspace_bytes)
       .def("run", run, WithoutGil());
+}
+
+void run_scaled(GraphPlan& plan, uintptr_t stream, uintptr_t first, uintptr_t second,
+                uintptr_t scale, uintptr_t bias, uintptr_t residual_scale, uintptr_t out_scale,
+                uintptr_t residual, uintptr_t result, uintptr_t workspace) {
+  plan.run(stream, {at(first), at(second), at(bias), at(residual), at(result), at(workspace),
+                    at(scale), at(residual_scale), at(out_scale)});
 }
 
 void run_kernel(const Launch& launch, uintptr_t stream, const py::list& pointers) {
@@ -60,7 +68,11 @@ PYBIND11_MODULE(_C, module) {
       .value("float64", CUDNN_DATA_DOUBLE)
       .value("float32", CUDNN_DATA_FLOAT)
       .value("float16", CUDNN_DATA_HALF)
-      .value("bfloat16", CUDNN_DATA_BFLOAT16);
+      .value("bfloat16", CUDNN_DATA_BFLOAT16)
+      .value("int8", CUDNN_DATA_INT8)
+      .value("int32", CUDNN_DATA_INT32)
+      .value("float8_e4m3fn", CUDNN_DATA_FP8_E4M3)
+      .value("fast_float32", CUDNN_DATA_FAST_FLOAT_FOR_FP8);
   py::enum_<cudnnBackendHeurMode_t>(module, "Heuristic", py::module_local())
       .value("a", CUDNN_HEUR_MODE_A)
       .value("b", CUDNN_HEUR_MODE_B)
@@ -70,7 +82,12 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Convolution>(module, "Convolution")
       .def(py::init<int, Direction, Tensor, Tensor, Tensor, Sizes, Sizes, Sizes, int64_t, bool,
                     cudnnDataType_t, cudnnDataType_t>());
-  py::class_<Epilogue>(module, "Epilogue").def(py::init<bool, bool, Activation, double>());
+  py::class_<Scaling>(module, "Scaling")
+      .def(py::init<int64_t, int64_t, int64_t, cudnnDataType_t, cudnnDataType_t,
+                    cudnnDataType_t>());
+  py::class_<Epilogue>(module, "Epilogue")
+      .def(py::init<bool, bool, Activation, double>())
+      .def_readwrite("scaling", &Epilogue::scaling);
 
 #ifdef TORCHCONV_CLASSIC
   bind_plan<ClassicPlan>(module, "ClassicPlan")
@@ -101,7 +118,8 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init([](const Graph& graph, const EngineConfig& config) {
         py::gil_scoped_release release;
         return std::make_unique<GraphPlan>(graph, config);
-      }));
+      }))
+      .def("run_scaled", &run_scaled, WithoutGil());
 
   py::enum_<cudaDataType_t>(module, "MatrixType", py::module_local())
       .value("float64", CUDA_R_64F)

@@ -4,6 +4,7 @@
 #include <cudnn.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace torchconv {
@@ -18,7 +19,7 @@ struct Tensor {
 };
 
 // `input`, `weight` and `output` are the forward pass's, whatever the direction. All are packed,
-// in one layout and one dtype, with 2 or 3 spatial dimensions.
+// in one layout, with 2 or 3 spatial dimensions. They have one dtype, unless there is a `Scaling`.
 struct Convolution {
   int device;
   Direction direction;
@@ -29,17 +30,27 @@ struct Convolution {
   cudnnDataType_t dtype, accumulate;
 };
 
-// activation(result + residual + bias)
+// What 8-bit operands add to an epilogue. The scales and the bias are float32.
+struct Scaling {
+  // The number of values in each: 1, one per output channel, or 0 where it is left out.
+  int64_t scale, residual_scale, out_scale;
+  cudnnDataType_t sums, residual, result;
+};
+
+// activation(result + residual + bias), or with a `scaling`
+// activation(result * scale + residual * residual_scale + bias) / out_scale
 struct Epilogue {
   bool bias = false, residual = false;
   Activation activation = Activation::kNone;
   double slope = 0;
+  std::optional<Scaling> scaling;
 };
 
 // Device addresses for one call. `first` and `second` are input and weight going forward,
 // grad_output and weight for grad_input, and grad_output and input for grad_weight.
 struct Buffers {
   void *first, *second, *bias, *residual, *result, *workspace;
+  void *scale = nullptr, *residual_scale = nullptr, *out_scale = nullptr;
 };
 
 }  // namespace torchconv

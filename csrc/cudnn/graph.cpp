@@ -110,11 +110,17 @@ GraphPlan::~GraphPlan() {
 }
 
 void GraphPlan::run(uintptr_t stream, const Buffers& buffers) {
-  int64_t uids[5] = {kFirst, kSecond, kResult};
-  void* pointers[5] = {buffers.first, buffers.second, buffers.result};
+  int64_t uids[kFirstVirtual] = {kFirst, kSecond, kResult};
+  void* pointers[kFirstVirtual] = {buffers.first, buffers.second, buffers.result};
   size_t count = 3;
-  if (epilogue_.bias) uids[count] = kBias, pointers[count++] = buffers.bias;
-  if (epilogue_.residual) uids[count] = kResidual, pointers[count++] = buffers.residual;
+  auto add = [&](Uid uid, void* pointer) { uids[count] = uid, pointers[count++] = pointer; };
+  if (epilogue_.bias) add(kBias, buffers.bias);
+  if (epilogue_.residual) add(kResidual, buffers.residual);
+  if (const auto& scaling = epilogue_.scaling) {
+    if (scaling->scale) add(kScale, buffers.scale);
+    if (scaling->residual_scale) add(kResidualScale, buffers.residual_scale);
+    if (scaling->out_scale) add(kOutScale, buffers.out_scale);
+  }
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
   pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, uids, count)
       .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers, count)

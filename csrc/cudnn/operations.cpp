@@ -19,13 +19,11 @@ Descriptor describe_tensor(const Tensor& tensor, cudnnDataType_t dtype, int64_t 
       .finalize();
 }
 
-Tensor bias_of(const Tensor& result, bool channels_last) {
-  size_t rank = result.shape.size();
-  int64_t channels = result.shape[1];
-  Tensor bias{Sizes(rank, 1), Sizes(rank, channels_last ? channels : 1)};
-  bias.shape[1] = bias.strides[0] = channels;
-  bias.strides[1] = 1;
-  return bias;
+Tensor by_channel(int64_t channels, size_t rank, bool channels_last) {
+  Tensor tensor{Sizes(rank, 1), Sizes(rank, channels_last ? channels : 1)};
+  tensor.shape[1] = tensor.strides[0] = channels;
+  tensor.strides[1] = 1;
+  return tensor;
 }
 
 // Each direction is an operation of its own, with its own names for the same attributes.
@@ -105,6 +103,16 @@ Descriptor describe_activation(const Epilogue& epilogue, cudnnDataType_t math) {
   }
 }
 
+Descriptor describe_step(Descriptor function, const Descriptor& value,
+                         const std::optional<Descriptor>& operand, const Descriptor& result) {
+  Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, value)
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, result);
+  if (operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *operand);
+  return operation.finalize();
+}
+
 }  // namespace
 
 std::vector<Descriptor> describe_operations(const Convolution& c, const Epilogue& epilogue) {
@@ -112,35 +120,50 @@ std::vector<Descriptor> describe_operations(const Convolution& c, const Epilogue
                          : c.direction == Direction::kGradInput ? c.input
                                                                 : c.weight;
   auto math = c.dtype == CUDNN_DATA_DOUBLE ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
+  Scaling scaling = epilogue.scaling.value_or(Scaling{0, 0, 0, math, c.dtype, c.dtype});
+  auto coefficients = [&](int64_t count, Uid uid) {
+    return describe_tensor(by_channel(count, result.shape.size(), c.channels_last),
+                           epilogue.scaling ? math : c.dtype, uid);
+  };
+  int64_t next_virtual = kFirstVirtual;
+  std::vector<Descriptor> operations;
 
   // cuDNN's precompiled fused engines match this order alone: residual, bias, activation.
   std::vector<std::pair<Descriptor, std::optional<Descriptor>>> steps;
+  if (scaling.scale) {
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_MUL, math), coefficients(scaling.scale, kScale));
+  }
   if (epilogue.residual) {
-    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math),
-                       describe_tensor(result, c.dtype, kResidual));
+    Descriptor residual = describe_tensor(result, scaling.residual, kResidual);
+    if (scaling.residual_scale) {
+      Descriptor scaled = describe_tensor(result, math, next_virtual++);
+      operations.push_back(describe_step(pointwise(CUDNN_POINTWISE_MUL, math), residual,
+                                         coefficients(scaling.residual_scale, kResidualScale),
+                                         scaled));
+      residual = scaled;
+    }
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math), residual);
   }
   if (epilogue.bias) {
-    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math),
-                       describe_tensor(bias_of(result, c.channels_last), c.dtype, kBias));
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_ADD, math), coefficients(result.shape[1], kBias));
   }
   if (epilogue.activation != Activation::kNone) {
     steps.emplace_back(describe_activation(epilogue, math), std::nullopt);
   }
+  if (scaling.out_scale) {
+    steps.emplace_back(pointwise(CUDNN_POINTWISE_DIV, math),
+                       coefficients(scaling.out_scale, kOutScale));
+  }
 
   auto value_after = [&](size_t steps_done) {
-    return steps_done == steps.size() ? describe_tensor(result, c.dtype, kResult)
-                                      : describe_tensor(result, math, kFirstVirtual + steps_done);
+    if (steps_done == steps.size()) return describe_tensor(result, scaling.result, kResult);
+    return describe_tensor(result, steps_done ? math : scaling.sums, next_virtual++);
   };
   Descriptor value = value_after(0);
-  std::vector<Descriptor> operations{describe_convolution(c, value)};
-  for (auto& [function, operand] : steps) {
-    Descriptor next = value_after(operations.size());
-    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
-    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
-        .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, value)
-        .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, next);
-    if (operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *operand);
-    operations.push_back(operation.finalize());
+  operations.insert(operations.begin(), describe_convolution(c, value));
+  for (size_t i = 0; i < steps.size(); ++i) {
+    Descriptor next = value_after(i + 1);
+    operations.push_back(describe_step(steps[i].first, value, steps[i].second, next));
     value = next;
   }
   return operations;

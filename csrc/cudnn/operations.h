@@ -7,7 +7,17 @@
 namespace torchconv {
 
 // The ids under which a plan is handed its buffers.
-enum Uid : int64_t { kFirst = 1, kSecond, kResult, kBias, kResidual, kFirstVirtual };
+enum Uid : int64_t {
+  kFirst = 1,
+  kSecond,
+  kResult,
+  kBias,
+  kResidual,
+  kScale,
+  kResidualScale,
+  kOutScale,
+  kFirstVirtual,
+};
 
 std::vector<Descriptor> describe_operations(const Convolution& convolution,
                                             const Epilogue& epilogue);

@@ -249,7 +249,7 @@ def _compiling(allowed, device):
         return
     from torchconv.kernels import launch
 
-    bind, permitted_notes = launch.bind, graph._Graph._permitted_notes
+    bind, permitted_notes = launch.bind, graph.Graph._permitted_notes
 
     def bind_known(specialisation, *rest):
         if not allowed and specialisation not in _compiled:
@@ -265,6 +265,6 @@ def _compiling(allowed, device):
 
     with (
         mock.patch.object(launch, "bind", bind_known),
-        mock.patch.object(graph._Graph, "_permitted_notes", precompiled_notes),
+        mock.patch.object(graph.Graph, "_permitted_notes", precompiled_notes),
     ):
         yield

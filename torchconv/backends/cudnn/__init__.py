@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from torchconv.backends import rules
-from torchconv.backends.cudnn import classic, graph
+from torchconv.backends.cudnn import classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
@@ -19,7 +19,15 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
-    _check(problem, policy)
+    if not problem.on_gpu:
+        raise Refusal("it needs an NVIDIA GPU")
+    if not problem.quantized:
+        _check(problem, policy)
+    if rules.is_large(problem, policy):
+        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")
+    if problem.quantized:
+        yield from scaled.candidates(problem, policy, effort)
+        return
     pinned = policy.algorithm
     if pinned is None or ":" in pinned:
         yield from graph.candidates(problem, policy, effort)
@@ -28,8 +36,6 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
 
 
 def _check(problem: Problem, policy: Policy) -> None:
-    if not problem.on_gpu:
-        raise Refusal("it needs an NVIDIA GPU")
     if problem.first.dtype not in _DTYPES:
         raise Refusal(f"cuDNN has no convolution for {problem.first.dtype}")
     true_half = policy.accumulate == policy.precision == "float16"
@@ -42,5 +48,3 @@ def _check(problem: Problem, policy: Policy) -> None:
     ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
     if policy.precision == "bfloat16" and not ampere:
         raise Refusal("this GPU has no bfloat16")
-    if rules.is_large(problem, policy):
-        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")

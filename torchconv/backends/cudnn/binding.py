@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchconv import extension
 from torchconv.backends import staging
-from torchconv.backends.protocol import Plan
+from torchconv.backends.protocol import Coefficients, Plan
 from torchconv.errors import cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem, packed_strides
@@ -40,9 +40,13 @@ def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
         geometry.dilation,
         geometry.groups,
         layout == "nhwc",
-        getattr(module.DataType, str(policy.dtype).removeprefix("torch.")),
-        getattr(module.DataType, policy.accumulate),
+        data_type(policy.dtype),
+        data_type(policy.accumulate),
     )
+
+
+def data_type(dtype: torch.dtype | str) -> Any:
+    return getattr(extension.load().DataType, str(dtype).removeprefix("torch."))
 
 
 def plan(problem: Problem, inner: Problem, native: Any, **traits: bool | None) -> Plan:
@@ -69,4 +73,13 @@ def plan(problem: Problem, inner: Problem, native: Any, **traits: bool | None) -
             address,
         )
 
-    return staging.plan(problem, inner, routine, workspace_bytes, **traits)
+    def scaled(
+        first: Tensor, second: Tensor, terms: Coefficients, residual: Tensor | None, result: Tensor
+    ) -> None:
+        workspace = scratch.empty(device) if workspace_bytes else None
+        tensors = (first, second, *terms, residual, result, workspace)
+        native.run_scaled(stream(index), *[0 if t is None else t.data_ptr() for t in tensors])
+
+    return staging.plan(
+        problem, inner, scaled if problem.quantized else routine, workspace_bytes, **traits
+    )

@@ -50,7 +50,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         return
     layouts = policy.layouts(problem)
     lists = [
-        _Graph(problem, policy, layout, fused).candidates(effort, favoured=layout == layouts[0])
+        Graph(problem, policy, layout, fused).candidates(effort, favoured=layout == layouts[0])
         for layout in layouts
         for fused in ((True, False) if _can_fuse(problem) else (False,))
     ]
@@ -62,34 +62,46 @@ def _can_fuse(problem: Problem) -> bool:
     return problem.has_epilogue and problem.activation.name != "hardswish"
 
 
-def _pinned(problem: Problem, policy: Policy, name: str) -> Iterator[Candidate]:
+def parse_name(name: str) -> tuple[bool, Config]:
+    """Whether a plan of this name is fused, and its engine and knobs."""
     match = _NAME.fullmatch(name)
     if match is None:
         raise Refusal("cuDNN's plans have names such as 'cudnn:eng28_k2=1_k3=0'")
     fused, engine, knobs = match.groups()
+    settings = {int(k): int(v) for k, v in re.findall(r"k(\d+)=(-?\d+)", knobs)}
+    return bool(fused), (int(engine), settings)
+
+
+def _pinned(problem: Problem, policy: Policy, name: str) -> Iterator[Candidate]:
+    fused, config = parse_name(name)
     if fused and not _can_fuse(problem):
         raise Refusal("it is a fused engine, and there is no epilogue that cuDNN can fuse")
-    config = int(engine), {int(k): int(v) for k, v in re.findall(r"k(\d+)=(-?\d+)", knobs)}
     for layout in policy.layouts(problem):
-        build = partial(_Graph(problem, policy, layout, bool(fused)).build, config)
+        build = partial(Graph(problem, policy, layout, fused).build, config)
         yield Candidate(name, layout, Effort.HEURISTIC, build)
 
 
-class _Graph:
+class Graph:
     """One problem in one layout, with or without its epilogue."""
 
     def __init__(self, problem: Problem, policy: Policy, layout: Layout, fused: bool) -> None:
         self.problem, self.policy, self.layout, self.fused = problem, policy, layout, fused
-        self.inner = staging.inner_problem(problem, layout, policy.dtype, fused)
+        self.inner = self._inner_problem()
         self.module = extension.load()
-        epilogue = self.module.Epilogue(
+        convolution = binding.describe(self.inner, policy, layout)
+        self.native = self.module.Graph(convolution, self._epilogue())
+        self._notes: dict[int, Any] = {}
+
+    def _inner_problem(self) -> Problem:
+        return staging.inner_problem(self.problem, self.layout, self.policy.dtype, self.fused)
+
+    def _epilogue(self) -> Any:
+        return self.module.Epilogue(
             self.inner.bias is not None,
             self.inner.residual is not None,
             getattr(self.module.Activation, self.inner.activation.name),
             self.inner.activation.slope,
         )
-        self.native = self.module.Graph(binding.describe(problem, policy, layout), epilogue)
-        self._notes: dict[int, Any] = {}
 
     def candidates(self, effort: Effort, favoured: bool) -> Iterator[Candidate]:
         seen: set[str] = set()
