@@ -96,6 +96,12 @@ def _multiply(
         corner = ((sample * depth + d) * height + h) * width + w
     corner = corner * (BUNDLES * INPUTS) + bundle * INPUTS
 
+    column = first_column + tl.arange(0, COLUMNS)
+    index = row * (BUNDLES * OUTPUTS) + (bundle * OUTPUTS + column[None, :])
+    written = exists & (column[None, :] < OUTPUTS)
+    # Loaded after the loop, it would have Triton send the sums through shared memory.
+    added = None if residual is None else tl.load(residual + index, written)
+
     begin, end = 0, (WINDOW + STEP - 1) // STEP
     if SKIP:
         skipped = tl.cdiv(tl.maximum(-tl.max(h), 0), DILATION[1])
@@ -126,10 +132,6 @@ def _multiply(
         x = tl.load(source + (corner + (reach + channel)), mask, 0.0)
         total = product(x, tl.load(weight + (filters + k), in_window, 0.0), total)
 
-    column = first_column + tl.arange(0, COLUMNS)
-    index = row * (BUNDLES * OUTPUTS) + (bundle * OUTPUTS + column[None, :])
-    written = exists & (column[None, :] < OUTPUTS)
-    added = None if residual is None else tl.load(residual + index, written)
     output = bundle * OUTPUTS + column % OUTPUTS
     loaded = coefficients(scale, bias, residual_scale, out_scale, output, PER_CHANNEL)
     DTYPE: tl.constexpr = target.dtype.element_ty

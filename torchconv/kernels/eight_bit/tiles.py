@@ -107,8 +107,8 @@ def finish(
             residual = (residual.to(tl.int32) + _SHIFT_BITS).to(tl.float32, bitcast=True) - _SHIFT
         y += residual.to(tl.float32) * residual_factor
     if ACTIVATION == "relu":
-        # The assembler merges this form into the rounding.
-        y = tl.maximum(y, 0.0, tl.PropagateNan.ALL)
+        # The assembler merges this form into the rounding. In int8, NaN becomes 0 anyway.
+        y = tl.maximum(y, 0.0, tl.PropagateNan.NONE if DTYPE.is_int() else tl.PropagateNan.ALL)
     else:
         y = activate(y, ACTIVATION, SLOPE)
     y *= out_factor
