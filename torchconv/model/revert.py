@@ -10,6 +10,7 @@ from torchconv import nn as layers
 from torchconv.model import classes, selection, subclasses
 from torchconv.model.convert import REPLACEMENTS, SETTINGS, Model
 from torchconv.model.fusion import folding, region
+from torchconv.model.quantization import weights
 from torchconv.problem import Activation
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
@@ -17,7 +18,7 @@ _MODULES = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert` or `fuse` in place, and returns the model.
+    """Undoes `convert`, `fuse` or `quantized.convert` in place, and returns the model.
 
     A layer's own activation becomes its child `activation`, which a forward hook applies, so that
     parameters keep their names.
@@ -31,9 +32,10 @@ def revert(model: Model) -> Model:
 
 
 def unfuse(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in list(model.modules()):
         region.remove(module)
         folding.undo(module)
+        weights.undo(module)
 
 
 def _revert_layer(layer: Any) -> None:

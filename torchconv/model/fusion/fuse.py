@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +37,17 @@ def fuse(
     Batch norm is folded into the weights, bias, residual and activation run in the convolution,
     and activations stay channels-last from layer to layer. Print the copy to see what was fused.
     """
+    return fuse_with(None, model, exclude, overrides, options)
+
+
+def fuse_with(
+    finish: Callable[..., None] | None,
+    model: Model,
+    exclude: str | Iterable[str] | None,
+    overrides: Mapping[str, Options] | None,
+    options: Options,
+) -> Model:
+    """`finish(copy, scope, found)` takes over the graphs, lone layers' too, and installs them."""
     selection.check_model(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("the model has lazy layers without weights yet: run it once, then fuse it")
@@ -48,7 +59,7 @@ def fuse(
             if isinstance(module, nn.modules.conv._ConvNd) and not module.training:
                 _evaluate_parametrizations(module)
             convert_layer(module, text)
-        _install_regions(fused, tracing.Scope(fused, selected, promised))
+        _install_regions(fused, tracing.Scope(fused, selected, promised), finish)
     return fused.requires_grad_(False)
 
 
@@ -83,11 +94,11 @@ def _evaluate_parametrizations(layer: Any) -> None:
             layer.register_parameter(name, nn.Parameter(value))
 
 
-def _install_regions(model: nn.Module, scope: tracing.Scope) -> None:
+def _install_regions(model: nn.Module, scope: tracing.Scope, finish: Any) -> None:
     """Outer modules go first, as they see the most. Inner ones serve calls that bypass them."""
     folder, found, inlined = Folder(model), [], set()
     for name, module in model.named_modules():
-        if module not in scope.options or isinstance(module, tracing.Layer):
+        if module not in scope.options or (isinstance(module, tracing.Layer) and not finish):
             continue
         if isinstance(module, (nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)):
             continue
@@ -104,5 +115,8 @@ def _install_regions(model: nn.Module, scope: tracing.Scope) -> None:
             layouts.restore_where_seen(trace.graph)
             found.append((module, trace, outermost))
             inlined |= set(trace.modules)
+    if finish:
+        finish(model, scope, found)
+        return
     folder.release_originals()
     region.install(found)

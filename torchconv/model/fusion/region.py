@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
+from torchconv import config
 from torchconv.model import classes
 from torchconv.model.fusion import operations
 from torchconv.model.fusion.tracing import Trace
@@ -21,6 +22,9 @@ from torchconv.model.fusion.tracing import Trace
 
 class Region:
     """Holds source code and not a GraphModule, which would be traced again when it is unpickled."""
+
+    # Whether torch.compile is given the graph. Otherwise it does its own fusing on the Python.
+    compiles = False
 
     def __init__(self, module: nn.Module, trace: Trace, outermost: bool) -> None:
         self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
@@ -86,14 +90,19 @@ class Region:
         # nn.DataParallel's replicas share this object with the module.
         if module is not self._module or not all(isinstance(value, Tensor) for value in args):
             return None
+        return args if self._is_ready() else None
+
+    @config._constant
+    def _is_ready(self) -> bool:
+        """Dynamo runs this and does not trace it, so the graph's function is made here too."""
         try:
             unchanged = self._state == self._remembered
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
             unchanged = False
         if not unchanged:
             message = "runs unfused: a hook, attribute or layer in it has changed since `fuse`"
-            warnings.warn(f"{type(module).__name__} {message}", stacklevel=2)
-        return args if unchanged else None
+            warnings.warn(f"{type(self._module).__name__} {message}", stacklevel=3)
+        return unchanged and self._run is not None
 
 
 class Fused:
@@ -108,7 +117,7 @@ class Fused:
             )
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (region := self._region):
+        if (region := self._region) and (region.compiles or not torch.compiler.is_compiling()):
             operands = region.operands(self, args, kwargs)
             if operands is not None:
                 return region._run(*operands)
@@ -126,12 +135,13 @@ class Fused:
         return "\n".join(filter(None, [super().extra_repr(), *lines]))  # type: ignore[misc]
 
 
-def install(found: Sequence[tuple[nn.Module, Trace, bool]]) -> None:
+def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = False) -> None:
     regions = [Region(*entry) for entry in found]
     for (module, _, _), region in zip(found, regions, strict=True):
         vars(module)["_region"] = region
         classes.set_class(module, classes.mix(classes.class_of(module), Fused))
     for region in regions:
+        region.compiles = compiles
         region.remember()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from torchconv import activations, arguments, kernels, ops
 from torchconv.backends import transfer
@@ -55,8 +56,14 @@ class Convolution:
         return (
             isinstance(residual, Tensor)
             and residual.dtype == dtype
-            and residual.shape == _result_shape(input.shape, weight.shape, self.spelled)
+            and residual.shape == self.result_shape(input, weight)
         )
+
+    def result_shape(self, input: Tensor, weight: Tensor) -> tuple[int, ...]:
+        if torch.compiler.is_compiling():
+            call = arguments.parse(*self.spelled, Activation(), "")
+            return arguments.check_shapes(input, weight, None, None, call)
+        return _result_shape(input.shape, weight.shape, self.spelled)
 
     def __str__(self) -> str:
         residual = ["residual"] if self.add else []
@@ -106,7 +113,8 @@ class GroupNorm:
 def _kernels_may_take(input: Tensor, weight: Any = None, bias: Any = None) -> bool:
     """Whether they have memory, and neither autograd nor anything else is watching."""
     return (
-        (input.is_cuda or (input.is_cpu and kernels.interpreted()))
+        not torch.compiler.is_compiling()
+        and (input.is_cuda or (input.is_cpu and kernels.interpreted()))
         and ops.is_plain(input, input, weight, bias)
         and not (torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias))  # type: ignore[attr-defined]
     )
@@ -120,6 +128,8 @@ def after_group_norm(input: Tensor, was: bool) -> bool:
 def is_channels_last(tensor: Tensor) -> bool:
     """As a convolution judges its input."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if torch.compiler.is_compiling():
+        return suggest_memory_format(tensor) == formats.get(tensor.dim())
     return tensor.dim() in formats and torch.ops.aten.is_strides_like_format(
         tensor, formats[tensor.dim()]
     )

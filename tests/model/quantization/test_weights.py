@@ -1,0 +1,111 @@
+"""Saving and loading."""
+
+import copy
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from tests.model.checks import assert_same, pickled
+from tests.model.quantization.nets import FLOAT8, INT8, Net, images, reasons, traffic
+from torchconv.quantized import convert, decisions
+
+SAMPLE = Path(__file__).parents[2] / "data" / "quantized_1.pt"
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def load_and_run(path):
+    state, x = torch.load(path)
+    model = convert(Net(), None, search="heuristic")
+    model.load_state_dict(state)
+    return model(x).tolist(), decisions(model)
+
+
+def test_a_fresh_process_gets_the_same_decisions_and_results(tmp_path, in_fresh_processes):
+    model, x = Net(), images()
+    # The stem has to keep its own weight, which one with random weights would not.
+    model[1].weight[0] = 0
+    errors = sorted(layer.error for layer in decisions(convert(model, [x], FLOAT8))[1:])
+    converted = convert(model, [x], FLOAT8, max_error=errors[-2], search="heuristic")
+    assert len(reasons(converted)) == 2 and "0.weight" in converted.state_dict()
+    torch.save((converted.state_dict(), x), tmp_path / "saved.pt")
+    (found,) = in_fresh_processes(functools.partial(load_and_run, tmp_path / "saved.pt"))
+    assert found == (converted(x).tolist(), decisions(converted))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_the_first_version_still_loads(dtype):
+    sample, model = torch.load(SAMPLE), convert(Net(), None)
+    model.load_state_dict(sample[dtype]["state_dict"])
+    assert list(reasons(model)) == ["0"]
+    # The stem's sums may differ in their last bit, and then round the other way.
+    assert_same(model(sample["input"]), sample[dtype]["result"], 0.01)
+
+
+def test_copies_and_other_ways_to_load(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    x = images()
+    converted = convert(Net(), [x], search="heuristic")
+    safetensors.save_file(converted.state_dict(), tmp_path / "saved")
+    state = safetensors.load_file(tmp_path / "saved")
+    with torch.device("meta"):
+        empty = convert(Net().half(), None, search="heuristic")
+    empty.load_state_dict(state, assign=True)
+    other = convert(Net(), [x], FLOAT8, only_if_faster=False, search="heuristic")
+    nn.ModuleList([other]).load_state_dict({f"0.{key}": value for key, value in state.items()})
+    for model in (empty, other, pickled(converted), copy.deepcopy(converted)):
+        assert_same(model(x), converted(x), 0)
+        assert torch.equal(model[4].a.weight, converted[4].a.weight)
+        assert decisions(model) == decisions(converted)
+
+
+def test_loading_one_block_changes_what_its_neighbours_give_it():
+    model, x = Net(), images()
+    converted = convert(model, [x])
+    converted[4].load_state_dict(convert(model, None)[4].state_dict())
+    with traffic() as found:
+        converted(x)
+    assert found == ["pool 32", "8>8", "8>8", "8+8>32"]
+
+
+def test_a_quantized_layer_takes_a_byte_a_weight():
+    layer = nn.Conv2d(64, 64, 3)
+    state = convert(layer, [torch.randn(1, 64, 4, 4)]).state_dict()
+    assert sum(tensor.nbytes for tensor in state.values()) < 1.05 * layer.weight.numel()
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("qdata", lambda _: None, "lacks `qdata`"),
+        ("qdata", lambda t: t[1:], r"`qdata` of shape \(15, 16, 1, 1\)"),
+        ("scale", torch.Tensor.half, "`scale` in torch.float16"),
+        ("_extra_state", lambda _: None, "Missing key.*4.a.quantized._extra_state"),
+        ("_extra_state", (b'"version": 1', b'"version": 2'), "later version"),
+        ("_extra_state", (b'norm": true', b'norm": false'), "batch norm folded in only in"),
+        ("surplus", lambda _: torch.ones(1), "Unexpected key.*surplus"),
+    ],
+)
+def test_a_state_dict_that_does_not_fit(key, change, message):
+    state, key = torch.load(SAMPLE)["int8"]["state_dict"], f"4.a.quantized.{key}"
+    old = state.pop(key, None)
+    if isinstance(change, tuple):
+        state[key] = torch.tensor(list(bytes(old.tolist()).replace(*change)), dtype=torch.uint8)
+    elif (new := change(old)) is not None:
+        state[key] = new
+    with pytest.raises(RuntimeError, match=message):
+        convert(Net(), None).load_state_dict(state)
+
+
+@pytest.mark.gpu
+def test_calibrated_on_a_cpu_and_run_on_a_gpu():
+    x = images()
+    converted = convert(Net(), [x], INT8, search="heuristic")
+    expected, loaded = converted(x).half(), convert(Net().cuda().half(), None, search="heuristic")
+    loaded.load_state_dict(converted.state_dict())
+    result = loaded(x.cuda().half())
+    assert_same(result.cpu(), expected, 0.03)
+    assert torch.equal(converted.cuda().half()(x.cuda().half()), result)

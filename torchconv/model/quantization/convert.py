@@ -1,0 +1,125 @@
+"""Makes a copy of a model whose convolutions run in 8 bits."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchconv.config import Options
+from torchconv.model.convert import Model
+from torchconv.model.fusion import region, tracing
+from torchconv.model.fusion.fuse import fuse_with
+from torchconv.model.quantization import rewriting, speed
+from torchconv.model.quantization.calibration import Calibration
+from torchconv.model.quantization.steps import Layer
+from torchconv.model.quantization.weights import Weights
+from torchconv.problem import EIGHT_BIT
+from torchconv.quantized import checks
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Below this range, a scale's reciprocal would not fit in float32.
+_LEAST_RANGE = 1e-30
+# A longer sum of int8 products could overflow int32.
+_MOST_TERMS = 2**17 - 1
+
+
+def convert(
+    model: Model,
+    calibration_batches: Iterable[Any] | None,
+    dtype: torch.dtype = torch.int8,
+    *,
+    max_error: float = 0.1,
+    only_if_faster: bool = True,
+    exclude: str | Iterable[str] | None = None,
+    overrides: Mapping[str, Options] | None = None,
+    **options: Unpack[Options],
+) -> Model:
+    """Returns a fused copy of `model` for inference, with convolutions in int8 or float8_e4m3fn.
+
+    A batch is the model's argument, a tuple or list of its arguments, or a dict of its keywords.
+    With None for the batches, the copy is not calibrated, and is there to load the `state_dict` of
+    one that was.
+
+    A layer keeps the model's dtype if 8 bits give its result a relative error over `max_error`, or,
+    with `only_if_faster`, if they slow the model down on the first batch. `decisions` tells which
+    did. The other arguments are `torchconv.fuse`'s.
+    """
+    if dtype not in EIGHT_BIT:
+        raise ValueError(f"dtype={dtype!r} must be torch.int8 or torch.float8_e4m3fn")
+    if isinstance(max_error, bool) or not isinstance(max_error, numbers.Real):
+        raise TypeError(f"max_error must be a number, not {type(max_error).__name__}")
+    if not max_error >= 0:
+        raise ValueError(f"max_error={max_error} must be 0 or more")
+    batches = _listed(calibration_batches)
+
+    def finish(copy: nn.Module, scope: tracing.Scope, found: Sequence[Any]) -> None:
+        rewritten = rewriting.rewrite([trace for _, trace, _ in found])
+        for layer in copy.modules():
+            if isinstance(layer, nn.modules.conv._ConvNd) and layer not in rewritten.weights:
+                untraced = "it is not a traced call on a fixed weight"
+                reason = untraced if layer in scope.options else "it is excluded"
+                vars(layer)["_not_quantized"] = rewritten.refused.get(layer, reason)
+        region.install(found, compiles=True)
+        if batches:
+            calibration = Calibration(copy, rewritten.steps, batches)
+            _calibrate(calibration, rewritten.weights, dtype, max_error)
+            if only_if_faster:
+                speed.keep_only_faster(calibration)
+        for layer, weights in rewritten.weights.items():
+            weights.settle(layer)
+
+    return fuse_with(finish, model, exclude, overrides, options)
+
+
+def _listed(batches: Iterable[Any] | None) -> list[Any]:
+    if batches is None:
+        return []
+    if isinstance(batches, (Tensor, Mapping, str)) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"calibration_batches must be an iterable of batches, such as [images], and not "
+            f"a {type(batches).__name__}"
+        )
+    if not (listed := list(batches)):
+        raise ValueError("calibration_batches is empty. To load a state_dict instead, pass None.")
+    return listed
+
+
+def _calibrate(
+    calibration: Calibration, layers: Mapping[Any, Weights], dtype: torch.dtype, max_error: float
+) -> None:
+    for weights in layers.values():
+        if weights.weight.is_cuda:
+            checks.require_hardware(dtype, weights.weight.device)
+    statistics = calibration.statistics()
+    steps = {step.weights: step for step in calibration.steps if isinstance(step, Layer)}
+    for layer, weights in layers.items():
+        step, seen = steps[weights], statistics.get(weights, {})
+        for name, values in seen.items():
+            if not values.ranges.isfinite().all():
+                raise ValueError(
+                    f"in calibration, the {name} of {step.convolution.name} held inf or NaN"
+                )
+        seen = {name: v for name, v in seen.items() if v.ranges.max() >= _LEAST_RANGE}
+        if step.convolution.spelled[5] is not None:
+            weights.findings.reason = "it is transposed"
+        elif weights.weight.dtype == torch.float64:
+            weights.findings.reason = "8 bits cannot give float64"
+        elif dtype == torch.int8 and weights.weight[0].numel() > _MOST_TERMS:
+            weights.findings.reason = "its sums could overflow int32"
+        elif weights not in statistics:
+            weights.findings.reason = "calibration did not reach it in a traced module"
+        elif "input" not in seen:
+            weights.findings.reason = "its input was zero throughout calibration"
+        else:
+            weights.calibrate(layer.weight, dtype, seen["input"], seen.get("residual"))
+    for weights, error in calibration.errors().items():
+        within = error <= max_error
+        weights.findings.error = error
+        weights.findings.reason = "" if within else f"its error is over {max_error:g}"
+        weights.run_in(dtype if within else None)

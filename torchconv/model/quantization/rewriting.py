@@ -1,0 +1,137 @@
+"""Puts our steps in the place of fused graphs' convolutions and max pools."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from torchconv.model.fusion import folding, operations, tracing
+from torchconv.model.fusion import steps as fused
+from torchconv.model.quantization.steps import Entry, Layer, MaxPool, Readers, Step, Window
+from torchconv.model.quantization.weights import Weights, attach
+
+_READ_LAYOUTS = (fused.is_channels_last, fused.combine, fused.join, fused.restore)
+
+
+@dataclass
+class Rewritten:
+    weights: dict[nn.Module, Weights] = field(default_factory=dict)  # by layer
+    refused: dict[nn.Module, str] = field(default_factory=dict)  # why a layer has none
+    steps: list[Step] = field(default_factory=list)
+
+
+def rewrite(traces: Sequence[tracing.Trace]) -> Rewritten:
+    result, calls = Rewritten(), defaultdict(list)
+    for trace in traces:
+        for node in trace.convolutions:
+            owner, name = node.meta.get("folded_from", (None, None))
+            if isinstance(owner, tracing.Layer) and name == "weight":
+                calls[owner].append(node)
+    owners: dict[fx.Node, Weights] = {}
+    for layer, nodes in calls.items():
+        if reason := _refusal(layer, nodes):
+            result.refused[layer] = reason
+            continue
+        weight, bias = (read and getattr(*read.meta["tensor"]) for read in nodes[0].args[1:3])
+        groups, factor = nodes[0].target.spelled[4], nodes[0].meta["folded_scale"]
+        result.weights[layer] = Weights(layer.weight, weight, bias, factor, groups)
+        owners |= dict.fromkeys(nodes, result.weights[layer])
+        folding.undo(layer)
+        attach(layer, result.weights[layer])
+    for trace in traces:
+        result.steps += _replace(trace.graph, owners)
+    return result
+
+
+def _refusal(layer: nn.Module, nodes: list[Any]) -> str | None:
+    uses = set()
+    for node in nodes:
+        reads = node.args[1:3]
+        if any(read is not None and "tensor" not in getattr(read, "meta", ()) for read in reads):
+            return "its bias is computed"
+        uses.add((*(read and read.meta["tensor"] for read in reads), node.target.spelled[4:]))
+    if len(uses) > 1:
+        return "its weight is used with several batch norms or biases"
+    if hasattr(layer, "quantized") or sum(p.dim() > 2 for p in layer.parameters(False)) > 2:
+        return "it has a second weight, or an attribute named `quantized`"
+    return None
+
+
+def _replace(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
+    steps: dict[fx.Node, Step] = {}
+    for node in reversed(graph.nodes):
+        convolution: Any = node.target
+        if node in owners:
+            readers = _readers(node, convolution.spelled[0], steps)
+            steps[node] = Layer(convolution, owners[node], readers)
+        elif window := _window(node):
+            steps[node] = MaxPool(window, _readers(node, len(window.size), steps))
+    shared = [_sharing(value, steps) for value in graph.nodes]
+    for node, step in steps.items():
+        node.args = (node.args[0], node.args[3]) if isinstance(step, Layer) else node.args[:1]
+        node.target, node.kwargs = step, {}
+    for nodes in filter(None, shared):
+        layers: Any = [steps[node] for node in nodes]
+        step = Entry(layers[0].rank, Readers([layer.weights for layer in layers]))
+        with graph.inserting_before(nodes[0]):
+            entry = graph.create_node("call_function", step, nodes[0].args[:1], name="step")
+        steps[entry] = step
+        for node in nodes:
+            node.update_arg(0, entry)
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+    return list(steps.values())
+
+
+def _readers(value: fx.Node, rank: int, steps: dict[fx.Node, Step]) -> Readers:
+    readers = Readers()
+    for user in value.users:
+        step = steps.get(user)
+        if step is None or step.rank != rank:
+            return Readers()
+        if isinstance(step, Layer):
+            readers.inputs += [step.weights] * (user.args[0] is value)
+            readers.residuals += [step.weights] * (user.args[3] is value)
+        elif step.readers.inputs or step.readers.residuals:
+            readers.inputs += step.readers.inputs
+            readers.residuals += step.readers.residuals
+        else:
+            return Readers()
+    return readers
+
+
+def _sharing(value: fx.Node, steps: dict[fx.Node, Step]) -> list[fx.Node]:
+    """The layers whose input it is, if there are several and it cannot change between them."""
+    users = (user for user in value.users if isinstance(steps.get(user), Layer))
+    nodes = sorted(user for user in users if user.args[0] is value)
+    if len(nodes) < 2 or len({steps[node].rank for node in nodes}) > 1:
+        return []
+    between = nodes[0]
+    while between is not nodes[-1]:
+        if not (operations.is_pure(between) or between.target in _READ_LAYOUTS):
+            return []
+        between = between.next
+    return nodes
+
+
+def _window(node: fx.Node) -> Window | None:
+    rank = {"max_pool2d": 2, "max_pool3d": 3}.get(operations.name(node) or "")
+    if rank is None or node.all_input_nodes != [node.args[0]]:
+        return None
+    defaults = {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1}
+    defaults |= {"ceil_mode": False, "return_indices": False}
+    size, stride, padding, dilation, ceil_mode, indices = (
+        operations.argument(node, index, *named) for index, named in enumerate(defaults.items(), 1)
+    )
+    parts = [
+        (p,) if isinstance(p, int) else tuple(p) for p in (size, stride or size, padding, dilation)
+    ]
+    if indices or any(len(part) not in (1, rank) for part in parts):
+        return None
+    size, stride, padding, dilation = (part * (rank // len(part)) for part in parts)
+    return Window(size, stride, padding, dilation, bool(ceil_mode))
