@@ -90,7 +90,7 @@ def _row(entry: files.Entry) -> list[str]:
     weight, first = problem.get("weight"), problem.get("first")
     direction = user_direction(problem.get("direction", "?"), bool(problem.get("transposed")))
     dtype = first.get("dtype") if isinstance(first, dict) else "?"
-    usual = {"precision": dtype, "accumulate": "float32"}
+    usual = {"precision": dtype, "accumulate": "int32" if dtype == "int8" else "float32"}
     return [
         f"{direction}{' (transposed)' if problem.get('transposed') else ''}",
         wording.shape(problem["input"]),

@@ -28,6 +28,10 @@ from torchconv.reports import plot, tables
 @click.option("--bias", is_flag=True)
 @click.option("--residual", is_flag=True)
 @click.option("--activation", metavar="NAME", help=", ".join(activations.NAMES) + ".")
+@click.option("--scale", type=parameters.SHAPE, help="For 8 bits: 1, or the output channels.")
+@click.option("--residual-scale", type=parameters.SHAPE, help="As --scale.")
+@click.option("--out-scale", type=parameters.SHAPE, help="As --scale.")
+@click.option("--out-dtype", type=parameters.DTYPE, help="For 8 bits; float32 by default.")
 @click.option("--direction", type=click.Choice(DIRECTIONS), default="forward")
 @parameters.common
 @click.option("--advice/--no-advice", default=True, help="Measure other layouts, dtypes and sizes.")

@@ -43,7 +43,7 @@ SHAPE = _Parsed("shape", lambda text: shapes.parse_shape("shape", text))
 SIZES = _Parsed("sizes", shapes.parse_sizes)
 PADDING = _Parsed("sizes", _padding)
 OUTPUT = _Parsed("file", _output)
-_DTYPE = _Parsed("dtype", shapes.parse_dtype)
+DTYPE = _Parsed("dtype", shapes.parse_dtype)
 _DEVICE = _Parsed("device", torch.device)
 
 _OPTIONS = {
@@ -81,5 +81,5 @@ def common(command: Callable[..., None]) -> Callable[..., None]:
         default=lambda: "cuda" if torch.cuda.is_available() else "cpu",
         help="The GPU by default, if there is one.",
     )
-    dtype = click.option("--dtype", type=_DTYPE, default="float32", show_default=True)
+    dtype = click.option("--dtype", type=DTYPE, default="float32", show_default=True)
     return dtype(device(command))

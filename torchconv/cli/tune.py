@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 import torchconv
 from torchconv import config
 from torchconv.cli import merging, parameters, terminal
-from torchconv.problem import LAYOUTS, Operand, Shape
+from torchconv.problem import EIGHT_BIT, LAYOUTS, Operand, Shape
 from torchconv.reports import interception, wording
 from torchconv.tuning import store
 
@@ -67,6 +67,11 @@ def tune(
         )
     if fuse and train:
         raise click.UsageError("--fuse is for inference, and cannot go with --train")
+    if dtype in EIGHT_BIT:
+        raise click.UsageError(
+            "An 8-bit model needs calibration data. Run torchconv.quantized.convert and then "
+            "torchconv.save_tuning."
+        )
     if autocast and dtype.itemsize != 2:
         raise click.UsageError("--autocast needs --dtype float16 or --dtype bfloat16")
     # A model that computes in NHWC may be given its input in either layout.
@@ -120,9 +125,11 @@ class _Announcer(interception.Interceptor):
     passes = 0
 
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if operator is torch.ops.torchconv.run_pass.default:
+        if operator in interception.PASS_OPERATORS:
             self.passes += 1
-            _logger.info("%d: %s", self.passes, interception.task_of(arguments).problem)
+            _logger.info(
+                "%d: %s", self.passes, interception.task_of(operator, arguments)[0].problem
+            )
         return operator(*arguments, **keywords)
 
 

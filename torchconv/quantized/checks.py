@@ -7,6 +7,7 @@ import numbers
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchconv import arguments
 from torchconv.arguments import Arguments
@@ -46,6 +47,10 @@ def refuse_gradients(
             raise RuntimeError(
                 f"{name} requires a gradient, but a quantized convolution is for inference only. "
                 f"Call it under torch.no_grad(), or detach {name}."
+            )
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(
+                f"{name} has a tangent, but a quantized convolution is for inference only"
             )
 
 

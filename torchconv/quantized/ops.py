@@ -20,6 +20,7 @@ from torchconv.passes import Pass, Site, fingerprint
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Operand, Problem, packed_strides
 from torchconv.quantized import checks
+from torchconv.tuning.measure import Operands
 
 _OPERANDS = (
     "Tensor input, Tensor weight, Tensor scale, Tensor? bias, Tensor? residual_scale, "
@@ -115,7 +116,14 @@ def single_pass(
     return Pass("forward", False, shape, layout, *steps, *epilogue, call.options)
 
 
-def unpack(flat: tuple[Any, ...]) -> tuple[tuple[Any, ...], torch.dtype, list[Any]]:
+def site_of(flat: tuple[Any, ...]) -> tuple[QuantizedSite, Operands]:
+    """From the arguments of `run_quantized_pass`."""
+    operands, out_dtype, spec = _unpack(flat)
+    key = (*spec, out_dtype, raw_torch_flags(), *map(fingerprint, flat[:7]))
+    return sites.get(key) or sites.put(key, QuantizedSite(Pass._make(spec), out_dtype)), operands
+
+
+def _unpack(flat: tuple[Any, ...]) -> tuple[Operands, torch.dtype, list[Any]]:
     """An operator's arguments as a plan's operands, the result's dtype and the rest."""
     input, weight, scale, bias, residual_scale, out_scale, residual, out_dtype, *rest = flat
     operands = (input, weight, Coefficients(scale, bias, residual_scale, out_scale), residual)
@@ -123,21 +131,19 @@ def unpack(flat: tuple[Any, ...]) -> tuple[tuple[Any, ...], torch.dtype, list[An
 
 
 def _convolution(*flat: Any) -> Tensor:
-    (input, weight, coefficients, residual), out_dtype, call = unpack(flat)
+    (input, weight, coefficients, residual), out_dtype, call = _unpack(flat)
     return convolve(input, weight, coefficients, residual, out_dtype, Arguments._make(call))
 
 
 def _run_pass(*flat: Any) -> Tensor:
     if flat[0].shape[0] == 0:
         return _fake_pass(*flat)
-    operands, out_dtype, spec = unpack(flat)
-    key = (*spec, out_dtype, raw_torch_flags(), *map(fingerprint, flat[:7]))
-    site = sites.get(key) or sites.put(key, QuantizedSite(Pass._make(spec), out_dtype))
+    site, operands = site_of(flat)
     return site.run(*operands)
 
 
 def _fake_pass(*flat: Any) -> Tensor:
-    (input, *_), out_dtype, rest = unpack(flat)
+    (input, *_), out_dtype, rest = _unpack(flat)
     spec = Pass._make(rest)
     strides = packed_strides(spec.result_shape, spec.result_layout)
     return input.new_empty_strided(spec.result_shape, strides, dtype=out_dtype)

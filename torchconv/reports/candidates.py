@@ -69,6 +69,8 @@ class Census:
     def _of_absent_backends(self) -> list[Candidate]:
         """The names that people know, and so look for, whatever the problem."""
         problem, policy = self._survey.problem, self._survey.policy
+        if problem.quantized:
+            return []
         names = {cudnn.NAME: CLASSIC_ALGORITHMS[problem.direction], aten.NAME: (aten.NAME,)}
         return [
             Candidate(name, backend, policy.layouts(problem)[0], False, reason)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchconv import config, functional, tuning
+from torchconv import config, functional, quantized, tuning
 from torchconv.arguments import Sizes
 from torchconv.config import Options
 from torchconv.errors import UnsupportedError
-from torchconv.problem import DIRECTIONS, Layout, Operand
+from torchconv.problem import DIRECTIONS, EIGHT_BIT, Layout, Operand
 from torchconv.reports import floor, interception, shapes, timing, wording
 from torchconv.reports.candidates import Census
 from torchconv.reports.gains import Adviser
@@ -44,6 +45,10 @@ def explain(
     output_padding: Sizes = 0,
     residual: TensorOrShape | bool | None = None,
     activation: str | nn.Module | None = None,
+    scale: TensorOrShape | float | None = None,
+    residual_scale: TensorOrShape | float | None = None,
+    out_scale: TensorOrShape | float | None = None,
+    out_dtype: torch.dtype | str | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     advice: bool = True,
@@ -54,6 +59,8 @@ def explain(
     It takes `conv2d`'s arguments at any rank. A shape may stand for any tensor, and True for `bias`
     or `residual`. Such tensors are made in `dtype` (float32), on `device` (the GPU, if any) and in
     the `layout` option (NCHW). `direction` is "forward", "grad_input" or "grad_weight".
+
+    With int8 or float8 tensors it explains `quantized.conv`, and takes its scales and `out_dtype`.
 
     `advice=False` skips measuring other layouts, dtypes and channel counts. With
     `search="heuristic"` the candidates are ranked and none is timed.
@@ -72,11 +79,20 @@ def explain(
         raise ValueError(f"weight has shape {tuple(w.shape)}, but needs 3, 4 or 5 dimensions")
 
     function = getattr(functional, f"conv{'_transpose' if transposed else ''}{w.dim() - 2}d")
-    keywords = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    keywords |= {"output_padding": output_padding} if transposed else {}
-
-    def convolve(*tensors: Tensor | None, **epilogue: Any) -> Tensor:
-        return function(*tensors, **keywords, **epilogue, **options)
+    keywords: dict[str, Any] = {"output_padding": output_padding} if transposed else {}
+    scaling = _scaling(
+        make, out_dtype, scale=scale, residual_scale=residual_scale, out_scale=out_scale
+    )
+    kinds = {"bias": x.dtype, "residual": x.dtype}
+    if x.dtype in EIGHT_BIT:
+        if transposed or direction != "forward":
+            raise ValueError(f"{x.dtype} has only the forward pass, and no transposed convolution")
+        function = quantized.conv
+        kinds = {"bias": torch.float32, "residual": scaling.get("out_dtype", torch.float32)}
+    elif scaling:
+        raise ValueError(f"{next(iter(scaling))} is for int8 and float8 tensors, and not {x.dtype}")
+    keywords |= {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    convolve = partial(function, **keywords, **options)
 
     if direction != "forward":
         return _report(*_last_pass(lambda: _gradient(convolve, x, w, direction)), advice)
@@ -85,12 +101,22 @@ def explain(
         bias = output[1:2] if bias is True else bias
         residual = output[w.dim() - x.dim() :] if residual is True else residual
     b, r = (
-        None if given is None or given is False else make(name, given)
+        None if given is None or given is False else make(name, given, kinds[name])
         for name, given in (("bias", bias), ("residual", residual))
     )
-    return _report(
-        *_last_pass(lambda: convolve(x, w, b, residual=r, activation=activation)), advice
-    )
+    epilogue = {"residual": r, "activation": activation, **scaling}
+    return _report(*_last_pass(lambda: convolve(x, w, b, **epilogue)), advice)
+
+
+def _scaling(
+    make: Callable[..., Tensor], out_dtype: torch.dtype | str | None, **scales: Any
+) -> dict[str, Any]:
+    """Those of `quantized.conv`'s own keywords that were given."""
+    keywords = {name: scale for name, scale in scales.items() if scale is not None}
+    for name, scale in keywords.items():
+        if isinstance(scale, Sequence):
+            keywords[name] = make(name, scale, torch.float32).fill_(1)
+    return keywords | ({} if out_dtype is None else {"out_dtype": shapes.parse_dtype(out_dtype)})
 
 
 def _maker(
@@ -98,7 +124,7 @@ def _maker(
     dtype: torch.dtype | str | None,
     device: torch.device | str | int | None,
     layout: Layout,
-) -> Callable[[str, Any], Tensor]:
+) -> Callable[..., Tensor]:
     """A function that passes a tensor on, and makes one like it from a shape."""
     model = next((value for value in given if isinstance(value, Tensor)), None)
     kind = torch.float32 if dtype is None else shapes.parse_dtype(dtype)
@@ -114,7 +140,7 @@ def _maker(
         kind, place = model.dtype, model.device
     interception.require_measurable(kind, place)
 
-    def make(name: str, value: Any) -> Tensor:
+    def make(name: str, value: Any, kind: torch.dtype = kind) -> Tensor:
         if isinstance(value, Tensor):
             return value
         operand = Operand.packed(shapes.parse_shape(name, value), layout, kind)

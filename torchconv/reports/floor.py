@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from torchconv.backends.protocol import Plan
+from torchconv.backends.protocol import Coefficients, Plan
 from torchconv.policy import Policy
-from torchconv.problem import Geometry, Operand, Problem
+from torchconv.problem import EIGHT_BIT, Geometry, Operand, Problem
 from torchconv.reports import timing
+from torchconv.tuning.measure import Operands
 from torchconv.tuning.survey import Survey
 
 
@@ -95,7 +96,11 @@ def _product_rate(device: torch.device, policy: Policy) -> float | None:
     )
     problem = Problem("forward", geometry, device, first, second, result)
     # Zeros draw the least power, so the clock stays at its highest.
-    operands = (first.empty(device).zero_(), second.empty(device).zero_(), None, None)
+    operands: Operands = (first.empty(device).zero_(), second.empty(device).zero_(), None, None)
+    if policy.dtype in EIGHT_BIT:
+        scale = torch.ones(1, dtype=torch.float32, device=device)
+        problem = replace(problem, scale=Operand.of(scale))
+        operands = (*operands[:2], Coefficients(scale, None, None, None), None)
     seconds = []
     # The library's first suggestion too, as cuBLAS is not asked for true half.
     for algorithm in ("matmul:flat", None):

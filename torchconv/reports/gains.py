@@ -40,7 +40,8 @@ class Adviser:
         self._times: dict[Problem, Timing | None] = {}
 
     def advise(self) -> list[Advice]:
-        steps = (self._search, self._change_layout, self._pad, self._halve, self._limit)
+        others = (self._widen,) if self._problem.quantized else (self._pad, self._halve)
+        steps = (self._search, self._change_layout, *others, self._limit)
         return [advice for step in steps if (advice := step())]
 
     def _search(self) -> Advice | None:
@@ -61,7 +62,7 @@ class Adviser:
         if measured is None:
             return None
         text = f"With its tensors in {layout.upper()} {self._outcome(measured.device)}."
-        if self._now.device > _GAIN * measured.device:
+        if self._now.device > _GAIN * measured.device and not problem.quantized:
             text += f" convert(model, layout={layout!r}) keeps a model in that layout."
         return Advice("layout", text, measured.device * 1e6)
 
@@ -73,6 +74,14 @@ class Adviser:
         changes = " and ".join(dict.fromkeys(f"{n} to {_round_up(n)}" for n in channels if n % 8))
         text = f"With the channels padded from {changes} {self._outcome(measured.device)}."
         return Advice("channels", text, measured.device * 1e6)
+
+    def _widen(self) -> Advice | None:
+        """What 8 bits gain. A CPU's 8-bit path is there for its numbers, so it is not compared."""
+        measured = self._time(dtype=torch.float16) if self._problem.on_gpu else None
+        if measured is None:
+            return None
+        text = f"With float16 tensors {self._outcome(measured.device)}."
+        return Advice("precision", text, measured.device * 1e6)
 
     def _halve(self) -> Advice | None:
         """Compares 16 bits with more, whichever of them the caller has."""
@@ -184,6 +193,8 @@ class Adviser:
             bias=problem.bias and like(problem.bias, result[1:2]),
             residual=problem.residual and like(problem.residual, result),
         )
+        if dtype:
+            changed = replace(changed, scale=None, residual_scale=None, out_scale=None)
         dropped = ["algorithm"]
         dropped += ["layout"] if layout else []
         dropped += ["precision", "accumulate", "tensor_cores"] if dtype else []

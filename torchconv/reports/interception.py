@@ -12,11 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchconv import config
+from torchconv import config, rounding
 from torchconv.passes import Pass
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import Operand, Problem
+from torchconv.problem import EIGHT_BIT, Operand, Problem
+from torchconv.quantized import ops as quantized
+from torchconv.tuning import quantized_data
 from torchconv.tuning.measure import Operands
+
+_RUN_QUANTIZED_PASS = torch.ops.torchconv.run_quantized_pass.default
+PASS_OPERATORS = (torch.ops.torchconv.run_pass.default, _RUN_QUANTIZED_PASS)
 
 
 class Task(NamedTuple):
@@ -32,6 +37,8 @@ class Task(NamedTuple):
     def operands(self) -> Operands:
         """Test data for it."""
         problem, device = self.problem, self.problem.device
+        if problem.quantized:
+            return quantized_data.operands(problem, seed=0)
         first, second = generate(problem.first, device), generate(problem.second, device)
         bias, residual = problem.bias, problem.residual
         return (
@@ -45,9 +52,12 @@ class Task(NamedTuple):
 def generate(operand: Operand, device: torch.device) -> Tensor:
     """Random values, as zeros draw less power and so run faster. The global generator is spared."""
     span = 1 + sum((n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True))
-    memory = torch.empty(span if operand.numel else 0, dtype=operand.dtype, device=device)
-    memory.normal_(0, 0.1, generator=torch.Generator(device).manual_seed(span))
-    return memory.as_strided(operand.shape, operand.strides)
+    dtype, spread = operand.dtype, 0.1
+    if dtype in EIGHT_BIT:
+        dtype, spread = torch.float16, quantized_data.spread(dtype)
+    memory = torch.empty(span if operand.numel else 0, dtype=dtype, device=device)
+    memory.normal_(0, spread, generator=torch.Generator(device).manual_seed(span))
+    return rounding.saturate(memory, operand.dtype).as_strided(operand.shape, operand.strides)
 
 
 def require_measurable(dtype: torch.dtype, device: torch.device) -> None:
@@ -57,8 +67,9 @@ def require_measurable(dtype: torch.dtype, device: torch.device) -> None:
         raise RuntimeError(f"device is {device}, but torch {torch.__version__} finds no GPU")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("nothing can be timed while a CUDA graph is being captured")
-    if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"reports need float64, float32, float16 or bfloat16, and not {dtype}")
+    if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16, *EIGHT_BIT):
+        valid = "float64, float32, float16, bfloat16, int8 or float8_e4m3fn"
+        raise ValueError(f"reports need {valid}, and not {dtype}")
 
 
 class Interceptor(TorchDispatchMode):
@@ -83,10 +94,13 @@ class Interceptor(TorchDispatchMode):
         return False  # Skipping it means importing it, which takes seconds.
 
 
-def task_of(arguments: tuple[Any, ...]) -> Task:
-    """From the arguments of torch.ops.torchconv.run_pass."""
+def task_of(operator: Any, arguments: tuple[Any, ...]) -> tuple[Task, Operands]:
+    """From a call of one of `PASS_OPERATORS`."""
+    if operator is _RUN_QUANTIZED_PASS:
+        site, operands = quantized.site_of(arguments)
+        return Task(site.problem(*operands), config.decode(site.spec.options)), operands
     spec = Pass._make(tuple(value) if isinstance(value, list) else value for value in arguments[4:])
-    return Task(spec.problem(*arguments[:4]), config.decode(spec.options))
+    return Task(spec.problem(*arguments[:4]), config.decode(spec.options)), arguments[:4]
 
 
 class _DryRun(Interceptor):
@@ -95,10 +109,10 @@ class _DryRun(Interceptor):
         self.found: list[tuple[Task, Operands]] = []
 
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if operator is not torch.ops.torchconv.run_pass.default:
+        if operator not in PASS_OPERATORS:
             return operator(*arguments, **keywords)
-        task = task_of(arguments)
-        self.found.append((task, arguments[:4]))
+        task, operands = task_of(operator, arguments)
+        self.found.append((task, operands))
         return task.problem.result.empty(task.problem.device)
 
 

@@ -135,10 +135,9 @@ class _Watcher(interception.Interceptor):
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         result = operator(*arguments, **keywords)
         aten = torch.ops.aten
-        if operator is torch.ops.torchconv.run_pass.default:
-            self.seen.append(
-                _Seen(self._layer(arguments[1]), interception.task_of(arguments), True)
-            )
+        if operator in interception.PASS_OPERATORS:
+            task, _ = interception.task_of(operator, arguments)
+            self.seen.append(_Seen(self._layer(arguments[1]), task, True))
         elif operator in (aten.convolution.default, aten._convolution.default):
             found = interception.passes_of(partial(_as_torchconv, *arguments[:9]))
             self.seen += [_Seen(self._layer(arguments[1]), task, False) for task, _ in found]

@@ -38,8 +38,9 @@ class Convolution:
     def of(problem: Problem, policy: Policy) -> Convolution:
         geometry, activation = problem.geometry, problem.activation.name
         input, output = geometry.input, geometry.output
-        steps = {"bias": problem.bias, "residual": problem.residual}
-        epilogue = [name for name, tensor in steps.items() if tensor]
+        epilogue = [name for name in ("scale", "bias", "residual") if getattr(problem, name)]
+        epilogue += [activation] if activation != "none" else []
+        epilogue += [f"to {wording.dtype(problem.result.dtype)}"] if problem.quantized else []
         return Convolution(
             direction=user_direction(problem.direction, problem.transposed),
             transposed=problem.transposed,
@@ -50,7 +51,7 @@ class Convolution:
             padding=geometry.padding,
             dilation=geometry.dilation,
             groups=geometry.groups,
-            epilogue=tuple(epilogue if activation == "none" else [*epilogue, activation]),
+            epilogue=tuple(epilogue),
             dtype=wording.dtype(problem.first.dtype),
             layout=next(iter(problem.first.layouts), None),
             precision=policy.precision,

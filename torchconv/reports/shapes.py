@@ -34,8 +34,12 @@ def parse_dtype(given: str | torch.dtype) -> torch.dtype:
     word = str(given).strip().lower().removeprefix("torch.")
     if word in ("float64", "double", "fp64", "f64"):
         return torch.float64
+    if word == "int8":
+        return torch.int8
+    if word in ("float8_e4m3fn", "float8", "fp8"):
+        return torch.float8_e4m3fn
     try:
         return getattr(torch, canonical({"precision": word})["precision"])
     except (ValueError, AttributeError):
-        valid = "'float64', 'float32', 'float16', 'bfloat16'"
+        valid = "'float64', 'float32', 'float16', 'bfloat16', 'int8', 'float8_e4m3fn'"
         raise ValueError(f"dtype={given!r} is not valid. Use one of {valid}.") from None

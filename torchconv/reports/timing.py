@@ -48,9 +48,9 @@ def of_choice(task: Task, sets: Sequence[Operands]) -> tuple[tuning.Choice, Timi
 
 
 def pytorch_us(task: Task, sets: Sequence[Operands]) -> float | None:
-    """Under PyTorch's current flags, with no option of ours. None if it fails or might."""
+    """Under PyTorch's current flags, with no option of ours. None if it can't run, or may fail."""
     problem = task.problem
-    if pytorch_may_fault(problem, task.policy):
+    if problem.quantized or pytorch_may_fault(problem, task.policy):
         return None
     try:
         return steady(pytorch_plan(problem), sets).device * 1e6
