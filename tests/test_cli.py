@@ -44,6 +44,15 @@ def tune(line):
     return run(f"tune {MODEL} --device cpu {line}")
 
 
+def test_explain_makes_8_bit_tensors_from_shapes():
+    result = run(
+        "explain 2x8x9 4x8x3 --dtype fp8 --scale 4 --bias --residual --residual-scale 1 "
+        "--out-scale 1 --out-dtype fp8 --search heuristic --device cpu --json"
+    )
+    found = json.loads(result.stdout)["convolution"]
+    assert found["epilogue"] == ["scale", "bias", "residual", "to float8_e4m3fn"]
+
+
 def test_explain_passes_every_argument_on():
     result = run(
         "explain 2x4x9x9 4,3,3,3 --transposed --stride 2x3 --padding 1 --output-padding 0,2 "

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
-def register() -> None:
+def register(operator: Any, count: Callable[..., int]) -> None:
     """Called under dispatch modes. Importing the counter up front would import Triton too."""
     module = sys.modules.get("torch.utils.flop_counter")
     if module is None:
@@ -20,10 +20,14 @@ def register() -> None:
     counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
     for holder in (module, *counters):
         if holder is module or isinstance(holder, module.FlopCounterMode):
-            holder.flop_registry.setdefault(torch.ops.torchconv.run_pass, _count)
+            holder.flop_registry.setdefault(operator, count)
 
 
-def _count(
+def of_quantized_pass(input: Tensor, weight: Tensor, *_: Any, out_val: Tensor) -> int:
+    return of_pass(input, weight, None, None, "forward", out_val=out_val)
+
+
+def of_pass(
     first: Tensor,
     second: Tensor,
     bias: Any,

@@ -66,7 +66,7 @@ def apply(
         if is_plain(*tensors) and all(map(has_memory, tensors)):
             return apply_at(site_of(spec, *tensors), *tensors)
         if _state._len_torch_dispatch_stack():
-            flops.register()
+            flops.register(torch.ops.torchconv.run_pass, flops.of_pass)
     return torch.ops.torchconv.run_pass.default(*tensors, *spec)
 
 

@@ -1,12 +1,13 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.kernels import offline
 from tests.reference import ACTIVATIONS, in_layout
 from torchconv import activations
 from torchconv.errors import Refusal
-from torchconv.problem import LAYOUTS, Activation, Operand
+from torchconv.problem import EIGHT_BIT, LAYOUTS, Activation, Operand
 
 SHAPES = [(2, 3, 5, 7), (3, 72, 9, 8), (1, 5, 17011), (2, 17001, 2), (70, 1, 6), (33, 10, 1, 1)]
 
@@ -45,6 +46,24 @@ def test_activations_match_pytorch_and_keep_nan(kernel_device, activation):
     torch.testing.assert_close(result, expected, equal_nan=True, atol=2e-6, rtol=2e-6)
 
 
+@pytest.mark.parametrize("channels", [(5, 5), (5, 16), (16, 5)], ids=["move", "pad", "crop"])
+@pytest.mark.parametrize("dtype", EIGHT_BIT, ids=str)
+def test_8_bit_values_arrive_unchanged(kernel_device, dtype, channels):
+    from torchconv.kernels import channels as resize
+    from torchconv.kernels import transfer
+
+    have, want = channels
+    every_value = torch.arange(3 * have * 63, device=kernel_device).view(3, have, 7, 9).byte()
+    source = every_value.view(dtype).float().nan_to_num().to(dtype)
+    wanted = Operand.packed((3, want, 7, 9), "nhwc", dtype)
+    target = wanted.empty(kernel_device).fill_(1)
+    prepare = transfer.prepare if have == want else resize.prepare
+    prepare(kernel_device, Operand.of(source), wanted, None, None, Activation())(
+        source, None, None, target
+    )
+    assert torch.equal(target.float(), F.pad(source.float(), (0, 0, 0, 0, 0, want - have)))
+
+
 def test_refuses_what_its_indexes_cannot_reach(kernel_device):
     from torchconv.kernels import transfer
 
@@ -54,7 +73,7 @@ def test_refuses_what_its_indexes_cannot_reach(kernel_device):
 
 
 def compile_transfers():
-    from torchconv.kernels import transfer
+    from torchconv.kernels import channels, transfer
 
     source = Operand.packed((8, 64, 56, 56), "nhwc", torch.bfloat16)
     bias = Operand.packed((64,), "nchw", torch.float32)
@@ -63,6 +82,13 @@ def compile_transfers():
             target = Operand.packed(source.shape, layout, torch.float32)
             transfer.prepare(offline.GPU, source, target, bias, target, Activation("gelu"))
     offline.compile_all(found)
+    for dtype, capabilities in zip(EIGHT_BIT, ((80, 90), (89, 90)), strict=True):
+        source = Operand.packed((8, 35, 56, 56), "nchw", dtype)
+        with offline.collecting() as found:
+            for kernel, count in ((transfer, 35), (channels, 48)):
+                target = Operand.packed((8, count, 56, 56), "nhwc", dtype)
+                kernel.prepare(offline.GPU, source, target, None, None, Activation())
+        offline.compile_all(found, capabilities)
 
 
 def test_compiles_for_ampere_and_hopper():

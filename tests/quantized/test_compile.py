@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchconv
 from tests.quantized.reference import EVERYTHING, FLOAT8, INT8, assert_right, draw
@@ -82,6 +83,12 @@ def test_an_exported_program_holds_the_operator():
     program = torch.export.export(Layer(), (call["input"],)).run_decompositions()
     assert PASS in {node.target for node in program.graph.nodes}
     assert_right(program.module()(call["input"]), call)
+
+
+def test_the_flop_counter_counts_it():
+    with FlopCounterMode(display=False) as counter:
+        conv(**draw(CASE, INT8))
+    assert counter.get_flop_counts()["Global"][PASS.overloadpacket] == 2 * (2 * 16 * 36) * (16 * 9)
 
 
 def test_the_operator_is_registered_rightly():

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import torchconv
 from tests.quantized.reference import DTYPES, EVERYTHING, FLOAT8, INT8, assert_right, draw
 from tests.reference import Case
-from torchconv import cli, memo, rounding
+from torchconv import memo, rounding
 from torchconv.backends import reference, staging
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import WrongResultWarning
@@ -184,15 +183,6 @@ def test_explain_measures_every_backend_on_a_gpu(monkeypatch):
     measured = {c.backend for c in report.candidates if c.supported and c.relative_error < 2e-3}
     assert measured == {backend.NAME for backend in survey.EIGHT_BIT_BACKENDS}
     assert report.chosen.backend != "reference" and report.floor_us > 0
-
-
-def test_the_command_makes_8_bit_tensors_from_shapes():
-    command = (
-        "explain 2x8x9 4x8x3 --dtype fp8 --scale 4 --bias --residual --residual-scale 1 "
-        "--out-scale 1 --out-dtype fp8 --search heuristic --device cpu --json"
-    )
-    found = json.loads(CliRunner().invoke(cli.main, command.split()).stdout)["convolution"]
-    assert found["epilogue"] == ["scale", "bias", "residual", "to float8_e4m3fn"]
 
 
 @pytest.mark.parametrize("keywords", [{"direction": "grad_input"}, {"transposed": True}], ids=str)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,7 +72,7 @@ def conv(
         checks.refuse_gradients(input, weight, coefficients, residual)
     try:
         inherited = (config.thread.options, config.process_options, raw_torch_flags())
-        key = (spelled, out_dtype, inherited, *map(fingerprint, tensors))
+        key: Hashable = (spelled, out_dtype, inherited, *map(fingerprint, tensors))
         site = ops.sites.get(key)
     except (TypeError, RuntimeError):
         # Sizes in a list, a bad argument, or a tensor without plain memory.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconv import arguments, config, lowering, ops
+from torchconv import arguments, config, flops, lowering, ops
 from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
 from torchconv.memo import Memo
@@ -84,8 +84,10 @@ def convolve(
     call: Arguments,
 ) -> Tensor:
     if spec := single_pass(input, weight, coefficients, residual, out_dtype, call):
-        operator = torch.ops.torchconv.run_quantized_pass.default
-        return operator(input, weight, *coefficients, residual, out_dtype, *spec)
+        operator = torch.ops.torchconv.run_quantized_pass
+        if torch._C._len_torch_dispatch_stack():
+            flops.register(operator, flops.of_quantized_pass)
+        return operator.default(input, weight, *coefficients, residual, out_dtype, *spec)
     if input.dim() == call.rank + 1:
         residual = None if residual is None else residual.unsqueeze(0)
         batched = convolve(input.unsqueeze(0), weight, coefficients, residual, out_dtype, call)
