@@ -154,6 +154,7 @@ def _models(dtypes: Sequence[str]) -> Iterator[Result]:
     yield _model(torchconv.fuse(half), images, exact) | {"dtype": _BASELINE}
     for dtype in dtypes:
         converted = quantized.convert(half, [calibration], _DTYPES[dtype])
+        print(quantized.decisions(converted), file=sys.stderr)
         yield _model(converted, images, exact) | {"dtype": dtype}
 
 

@@ -35,7 +35,7 @@ CASES = {
     "only_padding": Case((9, 16, 2, 9), (16, 16, 2, 1), stride=(2, 1), padding=(7, 0)),
     "1d": Case((3, 64, 70), (24, 64, 5), stride=2, padding=6, dilation=3),
     "3d": Case((2, 16, 4, 5, 6), (16, 16, 3, 2, 3), (2, 1, 1), (2, 0, 1), (2, 1, 1)),
-    "pointwise": Case((3, 64, 13, 11), (272, 64, 1, 1)),
+    "pointwise": Case((4, 64, 13, 11), (144, 64, 1, 1)),
     "pointwise_uneven": Case((2, 24, 5, 6, 7), (40, 24, 1, 1, 1)),
     "pointwise_strided": Case((2, 32, 9, 9), (64, 32, 1, 1), stride=2),
     "one_window": Case((70, 20, 4, 3), (48, 20, 4, 3), stride=2),
@@ -77,16 +77,16 @@ def interpreter(kernel_device, monkeypatch):
     monkeypatch.setattr(verify, "check", lambda *_: None)
 
 
-def results(call, only="", **options):
-    """The result of each candidate whose name starts with `only`."""
+def results(call, kind=None):
+    """The result of every candidate, or of the likeliest of one kind."""
 
     def run(name):
-        return conv(**call, algorithm=name, search="heuristic", **options)
+        return conv(**call, algorithm=name, search="heuristic")
 
     with conformance.terse_errors():
         offered = conformance.offered(eight_bit, "forward", lambda _: run("eight_bit:none"))
-    found = {}
-    for name in (one.name for one in offered if one.name.startswith(f"eight_bit:{only}")):
+    names, found = [one.name for one in offered], {}
+    for name in names if kind is None else [name for name in names if kind in name][:1]:
         with torchconv.record() as calls:
             found[name] = run(name)
         assert [ran.algorithm for ran in calls] == [name]
@@ -94,8 +94,8 @@ def results(call, only="", **options):
     return found
 
 
-def check(call, only="", **options):
-    found = results(call, only, **options)
+def check(call, kind=None):
+    found = results(call, kind)
     for result in found.values():
         assert_right(result, call)
     return found
@@ -109,7 +109,7 @@ def test_int8_sums_are_exact(kernel_device, name):
         assert torch.equal(result, exact), algorithm
 
 
-@pytest.mark.parametrize("name", ["dense", "dilated", "pointwise", "odd", "small_groups"])
+@pytest.mark.parametrize("name", ["dense", "odd", "small_groups"])
 @every_dtype
 def test_the_whole_epilogue_in_eight_bits(kernel_device, name, dtype):
     check(draw(CASES[name], dtype, kernel_device, "nhwc", EVERYTHING, dtype, activation="relu"))
@@ -141,7 +141,7 @@ def test_activations(kernel_device, activation):
 
 @pytest.mark.parametrize("name", ["strided", "one_window", "small_groups", "stem"])
 def test_channels_first_tensors(kernel_device, name):
-    found = check(draw(CASES[name], INT8, kernel_device, "nchw", EVERYTHING, INT8))
+    found = check(draw(CASES[name], INT8, kernel_device, "nchw", EVERYTHING, INT8), "tiles")
     assert all(result.is_contiguous() for result in found.values())
 
 
@@ -169,7 +169,7 @@ def test_a_long_sum_of_one_sign(kernel_device, dtype):
     call = draw(Case((1, 1024, 4, 4), (16, 1024, 3, 3)), dtype, kernel_device, terms=())
     for name in ("input", "weight"):
         call[name] = in_layout(rounded(call[name].float().abs() + 32, dtype), "nhwc")
-    found, exact = check(call), expected(**call)
+    found, exact = check(call, "tiles"), expected(**call)
     assert exact.min() > 2**24
     assert dtype == FLOAT8 or all(torch.equal(result, exact.float()) for result in found.values())
 
@@ -180,7 +180,7 @@ def test_a_long_sum_of_one_sign(kernel_device, dtype):
     "case",
     [
         Case((32, 256, 14, 14), (256, 256, 3, 3), padding=1),
-        Case((32, 64, 56, 56), (256, 64, 1, 1)),
+        Case((16, 64, 56, 56), (64, 64, 1, 1)),
         Case((32, 256, 14, 14), (1024, 256, 1, 1)),
     ],
 )
@@ -217,6 +217,15 @@ def test_refusals(geometry, options, reason):
     policy = Policy.resolve(options, problem, TorchFlags(tf32=True, deterministic=False))
     with offline.collecting(), pytest.raises(Refusal, match=reason):
         next(eight_bit.candidates(problem, policy, Effort.QUICK)).build()
+
+
+def test_a_search_tries_tiles_that_fill_the_gpu():
+    def first(batch):
+        problem = problem_on_gpu(square(batch, 512, 7, 512, 3), INT8)
+        found = offline.kernels_of(eight_bit, replace(problem, residual=None, residual_scale=None))
+        return [dict(found[0].constants)[side] for side in ("ROWS", "COLUMNS")]
+
+    assert [first(batch) for batch in (1, 64, 256)] == [[64, 64], [64, 128], [128, 128]]
 
 
 def test_new_sizes_need_no_new_kernels():

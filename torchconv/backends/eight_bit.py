@@ -29,7 +29,7 @@ NAME = "eight_bit"
 
 _plan = partial(staging.plan, tensor_cores=True, deterministic=True)
 
-_QUICK = 3  # candidates
+_QUICK = 2  # candidates
 _BUNDLE = 32  # channels
 
 
@@ -78,7 +78,7 @@ def _offers(problem: Problem, inner: Problem) -> Iterator[tuple[str, Callable[[]
     from torchconv.kernels.eight_bit import tilings
 
     sweep = _sweep(inner)
-    for stream in tilings.for_pointwise(inner, sweep):
+    for stream in tilings.for_pointwise(sweep):
         name = f"stream_{stream.rows}x{stream.columns}"
         yield name, partial(_build_pointwise, problem, inner, sweep, stream)
     for tiling in tilings.for_gemm(inner, sweep):

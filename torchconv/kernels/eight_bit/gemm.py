@@ -2,7 +2,7 @@
 
 A block multiplies a tile of positions by a tile of one bundle's output channels, along the
 flattened filter window. Traffic from L2 bounds a narrow tile, and the tensor cores a wide one.
-Triton waits for each int8 product, so the tensor cores stay busy only with several blocks at once.
+Each product is waited for, so the tensor cores stay busy only with several blocks at once.
 
 Under much padding in 2D the tiles run along the batch before the height, and skip the rows of taps
 that see only padding.
@@ -140,12 +140,10 @@ def _multiply(
 
 
 class Tiling(NamedTuple):
-    rows: int = 128
-    columns: int = 128
+    rows: int
+    columns: int
     step: int = 128
     stages: int = 3
-    warps: int = 4
-    registers: int | None = None
 
 
 def is_pointwise(sweep: Sweep) -> bool:
@@ -176,7 +174,5 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., Non
             "STEP": tiling.step,
             **tiles.constants(problem),
         },
-        warps=tiling.warps,
         stages=tiling.stages,
-        registers=tiling.registers,
     )

@@ -18,6 +18,8 @@ from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathe
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Problem
 
+_SHARED_BYTES = 224 * 2**10  # on Hopper
+
 
 @triton.jit
 def _stream(
@@ -63,15 +65,26 @@ def _stream(
 
 class Tiling(NamedTuple):
     rows: int = 64
-    columns: int = 128
+    columns: int = 64
     stages: int = 3
-    resident: int = 2  # blocks on a multiprocessor
+
+
+def _resident(problem: Problem, tiling: Tiling, step: int) -> int:
+    """How many blocks a multiprocessor runs at once. With more, the last would run alone."""
+    rows, columns, stages = tiling
+    waiting = (stages - 1) * problem.residual.dtype.itemsize if problem.residual else 0
+    shared = (columns + stages * rows) * step + rows * columns * (
+        waiting + problem.result.dtype.itemsize
+    )
+    return max(min(_SHARED_BYTES // shared, 4 if columns <= 64 else 2), 1)
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., None]:
     """A function of (source, weight, *coefficients, residual, target)."""
     rows, across = sweep.batch * math.prod(sweep.target), triton.cdiv(sweep.outputs, tiling.columns)
-    room = max(tiling.resident * kernels.multiprocessors(problem.device) // across, 1)
+    step = max(triton.next_power_of_2(sweep.inputs), 32)
+    resident = _resident(problem, tiling, step)
+    room = max(resident * kernels.multiprocessors(problem.device) // across, 1)
     return launch.prepare(
         _stream,
         problem.device,
@@ -83,9 +96,10 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., Non
             "OUTPUTS": sweep.outputs,
             "ROWS": tiling.rows,
             "COLUMNS": tiling.columns,
-            "STEP": max(triton.next_power_of_2(sweep.inputs), 32),
+            "STEP": step,
             "STAGES": tiling.stages,
             **tiles.constants(problem),
         },
         stages=tiling.stages,
+        registers=min(512 // resident // 8 * 8, 255),
     )

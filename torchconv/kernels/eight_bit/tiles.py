@@ -59,6 +59,7 @@ def product(x: tl.tensor, filters: tl.tensor, total: tl.tensor) -> tl.tensor:
         total = tl.dot(x, filters.T, total, out_dtype=tl.int32)
     else:
         # Hopper's tensor cores truncate a float8 sum to about 14 bits, so they get short ones.
+        # Left to them, 18,432 products of one sign come out 23% short.
         total = tl.dot(x, filters.T, total, max_num_imprecise_acc=min(x.shape[1], 128))
     return total
 
@@ -84,7 +85,7 @@ def coefficients(
     if residual_scale is not None:
         residual_factor = _load(residual_scale, channel, PER_CHANNEL[2])
     if out_scale is not None:
-        out_factor = tl.div_rn(1.0, _load(out_scale, channel, PER_CHANNEL[3]))
+        out_factor = 1 / _load(out_scale, channel, PER_CHANNEL[3])
     return _load(scale, channel, PER_CHANNEL[0]), offset, residual_factor, out_factor
 
 
@@ -107,11 +108,11 @@ def finish(
             residual = (residual.to(tl.int32) + _SHIFT_BITS).to(tl.float32, bitcast=True) - _SHIFT
         y += residual.to(tl.float32) * residual_factor
     if ACTIVATION == "relu":
-        # The assembler merges this form into the rounding. In int8, NaN becomes 0 anyway.
-        y = tl.maximum(y, 0.0, tl.PropagateNan.NONE if DTYPE.is_int() else tl.PropagateNan.ALL)
+        # Last and in this form, it merges into the rounding. In int8, NaN becomes 0 anyway.
+        NAN: tl.constexpr = tl.PropagateNan.NONE if DTYPE.is_int() else tl.PropagateNan.ALL
+        y = tl.maximum(y * out_factor, 0.0, NAN)
     else:
-        y = activate(y, ACTIVATION, SLOPE)
-    y *= out_factor
+        y = activate(y, ACTIVATION, SLOPE) * out_factor
 
     if DTYPE.is_floating():
         return y.to(DTYPE)  # A cast to float8 saturates.
