@@ -11,7 +11,10 @@ from tests.model.checks import assert_same, with_statistics
 from tests.model.quantization.nets import BOUNDS, FLOAT8, INT8, Net, error, images, reasons, traffic
 from torchconv.quantized import convert, decisions
 
-pytestmark = pytest.mark.usefixtures("no_tf32", "no_grad")
+pytestmark = [
+    pytest.mark.usefixtures("no_tf32", "no_grad"),
+    pytest.mark.filterwarnings("error:.*runs unfused"),
+]
 
 
 class Lambda(nn.Module):
@@ -111,6 +114,7 @@ def test_rounding_the_weight_leaves_the_means_where_they_were():
         (lambda m, x: F.max_pool2d(m.a(x), 2).view(2, -1), "quantize 32, 8>32"),
         (lambda m, x: m.b(m.a(x[0]).relu()), "quantize 32, 8>8, 8>32"),
         (lambda m, x: m.b(F.pad(m.a(x), (1, 1))), "quantize 32, 8>32, quantize 32, 8>32"),
+        (lambda m, x: m.a(x.to(m.a.weight.dtype)) / m.a.weight.size(2), "quantize 32, 8>32"),
         # Not traced, so that each layer is on its own.
         (lambda m, x: m.b(m.a(x)) if x.sum() else x, "quantize 32, 8>32, quantize 32, 8>32"),
     ],
@@ -119,13 +123,25 @@ def test_what_crosses_in_8_bits(function, expected):
     check(Lambda(function, a=conv(), b=conv()), torch.randn(2, 16, 9, 9), expected)
 
 
-def test_an_8_bit_residual_that_broadcasts():
+def test_an_8_bit_residual_that_broadcasts_only_after_calibration():
     def function(m, x):
         y = m.a(x[:1])
-        return m.c(y) * (m.b(x) + y)
+        return m.c(y) * (m.b(x) + y).relu()
 
-    model = Lambda(function, a=conv(), b=conv(), c=conv())
-    check(model, torch.randn(2, 16, 9, 9), "quantize 32, 8>8, 8>32, quantize 32, 8>32")
+    model, x = Lambda(function, a=conv(), b=conv(), c=conv()), torch.randn(2, 16, 9, 9)
+    converted = convert(model, [x[:1], x[1:]])
+    with traffic() as found:
+        assert error(converted(x), model(x)) < BOUNDS[INT8]
+    assert found == ["quantize 32", "8>8", "8>32", "quantize 32", "8>32"]
+
+
+def test_a_residual_is_not_rounded_to_the_range_that_a_pool_leaves():
+    def function(m, x):
+        y, z = m.a(x), m.c(x)
+        return m.b(F.max_pool2d(y, 3, 1, 1)) * (z + y)
+
+    expected = "quantize 32, 8>32, pool 32, 8>32, 8+32>32"
+    check(Lambda(function, a=conv(), b=conv(), c=conv()), torch.randn(2, 16, 9, 9), expected)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +210,7 @@ def test_every_kept_layer_says_why():
     converted = convert(model, [x], exclude="excluded")
     unreached = "calibration did not reach it in a traced module"
     assert reasons(converted) == {
-        "shared": "its weight is used with several batch norms or biases",
+        "shared": "it runs with several weights, biases or batch norms",
         "zero": "its input was zero throughout calibration",
         "excluded": "it is excluded",
         "computed": unreached,
@@ -290,16 +306,19 @@ def test_bad_calls():
         converted.train()
 
 
-@pytest.mark.parametrize("dtype", [INT8, FLOAT8])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", INT8), pytest.param("cuda", FLOAT8, marks=pytest.mark.gpu)]
+)
 def test_compiles_whole_and_follows_a_later_load(device, dtype):
     torch.compiler.reset()
     model = nn.Sequential(Net(), nn.GroupNorm(4, 32), conv(32), nn.Flatten()).eval().to(device)
     x = images(device=device)
     converted = convert(model, None, search="heuristic")
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    converted[0].compile()  # Like `torch.compile`, it leaves a mark on the module.
     assert_same(compiled(x), model(x), 1e-4)
     converted.load_state_dict(convert(model, [x], dtype, search="heuristic").state_dict())
-    for batch in (x, x[:3])[: 2 if dtype == INT8 else 1]:
+    for batch in [x] if x.is_cuda else [x, x[:3]]:
         with torchconv.record() as calls:
             result = compiled(batch)
         assert [call.precision for call in calls] == ["float32", *[str(dtype)[6:]] * 6]

@@ -85,7 +85,7 @@ def test_a_quantized_layer_takes_a_byte_a_weight():
         ("scale", torch.Tensor.half, "`scale` in torch.float16"),
         ("_extra_state", lambda _: None, "Missing key.*4.a.quantized._extra_state"),
         ("_extra_state", (b'"version": 1', b'"version": 2'), "later version"),
-        ("_extra_state", (b'norm": true', b'norm": false'), "batch norm folded in only in"),
+        ("_extra_state", (b'folded": 1', b'folded": 0'), "0 layers folded into it"),
         ("surplus", lambda _: torch.ones(1), "Unexpected key.*surplus"),
     ],
 )

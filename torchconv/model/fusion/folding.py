@@ -76,7 +76,6 @@ class Folder:
             return self._give_weights(node, weight, bias, None, may_add)
 
         original = getattr(*weight)
-        node.meta["folded_from"], node.meta["folded_scale"] = weight, folded.scale
         node.meta["weight_was"] = steps.is_channels_last(
             original.unsqueeze(2) if original.dim() == 3 else original
         )

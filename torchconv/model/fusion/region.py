@@ -96,13 +96,22 @@ class Region:
     def _is_ready(self) -> bool:
         """Dynamo runs this and does not trace it, so the graph's function is made here too."""
         try:
-            unchanged = self._state == self._remembered
+            unchanged = self._state == self._remembered or all(
+                now == then or _unmarked(now) == _unmarked(then)
+                for now, then in zip(self._state, self._remembered, strict=True)
+            )
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
             unchanged = False
         if not unchanged:
             message = "runs unfused: a hook, attribute or layer in it has changed since `fuse`"
             warnings.warn(f"{type(self._module).__name__} {message}", stacklevel=3)
         return unchanged and self._run is not None
+
+
+def _unmarked(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    """Without those that torch.compile gives a module."""
+    marks = ("_is_torch_compile", "_compiled_call_impl")
+    return {name: value for name, value in attributes.items() if name not in marks}
 
 
 class Fused:

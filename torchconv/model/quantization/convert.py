@@ -94,7 +94,7 @@ def _calibrate(
     calibration: Calibration, layers: Mapping[Any, Weights], dtype: torch.dtype, max_error: float
 ) -> None:
     for weights in layers.values():
-        if weights.weight.is_cuda:
+        if weights.weight.is_cuda and torch.version.hip is None:
             checks.require_hardware(dtype, weights.weight.device)
     statistics = calibration.statistics()
     steps = {step.weights: step for step in calibration.steps if isinstance(step, Layer)}

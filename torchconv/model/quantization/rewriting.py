@@ -25,25 +25,30 @@ class Rewritten:
 
 
 def rewrite(traces: Sequence[tracing.Trace]) -> Rewritten:
-    result, calls = Rewritten(), defaultdict(list)
+    result = Rewritten()
+    calls: dict[Any, list[Any]] = defaultdict(list)
     for trace in traces:
         for node in trace.convolutions:
-            owner, name = node.meta.get("folded_from", (None, None))
-            if isinstance(owner, tracing.Layer) and name == "weight":
-                calls[owner].append(node)
+            # Only a convolution that was given a weight of its own has this.
+            if "weight_was" in node.meta:
+                calls[node.args[1].meta["tensor"][0]].append(node)  # type: ignore[union-attr]
     owners: dict[fx.Node, Weights] = {}
     for layer, nodes in calls.items():
+        if not isinstance(layer, tracing.Layer):
+            continue
         if reason := _refusal(layer, nodes):
             result.refused[layer] = reason
             continue
         weight, bias = (read and getattr(*read.meta["tensor"]) for read in nodes[0].args[1:3])
-        groups, factor = nodes[0].target.spelled[4], nodes[0].meta["folded_scale"]
-        result.weights[layer] = Weights(layer.weight, weight, bias, factor, groups)
-        owners |= dict.fromkeys(nodes, result.weights[layer])
+        step = nodes[0].target
+        weights = Weights(layer.weight, weight, bias, step.spelled[4], len(step.norms))
+        result.weights[layer] = weights
+        owners |= dict.fromkeys(nodes, weights)
         folding.undo(layer)
-        attach(layer, result.weights[layer])
+        attach(layer, weights)
     for trace in traces:
         result.steps += _replace(trace.graph, owners)
+        _mend_reads(trace.graph, result.weights)
     return result
 
 
@@ -55,10 +60,21 @@ def _refusal(layer: nn.Module, nodes: list[Any]) -> str | None:
             return "its bias is computed"
         uses.add((*(read and read.meta["tensor"] for read in reads), node.target.spelled[4:]))
     if len(uses) > 1:
-        return "its weight is used with several batch norms or biases"
-    if hasattr(layer, "quantized") or sum(p.dim() > 2 for p in layer.parameters(False)) > 2:
-        return "it has a second weight, or an attribute named `quantized`"
+        return "it runs with several weights, biases or batch norms"
+    if hasattr(layer, "quantized") or layer._parameters.get("weight") is None:
+        return "it has no parameter `weight`, or has an attribute `quantized`"
     return None
+
+
+def _mend_reads(graph: fx.Graph, weights: dict[nn.Module, Weights]) -> None:
+    """A weight's shape or dtype is no reason to work it out from its 8 bits."""
+    for node in graph.find_nodes(op="get_attr"):
+        layer, name = node.meta["tensor"]
+        is_weight = layer in weights and (name == "weight" or not hasattr(layer, name))
+        if not node.users:
+            graph.erase_node(node)
+        elif is_weight and all(operations.name(user) == "size" for user in node.users):
+            node.meta["tensor"] = weights[layer], "stand_in"
 
 
 def _replace(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
@@ -76,32 +92,26 @@ def _replace(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
         node.target, node.kwargs = step, {}
     for nodes in filter(None, shared):
         layers: Any = [steps[node] for node in nodes]
-        step = Entry(layers[0].rank, Readers([layer.weights for layer in layers]))
+        step = Entry(layers[0].rank, [(layer.weights, "input_scale") for layer in layers])
         with graph.inserting_before(nodes[0]):
             entry = graph.create_node("call_function", step, nodes[0].args[:1], name="step")
         steps[entry] = step
         for node in nodes:
             node.update_arg(0, entry)
-    for node in graph.find_nodes(op="get_attr"):
-        if not node.users:
-            graph.erase_node(node)
     return list(steps.values())
 
 
 def _readers(value: fx.Node, rank: int, steps: dict[fx.Node, Step]) -> Readers:
-    readers = Readers()
+    readers: Readers = []
     for user in value.users:
         step = steps.get(user)
-        if step is None or step.rank != rank:
-            return Readers()
+        if step is None or step.rank != rank or not (isinstance(step, Layer) or step.readers):
+            return []
         if isinstance(step, Layer):
-            readers.inputs += [step.weights] * (user.args[0] is value)
-            readers.residuals += [step.weights] * (user.args[3] is value)
-        elif step.readers.inputs or step.readers.residuals:
-            readers.inputs += step.readers.inputs
-            readers.residuals += step.readers.residuals
+            operands = {"input_scale": user.args[0], "residual_scale": user.args[3]}
+            readers += [(step.weights, name) for name, x in operands.items() if x is value]
         else:
-            return Readers()
+            readers += step.readers
     return readers
 
 

@@ -58,3 +58,18 @@ def along_input(values: Tensor, shape: torch.Size) -> Tensor:
     groups = values.view(-1, shape[1])
     rows = groups.repeat_interleave(shape[0] // len(groups), 0)
     return rows.view(*shape[:2], *[1] * (len(shape) - 2))
+
+
+def between(own: Tensor, folded: Tensor) -> Tensor | None:
+    """What folding multiplied each row of a weight by, broadcast. None if it did anything else."""
+    if own.shape != folded.shape or own.is_meta:
+        return None
+    info, within_row = torch.finfo(folded.dtype), tuple(range(1, own.dim()))
+    wide = torch.promote_types(own.dtype, torch.float32)
+    own, folded = own.to(wide), folded.to(wide)
+    # A least-squares fit, which averages out the rounding of a 16-bit `folded`.
+    unit = own / own.abs().amax(within_row, keepdim=True)
+    after, before = ((unit * weight).sum(within_row, keepdim=True) for weight in (folded, own))
+    factor = (after / before).nan_to_num(1)
+    bound = 8 * info.eps * (folded.abs().amax(within_row, keepdim=True) + info.tiny)
+    return factor if ((own * factor - folded).abs() <= bound).all() else None

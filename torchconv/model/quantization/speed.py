@@ -57,7 +57,7 @@ class _Search:
         self._times: dict[Hashable, float] = {}
         self._neighbours: dict[Weights, list[Weights]] = defaultdict(list)
         for step in calibration.steps:
-            members = [*step.readers.inputs, *step.readers.residuals]
+            members = [reader for reader, _ in step.readers]
             members += [step.weights] if isinstance(step, Layer) else []
             for member in members:
                 self._neighbours[member] += members
@@ -112,9 +112,9 @@ class _Search:
             result = step.run(*operands)
             key = (_work(step), *map(_kind, (*operands, result)))
             if key not in self._times:
-                self._times[key] = seconds(step, operands)
+                self._times[key] = 0 if result is operands[0] else seconds(step, operands)
             # Pooling or quantizing for layers is part of what they cost.
-            owners = [step.weights] if isinstance(step, Layer) else step.readers.inputs
+            owners: Any = [step.weights] if isinstance(step, Layer) else dict(step.readers)
             for owner in owners or [None]:
                 times[owner] += self._times[key] / max(len(owners), 1)
             return result
@@ -140,8 +140,6 @@ def _kind(value: Any) -> Hashable:
 def seconds(step: Step, operands: tuple[Any, ...]) -> float:
     """For a step that has run on them once, and so has its plan."""
     input = operands[0].data if isinstance(operands[0], Quantized) else operands[0]
-    if isinstance(operands[0], Quantized) and not isinstance(step, (Layer, MaxPool)):
-        return 0.0
     plan, sets = Plan(lambda *_: step.run(*operands), None), [(input, input, None, None)] * _CALLS
     with measure.lock:
         host = measure.time_plan(plan, sets[:1]).host

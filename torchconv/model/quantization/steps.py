@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -48,28 +47,9 @@ class Window(NamedTuple):
         return (F.max_pool2d if len(self.size) == 2 else F.max_pool3d)(input, *self)
 
 
-@dataclass(eq=False)
-class Readers:
-    """All the layers that read a value, directly or after max pools. None if anything else does."""
-
-    inputs: list[Weights] = field(default_factory=list)
-    residuals: list[Weights] = field(default_factory=list)
-
-    def format(self, channels: int) -> tuple[Tensor, torch.dtype] | None:
-        """The scale and the dtype that all of them take it in, if there are such."""
-        if not (self.inputs or self.residuals):
-            return None
-        first = (self.inputs or self.residuals)[0]
-        scale = first.input_scale if self.inputs else first.residual_scale
-        if first.dtype is None or scale is None or scale.shape[0] != channels:
-            return None
-        for reader in self.inputs:
-            if reader.input_format != first.input_format:
-                return None
-        for reader in self.residuals:
-            if reader.dtype != first.dtype:
-                return None
-        return scale, first.dtype
+# The layers that read a value, directly or after max pools, each with the name of the scale that it
+# has for the value. It is empty if anything else reads the value too.
+Readers = list[tuple[Weights, str]]
 
 
 class Step:
@@ -85,9 +65,23 @@ class Step:
     def run(self, *operands: Any) -> Any:
         raise NotImplementedError
 
+    def wanted(self, channels: int) -> tuple[Any, Any]:
+        """The scale and the 8-bit dtype that all readers take its result in, or else two Nones."""
+        if not self.readers:
+            return None, None
+        first, name = self.readers[0]
+        for reader, its_name in self.readers:
+            if its_name not in reader.formats or reader.formats[its_name] != first.formats[name]:
+                return None, None
+        scale: Any = first._buffers[name]
+        return (scale, first.dtype) if scale.shape[0] == channels else (None, None)
+
 
 class Layer(Step):
-    """A fused convolution. In 8 bits, it takes each operand and gives its result in either form."""
+    """A fused convolution. In 8 bits, it takes each operand and gives its result in either form.
+
+    It reads tensors from `_buffers`, as a module's attributes take a microsecond each.
+    """
 
     def __init__(self, convolution: Convolution, weights: Weights, readers: Readers) -> None:
         super().__init__(convolution.spelled[0], readers)
@@ -96,23 +90,24 @@ class Layer(Step):
         self._options = {name: given[name] for name in _OPTIONS if name in given}
 
     def run(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
-        step, weights = self.convolution, self.weights
-        if weights.dtype is None:
-            return step(input, weights.weight, weights.bias, residual)
+        step, dtype = self.convolution, self.weights.dtype
+        tensors: Any = self.weights._buffers
+        if dtype is None:
+            return step(input, tensors["weight"], tensors["bias"], residual)
         if not isinstance(input, Quantized):
             self._check(input)
-            input = quantize(input, weights.input_scale, weights.dtype, self.rank)
+            input = quantize(input, tensors["input_scale"], dtype, self.rank)
         if step.add is None and residual is None:
             return self._convolve(input, None, None)
-        data, scale, dtype = residual if isinstance(residual, Quantized) else (residual, None, None)
-        if self.fits(input.data, data) and (dtype or data.dtype) == input.dtype:
+        data, scale, real = residual if isinstance(residual, Quantized) else (residual, None, None)
+        if self.fits(input.data, data) and (real or data.dtype) == input.dtype:
             return self._convolve(input, data, scale)
         # It broadcasts or promotes, which an epilogue does not.
         residual = residual if scale is None else residual.dequantize(self.rank)
-        result = self._call(input, out_dtype=input.dtype)
-        result = (
-            residual + result if step.residual_first else (step.add or torch.add)(result, residual)
-        )
+        operands = (input.data, tensors["qdata"], tensors["shift"], *step.spelled[1:5])
+        result = conv(*operands, scale=tensors["scale"], out_dtype=input.dtype, **self._options)
+        add = step.add or torch.add
+        result = add(residual, result) if step.residual_first else add(result, residual)
         return activations.apply(step.activation, result)
 
     def fits(self, input: Tensor, residual: Any) -> bool:
@@ -130,24 +125,24 @@ class Layer(Step):
             )
 
     def _convolve(self, input: Quantized, residual: Any, residual_scale: Any) -> Any:
-        wanted = self.readers.format(self.weights.qdata.shape[0])
-        if wanted is None or wanted[1] != input.data.dtype:
-            wanted = None, input.dtype  # type: ignore[assignment]
-        scale, dtype = wanted  # type: ignore[misc]
-        result = self._call(
-            input,
+        tensors: Any = self.weights._buffers
+        scale, dtype = self.wanted(tensors["qdata"].shape[0])
+        if dtype != input.data.dtype:
+            scale, dtype = None, input.dtype
+        result = conv(
+            input.data,
+            tensors["qdata"],
+            tensors["shift"],
+            *self.convolution.spelled[1:5],
+            scale=tensors["scale"],
             out_dtype=dtype,
             out_scale=scale,
             residual=residual,
             residual_scale=residual_scale,
-            activation=self.convolution.activation,
+            activation=self.convolution.activation,  # type: ignore[arg-type]
+            **self._options,
         )
         return result if scale is None else Quantized(result, scale, input.dtype)
-
-    def _call(self, input: Quantized, **epilogue: Any) -> Tensor:
-        tensors, geometry = self.weights._buffers, self.convolution.spelled[1:5]
-        operands: Any = (input.data, tensors["qdata"], tensors["shift"], *geometry)
-        return conv(*operands, scale=tensors["scale"], **epilogue, **self._options)
 
 
 class Entry(Step):
@@ -156,8 +151,8 @@ class Entry(Step):
     def run(self, input: Any) -> Any:  # type: ignore[override]
         if isinstance(input, Quantized) or input.dim() != self.rank + 2:
             return input
-        wanted = self.readers.format(input.shape[1])
-        return input if wanted is None else quantize(input, *wanted, self.rank)
+        scale, dtype = self.wanted(input.shape[1])
+        return input if scale is None else quantize(input, scale, dtype, self.rank)
 
 
 class MaxPool(Step):
@@ -171,10 +166,10 @@ class MaxPool(Step):
         if isinstance(input, Quantized):
             pooled = _round(input.data, None, input.data.dtype, self.rank, self.window)
             return Quantized(pooled, input.scale, input.dtype)
-        wanted = self.readers.format(input.shape[1]) if input.dim() == self.rank + 2 else None
-        if wanted is None:
+        scale, dtype = self.wanted(input.shape[-self.rank - 1])
+        if scale is None:
             return self.window.pool(input)
-        return quantize(input, *wanted, self.rank, self.window)
+        return quantize(input, scale, dtype, self.rank, self.window)
 
 
 def quantize(

@@ -38,7 +38,7 @@ class Weights(nn.Module):
     scale, shift     what the epilogue multiplies by and adds, batch norm included
     input_scale      per channel, as is `residual_scale`
 
-    With either, `weight_scale` leads back to the layer's own weight.
+    With either, `weight_scale` leads back to the layer's own weight, if anything does.
     """
 
     weight: Tensor
@@ -51,74 +51,81 @@ class Weights(nn.Module):
     weight_scale: Tensor
 
     def __init__(
-        self, original: Tensor, weight: Tensor, bias: Tensor | None, factor: Any, groups: int
+        self, own: Tensor, weight: Tensor, bias: Tensor | None, groups: int, folded: int
     ) -> None:
-        """`weight` is `original` times `factor`, which is None without a batch norm."""
+        """`weight` and `bias` are what came of the layer's `own` weight and `folded` others."""
         super().__init__()
         self.training = False
         self.findings = Findings()
         self.dtype: torch.dtype | None = None  # None unless it runs in 8 bits
-        # Layers with the same one can read the same 8-bit tensor.
-        self.input_format = ""
-        self._float_dtype, self._strides = original.dtype, original.stride()
-        self._has_norm = factor is not None
+        # A digest of each operand's scale. Layers with the same one can read one 8-bit tensor.
+        self.formats: dict[str, str] = {}
+        self._float_dtype, self._own_shape, self._strides = own.dtype, own.shape, own.stride()
+        self._folded = folded
         self._layout: Layout = "nhwc" if weight.stride(1) == 1 else "nchw"
-        if factor is None:
-            factor = weight.new_ones(len(weight), *[1] * (weight.dim() - 1))
-        self._shapes = dict.fromkeys((*_FLOATING, *_QUANTIZED), weight.shape[:1])
+        self._shapes = dict.fromkeys((*_FLOATING, *_QUANTIZED, "weight_scale"), weight.shape[:1])
         self._shapes |= {"weight": weight.shape, "qdata": weight.shape}
         self._shapes |= {"input_scale": torch.Size([weight.shape[1] * groups])}
-        self._shapes |= {"weight_scale": factor.shape}
         for name in self._shapes:
             self.register_buffer(name, None)
-        self._factor: Any = factor.to(torch.promote_types(factor.dtype, torch.float32))
-        self.weight, self.weight_scale = weight.detach(), self._factor.reciprocal()
+        self.weight = weight.detach()
         if bias is not None:
             self.bias, self._shapes["bias"] = bias.detach().clone(), bias.shape
+        self._factor = scales.between(own, weight)
+        if self._factor is not None:
+            self.weight_scale = self._factor.reciprocal().flatten()
 
     def calibrate(
-        self, original: Tensor, dtype: torch.dtype, input: Statistics, residual: Statistics | None
+        self, own: Tensor, dtype: torch.dtype, input: Statistics, residual: Statistics | None
     ) -> None:
         """Adds the 8-bit tensors."""
         self.input_scale = scales.of_activation(input.ranges, dtype)
         self.residual_scale = residual and scales.of_activation(residual.ranges, dtype)
-        # Batch norm goes into the scale, so that the original can be told even where it is zero.
-        # Only its sign goes into the weight.
-        sign = torch.where(self._factor < 0, -1.0, 1.0)
-        values = original.float() * sign * scales.along_input(self.input_scale, original.shape)
+        # Batch norm goes into the scale, so that the layer's own weight can be told even where the
+        # norm is zero. Only its sign goes into `qdata`.
+        factor = self._factor
+        if factor is None:
+            own, factor = self.weight, self.input_scale.new_ones(())
+        sign = torch.where(factor < 0, -1.0, 1.0)
+        values = own.float() * sign * scales.along_input(self.input_scale, own.shape)
         scale = scales.of_weight(values, dtype)
         self.qdata = self._laid_out(rounding.saturate(values / scale, dtype))
-        self.scale = (scale * self._factor.abs()).flatten()
+        self.scale = (scale * factor.abs()).flatten()
         # Rounding the weight moves each channel's mean, by an amount that the shift can take back.
-        rounding_errors = self.dequantized(self.scale) - original * self._factor
-        drift = rounding_errors * scales.along_input(input.means, original.shape)
+        rounding_errors = self.dequantized(self.scale) - own.float() * factor
+        drift = rounding_errors * scales.along_input(input.means, own.shape)
         self.shift = (0 if self.bias is None else self.bias.float()) - drift.flatten(1).sum(1)
-        self._unfolding_qdata = scale * sign
+        self._unfolding_qdata = (scale * sign).flatten()
 
     def run_in(self, dtype: torch.dtype | None) -> None:
         """Chooses between its two sets of tensors."""
-        self.dtype, self.input_format = dtype, ""
-        if dtype is not None:
-            values = f"{dtype} {self.input_scale.tolist()}"
-            self.input_format = hashlib.sha256(values.encode()).hexdigest()
+        self.dtype, self.formats = dtype, {}
+        for name in () if dtype is None else ("input_scale", "residual_scale"):
+            if (scale := self._buffers[name]) is not None:
+                values = f"{dtype} {scale.tolist()}"
+                self.formats[name] = hashlib.sha256(values.encode()).hexdigest()
 
     def settle(self, layer: Any) -> None:
         """Drops the set that is not in use, and the layer's own weight if it can be told again."""
         unfolding = vars(self).pop("_unfolding_qdata", None)
+        self._buffers.update(dict.fromkeys(_QUANTIZED if self.dtype is None else _FLOATING))
+        if vars(self).pop("_factor") is None:
+            return
+        own = layer.weight
         if self.dtype is not None:
             self.weight_scale = unfolding
-        self._buffers.update(dict.fromkeys(_QUANTIZED if self.dtype is None else _FLOATING))
-        del self._factor
-        original = layer.weight
-        if self.dtype is None and not original.is_meta:
-            bound = 2 * torch.finfo(original.dtype).eps * original.abs().max()
-            if not (self.unfolded() - original).abs().max() <= bound:
-                return
-        layer._parameters["weight"] = None
+        bound = 2 * torch.finfo(own.dtype).eps * own.abs().max()
+        if self.dtype is not None or (self.unfolded() - own).abs().max() <= bound:
+            layer._parameters["weight"] = None
+
+    @property
+    def stand_in(self) -> Tensor:
+        """Has the shape, dtype and device of the layer's own weight."""
+        return self.stored.new_empty((), dtype=self._float_dtype).expand(self._own_shape)
 
     @property
     def stored(self) -> Tensor:
-        return self.weight if self.dtype is None else self.qdata
+        return self._buffers["weight" if self.dtype is None else "qdata"]  # type: ignore[return-value]
 
     def dequantized(self, scale: Tensor) -> Tensor:
         """`qdata` times a scale per output channel, as a weight for real inputs."""
@@ -128,7 +135,7 @@ class Weights(nn.Module):
     def unfolded(self) -> Tensor:
         """The layer's own weight, but for rounding."""
         if self.dtype is None:
-            values = self.weight * self.weight_scale
+            values = self.weight * self.weight_scale.view(-1, *[1] * (self.weight.dim() - 1))
         else:
             values = self.dequantized(self.weight_scale)
         result = values.new_empty_strided(values.shape, self._strides, dtype=self._float_dtype)
@@ -162,7 +169,7 @@ class Weights(nn.Module):
             "version": _VERSION,
             "dtype": _name(self.dtype or self._float_dtype),
             "float_dtype": _name(self._float_dtype),
-            "batch_norm": self._has_norm,
+            "folded": self._folded,
             "tensors": list(held),
             **asdict(self.findings),
         }
@@ -203,9 +210,11 @@ class Weights(nn.Module):
         """Its tensors only make sense together, so it loads all of them or none."""
         if record["version"] > _VERSION:
             return "was saved by a later version of torchconv"
-        if record["batch_norm"] != self._has_norm:
-            where = "the state_dict" if record["batch_norm"] else "the model"
-            return f"has a batch norm folded in only in {where}"
+        if record["folded"] != self._folded:
+            return (
+                f"has {record['folded']} layers folded into it in the state_dict, and "
+                f"{self._folded} in the model. Convert a model that has the original weights."
+            )
         for name in record["tensors"]:
             if (value := state_dict.get(prefix + name)) is None:
                 return f"lacks `{name}` in the state_dict"
