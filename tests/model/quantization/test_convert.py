@@ -94,6 +94,7 @@ def test_rounding_the_weight_leaves_the_means_where_they_were():
         (lambda m, x: m.a(x) * m.b(x.relu_()), "quantize 32, 8>32, quantize 32, 8>32"),
         (lambda m, x: m.a(x) * (x.mul_(2), m.b(x))[1], "quantize 32, 8>32, quantize 32, 8>32"),
         (lambda m, x: x + m.b(F.gelu(m.a(x))), "quantize 32, 8>8, 8+32>32"),
+        (lambda m, x: m.b(F.leaky_relu(m.a(x) + x)), "quantize 32, 8+32>8, 8>32"),
         (lambda m, x: m.a(m.a(x).relu()), "quantize 32, 8>8, 8>32"),
         # These residuals are not for an epilogue.
         (lambda m, x: m.a(x) + x.mean((2, 3), True), "quantize 32, 8>32"),
@@ -322,8 +323,8 @@ def test_compiles_whole_and_follows_a_later_load(device, dtype):
         with torchconv.record() as calls:
             result = compiled(batch)
         assert [call.precision for call in calls] == ["float32", *[str(dtype)[6:]] * 6]
-        # On a GPU, the two group norms round differently.
-        assert_same(result, converted(batch), 0.05 if x.is_cuda else 0)
+        # The two do their arithmetic in another order, which can round a tie the other way.
+        assert_same(result, converted(batch), 0.05 if x.is_cuda else 0.005)
 
 
 @pytest.mark.gpu

@@ -55,6 +55,7 @@ def test_copies_and_other_ways_to_load(tmp_path):
         empty = convert(Net().half(), None, search="heuristic")
     empty.load_state_dict(state, assign=True)
     other = convert(Net(), [x], FLOAT8, only_if_faster=False, search="heuristic")
+    other(x)
     nn.ModuleList([other]).load_state_dict({f"0.{key}": value for key, value in state.items()})
     for model in (empty, other, pickled(converted), copy.deepcopy(converted)):
         assert_same(model(x), converted(x), 0)

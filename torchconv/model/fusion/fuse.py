@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,7 +41,7 @@ def fuse(
 
 
 def fuse_with(
-    finish: Callable[..., None] | None,
+    finish: Any,
     model: Model,
     exclude: str | Iterable[str] | None,
     overrides: Mapping[str, Options] | None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx, nn
@@ -13,6 +13,7 @@ from torchconv.model.fusion import folding, operations, tracing
 from torchconv.model.fusion import steps as fused
 from torchconv.model.quantization.steps import Entry, Layer, MaxPool, Readers, Step, Window
 from torchconv.model.quantization.weights import Weights, attach
+from torchconv.problem import Activation
 
 _READ_LAYOUTS = (fused.is_channels_last, fused.combine, fused.join, fused.restore)
 
@@ -41,7 +42,9 @@ def rewrite(traces: Sequence[tracing.Trace]) -> Rewritten:
             continue
         weight, bias = (read and getattr(*read.meta["tensor"]) for read in nodes[0].args[1:3])
         step = nodes[0].target
-        weights = Weights(layer.weight, weight, bias, step.spelled[4], len(step.norms))
+        # Its description lists the layer, then what is folded into it, then its epilogue.
+        folded = str(replace(step, add=None, activation=Activation())).count(" + ")
+        weights = Weights(layer.weight, weight, bias, step.spelled[4], folded)
         result.weights[layer] = weights
         owners |= dict.fromkeys(nodes, weights)
         folding.undo(layer)

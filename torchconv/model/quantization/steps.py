@@ -20,6 +20,8 @@ from torchconv.quantized.functional import conv
 
 # The others name an algorithm or an arithmetic, and so are meant for layers that are not quantized.
 _OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
+# activation(x) / scale = activation(x / scale)
+_HOMOGENEOUS = ("none", "relu", "leaky_relu")
 _kernels: Memo[Any] = Memo()  # False where the kernel has refused
 
 
@@ -117,7 +119,7 @@ class Layer(Step):
 
     def _check(self, input: Tensor) -> None:
         rank, channels = self.rank, self.weights.input_scale.shape[0]
-        dims = (rank + 2,) if self.convolution.norms else (rank + 1, rank + 2)
+        dims = (rank + 2,) if self.weights.folded else (rank + 1, rank + 2)
         if input.dim() not in dims or input.shape[-rank - 1] != channels:
             raise RuntimeError(
                 f"{self.convolution.name} takes a batch of {rank}D inputs with {channels} "
@@ -125,24 +127,33 @@ class Layer(Step):
             )
 
     def _convolve(self, input: Quantized, residual: Any, residual_scale: Any) -> Any:
+        step: Any = self.convolution
         tensors: Any = self.weights._buffers
-        scale, dtype = self.wanted(tensors["qdata"].shape[0])
+        wanted, dtype = self.wanted(tensors["qdata"].shape[0])
         if dtype != input.data.dtype:
-            scale, dtype = None, input.dtype
+            wanted, dtype = None, input.dtype
+        scale, shift, out_scale = tensors["scale"], tensors["shift"], wanted
+        # It spares the epilogue a division. In a traced graph it would be done again at each call.
+        if wanted is not None and step.activation.name in _HOMOGENEOUS and _is_eager(input.data):
+            reader, name = self.readers[0]
+            scale, shift, of_8_bits, of_real = self.weights.divided(wanted, reader.formats[name])
+            if residual is not None:
+                residual_scale = of_real if residual_scale is None else of_8_bits
+            out_scale = None
         result = conv(
             input.data,
             tensors["qdata"],
-            tensors["shift"],
-            *self.convolution.spelled[1:5],
-            scale=tensors["scale"],
+            shift,
+            *step.spelled[1:5],
+            scale=scale,
             out_dtype=dtype,
-            out_scale=scale,
+            out_scale=out_scale,
             residual=residual,
             residual_scale=residual_scale,
-            activation=self.convolution.activation,  # type: ignore[arg-type]
+            activation=step.activation,
             **self._options,
         )
-        return result if scale is None else Quantized(result, scale, input.dtype)
+        return result if wanted is None else Quantized(result, wanted, input.dtype)
 
 
 class Entry(Step):
@@ -191,11 +202,15 @@ def quantize(
     return Quantized(_round(input, scale, dtype, rank, window), scale, real)
 
 
+def _is_eager(input: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and ops.is_plain(input, input, None, None)
+
+
 def _round(
     input: Tensor, scale: Tensor | None, dtype: torch.dtype, rank: int, window: Window | None
 ) -> Tensor:
     """`input`, pooled and divided by `scale`, in `dtype`. Inductor makes one kernel of it too."""
-    if not torch.compiler.is_compiling() and ops.is_plain(input, input, scale, None):
+    if _is_eager(input):
         key = (fingerprint(input), fingerprint(scale), dtype, rank, window)
         run = _kernels.get(key)
         if run is None:

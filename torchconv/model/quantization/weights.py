@@ -61,7 +61,8 @@ class Weights(nn.Module):
         # A digest of each operand's scale. Layers with the same one can read one 8-bit tensor.
         self.formats: dict[str, str] = {}
         self._float_dtype, self._own_shape, self._strides = own.dtype, own.shape, own.stride()
-        self._folded = folded
+        self.folded = folded
+        self._divided: dict[str, tuple[Tensor, ...]] = {}
         self._layout: Layout = "nhwc" if weight.stride(1) == 1 else "nchw"
         self._shapes = dict.fromkeys((*_FLOATING, *_QUANTIZED, "weight_scale"), weight.shape[:1])
         self._shapes |= {"weight": weight.shape, "qdata": weight.shape}
@@ -99,7 +100,7 @@ class Weights(nn.Module):
 
     def run_in(self, dtype: torch.dtype | None) -> None:
         """Chooses between its two sets of tensors."""
-        self.dtype, self.formats = dtype, {}
+        self.dtype, self.formats, self._divided = dtype, {}, {}
         for name in () if dtype is None else ("input_scale", "residual_scale"):
             if (scale := self._buffers[name]) is not None:
                 values = f"{dtype} {scale.tolist()}"
@@ -117,6 +118,16 @@ class Weights(nn.Module):
         bound = 2 * torch.finfo(own.dtype).eps * own.abs().max()
         if self.dtype is not None or (self.unfolded() - own).abs().max() <= bound:
             layer._parameters["weight"] = None
+
+    def divided(self, out_scale: Tensor, digest: str) -> tuple[Tensor, ...]:
+        """`scale`, `shift`, `residual_scale` and 1, each over `out_scale`."""
+        if (found := self._divided.get(digest)) is None:
+            tensors = (self.scale, self.shift, self.residual_scale, None)
+            found = tuple((1 if t is None else t) / out_scale for t in tensors)
+            # A capture works nothing out until it is replayed.
+            if not (out_scale.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self._divided[digest] = found
+        return found
 
     @property
     def stand_in(self) -> Tensor:
@@ -152,6 +163,7 @@ class Weights(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """A cast of the model must leave scales in float32, and float8 as it is."""
+        self._divided = {}
         self._float_dtype = fn(self.stored.new_empty(0, dtype=self._float_dtype)).dtype
         for name, tensor in self._buffers.items():
             if tensor is not None:
@@ -169,7 +181,7 @@ class Weights(nn.Module):
             "version": _VERSION,
             "dtype": _name(self.dtype or self._float_dtype),
             "float_dtype": _name(self._float_dtype),
-            "folded": self._folded,
+            "folded": self.folded,
             "tensors": list(held),
             **asdict(self.findings),
         }
@@ -210,10 +222,10 @@ class Weights(nn.Module):
         """Its tensors only make sense together, so it loads all of them or none."""
         if record["version"] > _VERSION:
             return "was saved by a later version of torchconv"
-        if record["folded"] != self._folded:
+        if record["folded"] != self.folded:
             return (
                 f"has {record['folded']} layers folded into it in the state_dict, and "
-                f"{self._folded} in the model. Convert a model that has the original weights."
+                f"{self.folded} in the model. Convert a model that has the original weights."
             )
         for name in record["tensors"]:
             if (value := state_dict.get(prefix + name)) is None:
