@@ -203,7 +203,7 @@ def test_a_layer_over_the_error_limit_is_kept():
 def test_every_kept_layer_says_why():
     def function(m, x):
         y = m.norm(m.shared(x)) + m.shared(x) + m.zero(x * 0) + m.back(x) + m.thin(x)
-        return m.fine(y) + m.excluded(y) + F.conv2d(x, m.computed.weight * 2, padding=1)
+        return m.fine(y) + m.excluded(y) + F.conv2d(x, m.computed.weight * x.std(), padding=1)
 
     layers = {name: conv() for name in ("shared", "zero", "fine", "excluded", "computed", "unused")}
     layers |= {"back": nn.ConvTranspose2d(16, 16, 1), "thin": conv(groups=16)}
