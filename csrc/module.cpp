@@ -71,8 +71,7 @@ PYBIND11_MODULE(_C, module) {
       .value("bfloat16", CUDNN_DATA_BFLOAT16)
       .value("int8", CUDNN_DATA_INT8)
       .value("int32", CUDNN_DATA_INT32)
-      .value("float8_e4m3fn", CUDNN_DATA_FP8_E4M3)
-      .value("fast_float32", CUDNN_DATA_FAST_FLOAT_FOR_FP8);
+      .value("float8_e4m3fn", CUDNN_DATA_FP8_E4M3);
   py::enum_<cudnnBackendHeurMode_t>(module, "Heuristic", py::module_local())
       .value("a", CUDNN_HEUR_MODE_A)
       .value("b", CUDNN_HEUR_MODE_B)
@@ -83,8 +82,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<int, Direction, Tensor, Tensor, Tensor, Sizes, Sizes, Sizes, int64_t, bool,
                     cudnnDataType_t, cudnnDataType_t>());
   py::class_<Scaling>(module, "Scaling")
-      .def(py::init<int64_t, int64_t, int64_t, cudnnDataType_t, cudnnDataType_t,
-                    cudnnDataType_t>());
+      .def(py::init<int64_t, int64_t, int64_t, cudnnDataType_t, cudnnDataType_t>());
   py::class_<Epilogue>(module, "Epilogue")
       .def(py::init<bool, bool, Activation, double>())
       .def_readwrite("scaling", &Epilogue::scaling);

@@ -34,7 +34,7 @@ struct Convolution {
 struct Scaling {
   // The number of values in each: 1, one per output channel, or 0 where it is left out.
   int64_t scale, residual_scale, out_scale;
-  cudnnDataType_t sums, residual, result;
+  cudnnDataType_t residual, result;
 };
 
 // activation(result + residual + bias), or with a `scaling`

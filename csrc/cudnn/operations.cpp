@@ -120,7 +120,8 @@ std::vector<Descriptor> describe_operations(const Convolution& c, const Epilogue
                          : c.direction == Direction::kGradInput ? c.input
                                                                 : c.weight;
   auto math = c.dtype == CUDNN_DATA_DOUBLE ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
-  Scaling scaling = epilogue.scaling.value_or(Scaling{0, 0, 0, math, c.dtype, c.dtype});
+  Scaling scaling = epilogue.scaling.value_or(Scaling{0, 0, 0, c.dtype, c.dtype});
+  auto sums = epilogue.scaling ? c.accumulate : math;
   auto coefficients = [&](int64_t count, Uid uid) {
     return describe_tensor(by_channel(count, result.shape.size(), c.channels_last),
                            epilogue.scaling ? math : c.dtype, uid);
@@ -157,7 +158,7 @@ std::vector<Descriptor> describe_operations(const Convolution& c, const Epilogue
 
   auto value_after = [&](size_t steps_done) {
     if (steps_done == steps.size()) return describe_tensor(result, scaling.result, kResult);
-    return describe_tensor(result, steps_done ? math : scaling.sums, next_virtual++);
+    return describe_tensor(result, steps_done ? math : sums, next_virtual++);
   };
   Descriptor value = value_after(0);
   operations.insert(operations.begin(), describe_convolution(c, value));

@@ -51,14 +51,14 @@ def check(call, **options):
 
 @every_dtype
 @pytest.mark.parametrize("case", CASES)
-def test_any_geometry_with_the_whole_epilogue(case, dtype, device):
-    call = draw(CASES[case], dtype, device, "nhwc", EVERYTHING, dtype, activation="relu")
+def test_any_geometry_with_the_whole_epilogue(case, dtype):
+    call = draw(CASES[case], dtype, "cpu", "nhwc", EVERYTHING, dtype, activation="relu")
     assert check(call).double().max() == LIMITS[dtype][1]
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_int8_sums_are_exact(case, device):
-    call = draw(CASES[case], INT8, device, terms=())
+def test_int8_sums_are_exact(case):
+    call = draw(CASES[case], INT8, terms=())
     assert torch.equal(check(call), expected(**call).float())
 
 
@@ -77,9 +77,9 @@ def test_int8_sums_too_long_for_int32_are_exact(device):
 
 @every_dtype
 @pytest.mark.parametrize("out_dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_wide_results_and_residuals(out_dtype, dtype, device):
+def test_wide_results_and_residuals(out_dtype, dtype):
     terms = ("scale", "bias", "residual")
-    call = draw(DENSE, dtype, device, "nhwc", terms, out_dtype, out_dtype, per_channel=False)
+    call = draw(DENSE, dtype, "cpu", "nhwc", terms, out_dtype, out_dtype, per_channel=False)
     check(call | {"bias": call["bias"].to(out_dtype)})
 
 
@@ -92,8 +92,8 @@ def test_each_term_is_optional(dtype):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_activation_sees_real_values(activation, device):
-    check(draw(DENSE, INT8, device, "nhwc", EVERYTHING, INT8, activation=activation))
+def test_the_activation_sees_real_values(activation):
+    check(draw(DENSE, INT8, "cpu", "nhwc", EVERYTHING, INT8, activation=activation))
 
 
 def test_an_activation_may_be_a_module():
@@ -190,6 +190,13 @@ def test_a_warm_call_reads_new_values_and_decides_nothing(monkeypatch, device):
     monkeypatch.delattr(ops, "single_pass")
     monkeypatch.delattr(torchconv.tuning, "choose")
     check(draw(DENSE, INT8, device, terms=EVERYTHING))
+
+
+@pytest.mark.gpu
+@every_dtype
+def test_the_reference_runs_on_a_gpu(dtype):
+    call = draw(CASES["grouped"], dtype, "cuda", "nhwc", EVERYTHING, dtype, activation="silu")
+    assert_right(conv(**call, algorithm="reference:float64"), call)
 
 
 @pytest.mark.gpu

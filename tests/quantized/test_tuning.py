@@ -152,6 +152,21 @@ def test_a_tuning_file_tells_scales_and_results_apart(monkeypatch, tmp_path):
     assert [ran.backend for ran in calls] == ["spoilt"] * len(variants) + ["reference"]
 
 
+@pytest.mark.gpu
+def test_a_search_on_a_gpu_times_our_kernels_against_cudnn(monkeypatch):
+    timed, rank = set(), measure.rank
+
+    def noting(survey, choices, operands):
+        ranked = rank(survey, choices, operands)
+        timed.update(choice.backend for choice in ranked)
+        return ranked
+
+    monkeypatch.setattr(measure, "rank", noting)
+    call = draw(CASE, INT8, "cuda", terms=("scale", "bias"), out_dtype=INT8)
+    assert_right(conv(**call), call)
+    assert timed == {"eight_bit", "cudnn"}
+
+
 def test_a_cpu_passes_over_a_pin():
     call = draw(CASE, INT8)
     assert_right(conv(**call, algorithm="cudnn:fused_eng0", precision="float16"), call)

@@ -29,5 +29,6 @@ BACKENDS.append(split.Split(BACKENDS))
 # Quantized problems go to these alone.
 EIGHT_BIT_BACKENDS: list[Backend] = [
     eight_bit,
+    cudnn,
     reference,
 ]

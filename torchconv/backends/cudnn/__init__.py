@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchconv.backends import rules
-from torchconv.backends.cudnn import classic, graph, scaled
+from torchconv.backends.cudnn import binding, classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
@@ -21,13 +20,10 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     if not problem.on_gpu:
         raise Refusal("it needs an NVIDIA GPU")
-    if not problem.quantized:
-        _check(problem, policy)
-    if rules.is_large(problem, policy):
-        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")
     if problem.quantized:
         yield from scaled.candidates(problem, policy, effort)
         return
+    _check(problem, policy)
     pinned = policy.algorithm
     if pinned is None or ":" in pinned:
         yield from graph.candidates(problem, policy, effort)
@@ -48,3 +44,4 @@ def _check(problem: Problem, policy: Policy) -> None:
     ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
     if policy.precision == "bfloat16" and not ampere:
         raise Refusal("this GPU has no bfloat16")
+    binding.require_small(problem, policy)

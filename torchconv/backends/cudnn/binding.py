@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from torchconv import extension
-from torchconv.backends import staging
+from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Coefficients, Plan
-from torchconv.errors import cudnn_refusal
+from torchconv.errors import Refusal, cudnn_refusal
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem, packed_strides
 
@@ -24,6 +24,11 @@ def refusing() -> Iterator[None]:
     except extension.load().LibraryError as error:
         # Its traceback is a cycle, which would keep the callers' tensors alive.
         raise cudnn_refusal(error.with_traceback(None)) from None
+
+
+def require_small(problem: Problem, policy: Policy) -> None:
+    if rules.is_large(problem, policy):
+        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")
 
 
 def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:

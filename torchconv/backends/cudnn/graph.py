@@ -186,7 +186,7 @@ class Graph:
         return not self.fused or (dense and self.layout == "nhwc")
 
     def _has_whole_vectors(self) -> bool:
-        geometry = self.problem.geometry
+        geometry = self.inner.geometry
         return geometry.weight[0] // geometry.groups % 8 == geometry.weight[1] % 8 == 0
 
     def _permitted_notes(self, config: Config) -> Any:
