@@ -224,6 +224,17 @@ def test_every_kept_layer_says_why():
     assert {"back float32 it is transposed", "1 of 8 layers run in 8 bits."} <= set(lines)
     assert "Weights(int8, error 0.0" in repr(converted.fine)
     assert reasons(convert(conv().double(), [x.double()])) == {"": "8 bits cannot give float64"}
+    wide = convert(nn.Conv1d(2**17, 1, 1), [torch.randn(1, 2**17, 1)])
+    assert reasons(wide) == {"": "its sums could overflow int32"}
+
+
+def test_a_transposed_layer_with_a_batch_norm_keeps_its_own_weight():
+    model = with_statistics(nn.Sequential(nn.ConvTranspose2d(4, 6, 2), nn.BatchNorm2d(6)))
+    x, loaded = torch.randn(2, 4, 5, 5), convert(nn.Sequential(*copy.deepcopy(model)), None)
+    model[0].weight.mul_(2)
+    loaded.load_state_dict(convert(model, [x]).state_dict())
+    assert_same(loaded(x), model(x))
+    assert torch.equal(loaded[0].weight, model[0].weight)
 
 
 def test_inner_modules_are_quantized_too_and_hooks_get_real_values():
