@@ -134,6 +134,8 @@ class Site:
 
 
 sites: Memo[Site] = Memo()
+# For keys that leave some of the tensors open: each site, with the guards that settle the rest.
+guarded_sites: Memo[tuple[tuple[list[Any], Site], ...]] = Memo()
 
 
 def fingerprint(tensor: Tensor | None) -> Hashable:

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -161,8 +162,11 @@ def test_same_padding_without_a_batch(dtype, device):
     check(call | {"input": call["input"][0], "residual": call["residual"][0]})
 
 
-def test_sizes_may_be_lists():
-    check(draw(DENSE, INT8) | {"stride": [2, 1], "padding": [0, 1]})
+def test_sizes_may_be_lists(monkeypatch):
+    call = draw(DENSE, INT8) | {"stride": [2, 1], "padding": [0, 1]}
+    check(call)
+    monkeypatch.delattr(ops, "single_pass")
+    check(call)
 
 
 def test_an_empty_batch_and_meta_tensors():
@@ -190,6 +194,28 @@ def test_a_warm_call_reads_new_values_and_decides_nothing(monkeypatch, device):
     monkeypatch.delattr(ops, "single_pass")
     monkeypatch.delattr(torchconv.tuning, "choose")
     check(draw(DENSE, INT8, device, terms=EVERYTHING))
+
+
+def test_a_warm_call_tells_tensors_of_one_shape_apart():
+    call = draw(DENSE, INT8, terms=EVERYTHING)
+    changes = [
+        {},
+        {"input": call["input"].contiguous()},
+        {"bias": call["bias"].half()},
+        {"bias": torch._neg_view(call["bias"])},
+        {"scale": call["scale"].repeat(2)[1:17]},  # not aligned
+        {"residual": call["residual"].float()},
+        {"scale": call["scale"][:1]},
+        {"residual_scale": None},
+        {"out_scale": None},
+        {"out_scale": None, "residual_scale": call["scale"], "bias": None},  # one tensor twice
+    ]
+    with mock.patch.object(torchconv.tuning, "choose", wraps=torchconv.tuning.choose) as choose:
+        for change in changes * 2:
+            conv(**call | change)
+    assert (
+        len({made.args[0] for made in choose.call_args_list}) == choose.call_count == len(changes)
+    )
 
 
 @pytest.mark.gpu

@@ -145,6 +145,8 @@ def test_a_tuning_file_tells_scales_and_results_apart(monkeypatch, tmp_path):
     assert len(json.loads((tmp_path / "tuning.json").read_text())["entries"]) == len(variants)
 
     memo.clear_all()
+    for variant in variants:
+        conv(**variant, search="heuristic")  # A loaded file displaces a warm call's plan.
     torchconv.load_tuning(tmp_path / "tuning.json")
     with torchconv.record() as calls:
         for variant in [*variants, draw(CASE, FLOAT8)]:

@@ -14,14 +14,21 @@ from torchconv.backends.protocol import Coefficients
 from torchconv.config import Options
 from torchconv.dispatch import is_immutable
 from torchconv.memo import Memo
-from torchconv.passes import fingerprint, has_memory
+from torchconv.passes import guarded_sites, has_memory
 from torchconv.policy import raw_torch_flags
+from torchconv.problem import ALIGNMENT
 from torchconv.quantized import checks, ops
+from torchconv.tuning.measure import Operands
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _constants: Memo[Tensor] = Memo()
+# Calls with one key may still differ in strides, dtypes or devices. The latest kinds are kept.
+_MOST_VARIANTS = 16
+# Dynamo's check of shapes, strides, dtypes, devices and lazy negation, at a third of the cost of a
+# `fingerprint`. Each tensor gets its own, as one for several fails if any is given twice.
+_Guard: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def conv(
@@ -61,31 +68,48 @@ def conv(
     if not (out_scale is None or isinstance(out_scale, Tensor)):
         out_scale = _as_tensor("out_scale", out_scale, input)
     named: Any = activations.parse(activation) if isinstance(activation, nn.Module) else activation
+    if type(stride) is list or type(padding) is list or type(dilation) is list:
+        stride, padding, dilation = map(_hashable, (stride, padding, dilation))
     spelled = (stride, padding, dilation, groups, named, config.encode(options))
     tensors = (input, weight, scale, bias, residual_scale, out_scale, residual)
     if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
         call = _parse(tensors, out_dtype, *spelled)
         return torch.ops.torchconv.quantized_convolution(*tensors, out_dtype, *call)
 
-    coefficients = Coefficients(scale, bias, residual_scale, out_scale)
+    operands: Operands = (
+        input,
+        weight,
+        Coefficients(scale, bias, residual_scale, out_scale),
+        residual,
+    )
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        checks.refuse_gradients(input, weight, coefficients, residual)
+        checks.refuse_gradients(*operands)
+    present = [tensor for tensor in tensors if tensor is not None]
     try:
+        offsets = [None if t is None else (t.data_ptr() or -1) % ALIGNMENT for t in tensors]
         inherited = (config.thread.options, config.process_options, raw_torch_flags())
-        key: Hashable = (spelled, out_dtype, inherited, *map(fingerprint, tensors))
-        site = ops.sites.get(key)
+        key: Hashable = (spelled, out_dtype, inherited, input.shape, weight.shape, *offsets)
+        known = guarded_sites.get(key) or ()
     except (TypeError, RuntimeError):
-        # Sizes in a list, a bad argument, or a tensor without plain memory.
-        key = site = None
-    if site is None:
-        call = _parse(tensors, out_dtype, *spelled)
-        operands = (input, weight, coefficients, residual)
-        keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
-        spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
-        if spec is None:
-            return ops.convolve(*operands, out_dtype, call)
-        site = ops.sites.put(key, ops.QuantizedSite(spec, out_dtype))
-    return site.run(input, weight, coefficients, residual)
+        # A bad argument, or a tensor without plain memory. The long way deals with both.
+        key, known = None, ()
+    for guards, site in known:
+        if all(map(_Guard.check, guards, present)):
+            return site.run(*operands)
+
+    call = _parse(tensors, out_dtype, *spelled)
+    keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
+    spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
+    if spec is None:
+        return ops.convolve(*operands, out_dtype, call)
+    site = ops.QuantizedSite(spec, out_dtype)
+    guards = [_Guard(t, dynamic_dims_sizes=None, dynamic_dims_strides=None) for t in present]
+    guarded_sites.put(key, ((guards, site), *known[: _MOST_VARIANTS - 1]))
+    return site.run(*operands)
+
+
+def _hashable(sizes: Any) -> Any:
+    return tuple(sizes) if type(sizes) is list else sizes
 
 
 def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:

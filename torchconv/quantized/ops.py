@@ -15,8 +15,7 @@ from torch import Tensor
 from torchconv import arguments, config, flops, lowering, ops
 from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
-from torchconv.memo import Memo
-from torchconv.passes import Pass, Site, fingerprint
+from torchconv.passes import Pass, Site, fingerprint, sites
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Operand, Problem, packed_strides
 from torchconv.quantized import checks
@@ -61,9 +60,6 @@ class QuantizedSite(Site):
             residual_scale=_describe(coefficients.residual_scale),
             out_scale=_describe(coefficients.out_scale),
         )
-
-
-sites: Memo[QuantizedSite] = Memo()
 
 
 def _describe(scale: Tensor | None) -> Operand | None:
@@ -118,7 +114,7 @@ def single_pass(
     return Pass("forward", False, shape, layout, *steps, *epilogue, call.options)
 
 
-def site_of(flat: tuple[Any, ...]) -> tuple[QuantizedSite, Operands]:
+def site_of(flat: tuple[Any, ...]) -> tuple[Site, Operands]:
     """From the arguments of `run_quantized_pass`."""
     operands, out_dtype, spec = _unpack(flat)
     key = (*spec, out_dtype, raw_torch_flags(), *map(fingerprint, flat[:7]))
