@@ -10,7 +10,7 @@ from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Problem
 
 _MOST_STREAMED = 256  # input channels
-_SHORT_WINDOW = 1152  # up to which one more block on a multiprocessor beats one more stage
+_SHORT_WINDOW = 1152
 
 
 def for_pointwise(sweep: Sweep) -> list[pointwise.Tiling]:
@@ -22,12 +22,15 @@ def for_pointwise(sweep: Sweep) -> list[pointwise.Tiling]:
 
 
 def for_gemm(problem: Problem, sweep: Sweep) -> list[gemm.Tiling]:
-    stages = 3 if sweep.taps * sweep.inputs <= _SHORT_WINDOW else 4
+    int8 = problem.first.dtype == torch.int8
+    # Three stages leave room for a third block, whose products fill the pauses of the others:
+    # a short window's start and end, and float8's additions at every step.
+    stages = 4 if int8 and sweep.taps * sweep.inputs > _SHORT_WINDOW else 3
     large = gemm.Tiling(128, 128) if sweep.outputs > 64 else gemm.Tiling(256, 64, 64, stages=4)
     medium = gemm.Tiling(*((64, 128) if sweep.outputs > 64 else (128, 64)), stages=stages)
     tilings = [medium, gemm.Tiling(64, 64, stages=stages)]
     # A large tile leaves no registers for float8's second sum, and few for a residual.
-    if problem.first.dtype == torch.int8 and launch.divisor(sweep.inputs, sweep.outputs) == 16:
+    if int8 and launch.divisor(sweep.inputs, sweep.outputs) == 16:
         tilings.insert(1 if problem.residual else 0, large)
     distinct = {tiling[:2]: tiling for tiling in (_fitted(one, sweep) for one in tilings)}
     processors = kernels.multiprocessors(problem.device)
