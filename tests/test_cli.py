@@ -44,6 +44,15 @@ def tune(line):
     return run(f"tune {MODEL} --device cpu {line}")
 
 
+def test_explain_makes_8_bit_tensors_from_shapes():
+    result = run(
+        "explain 2x8x9 4x8x3 --dtype fp8 --scale 4 --bias --residual --residual-scale 1 "
+        "--out-scale 1 --out-dtype fp8 --search heuristic --device cpu --json"
+    )
+    found = json.loads(result.stdout)["convolution"]
+    assert found["epilogue"] == ["scale", "bias", "residual", "to float8_e4m3fn"]
+
+
 def test_explain_passes_every_argument_on():
     result = run(
         "explain 2x4x9x9 4,3,3,3 --transposed --stride 2x3 --padding 1 --output-padding 0,2 "
@@ -77,7 +86,9 @@ def test_explain_prints_a_table_and_draws_a_plot(tmp_path):
         ("explain 2x3x 4x3x1", 2, "joined by 'x' or commas"),
         ("explain 2x3x5 4x2x1", 1, "takes 2 channels"),
         ("explain 2x3x5 4x3x1 --layout hwcn", 2, "'nhwc'"),
-        ("explain 2x3x5 4x3x1 --dtype int8", 2, "'bfloat16'"),
+        ("explain 2x3x5 4x3x1 --dtype int16", 2, "'bfloat16'"),
+        ("explain 2x3x5 4x3x1 --scale 4", 1, "scale is for int8 and float8"),
+        (f"tune {MODEL} 1x4x8x8 --dtype int8", 2, "quantized.convert"),
         ("explain 2x3x5 4x3x1 --plot absent/plot.png", 2, "absent is not a folder"),
         ("tune absent.module:net 1x3x8", 1, "cannot import absent.module:net"),
         ("tune math:pi 1x3x8", 1, "gives a float"),

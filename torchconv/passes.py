@@ -111,6 +111,9 @@ class Site:
             calls.append(self._call)
         return result
 
+    def problem(self, *operands: Any) -> Problem:
+        return self.spec.problem(*operands)
+
     def _choose(self, *operands: Any) -> Run:
         problem, policy = self._pose(operands)
         choice, final = tuning.choose(problem, policy, operands)
@@ -130,11 +133,13 @@ class Site:
         return choice.plan.run(*operands)
 
     def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
-        problem = self.spec.problem(*operands)
+        problem = self.problem(*operands)
         return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
 
 
 sites: Memo[Site] = Memo()
+# For keys that leave some of the tensors open: each site, with the guards that settle the rest.
+guarded_sites: Memo[tuple[tuple[list[Any], Site], ...]] = Memo()
 
 
 def fingerprint(tensor: Tensor | None) -> Hashable:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchconv.backends import rules
-from torchconv.backends.cudnn import classic, graph
+from torchconv.backends.cudnn import binding, classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
@@ -19,6 +18,11 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    if not problem.on_gpu:
+        raise Refusal("it needs an NVIDIA GPU")
+    if problem.quantized:
+        yield from scaled.candidates(problem, policy, effort)
+        return
     _check(problem, policy)
     pinned = policy.algorithm
     if pinned is None or ":" in pinned:
@@ -28,8 +32,6 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
 
 
 def _check(problem: Problem, policy: Policy) -> None:
-    if not problem.on_gpu:
-        raise Refusal("it needs an NVIDIA GPU")
     if problem.first.dtype not in _DTYPES:
         raise Refusal(f"cuDNN has no convolution for {problem.first.dtype}")
     true_half = policy.accumulate == policy.precision == "float16"
@@ -42,5 +44,4 @@ def _check(problem: Problem, policy: Policy) -> None:
     ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
     if policy.precision == "bfloat16" and not ampere:
         raise Refusal("this GPU has no bfloat16")
-    if rules.is_large(problem, policy):
-        raise Refusal("some of cuDNN's engines index wrongly in tensors of 2 GiB or more")
+    binding.require_small(problem, policy)

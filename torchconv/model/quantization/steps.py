@@ -1,0 +1,242 @@
+"""What a quantized graph calls as it runs. Pickles refer to these by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchconv import activations, config, kernels, ops, rounding
+from torchconv.errors import Refusal
+from torchconv.memo import Memo
+from torchconv.model.fusion.steps import Convolution
+from torchconv.model.quantization.weights import Weights
+from torchconv.passes import fingerprint
+from torchconv.problem import Operand
+from torchconv.quantized.functional import conv
+
+# The others name an algorithm or an arithmetic, and so are meant for layers that are not quantized.
+_OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
+# activation(x) / scale = activation(x / scale)
+_HOMOGENEOUS = ("none", "relu", "leaky_relu")
+_kernels: Memo[Any] = Memo()  # False where the kernel has refused
+
+
+class Quantized(NamedTuple):
+    """An activation on its way from one step to others. Nothing else sees one."""
+
+    data: Tensor
+    scale: Tensor  # per channel
+    dtype: torch.dtype  # what it stands for
+
+    def dequantize(self, rank: int) -> Tensor:
+        return (self.data.float() * self.scale.view(-1, *[1] * rank)).to(self.dtype)
+
+
+class Window(NamedTuple):
+    """A max pool's arguments, in PyTorch's order."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool
+
+    def pool(self, input: Tensor) -> Tensor:
+        return (F.max_pool2d if len(self.size) == 2 else F.max_pool3d)(input, *self)
+
+
+# The layers that read a value, directly or after max pools, each with the name of the scale that it
+# has for the value. It is empty if anything else reads the value too.
+Readers = list[tuple[Weights, str]]
+
+
+class Step:
+    # Calibration and timing stand in for `run` here, with a function of the step and its operands.
+    watcher: Callable[..., Any] | None = None
+
+    def __init__(self, rank: int, readers: Readers) -> None:
+        self.rank, self.readers = rank, readers
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.run(*operands) if self.watcher is None else self.watcher(self, *operands)
+
+    def run(self, *operands: Any) -> Any:
+        raise NotImplementedError
+
+    def wanted(self, channels: int) -> tuple[Any, Any]:
+        """The scale and the 8-bit dtype that all readers take its result in, or else two Nones."""
+        if not self.readers:
+            return None, None
+        first, name = self.readers[0]
+        for reader, its_name in self.readers:
+            if its_name not in reader.formats or reader.formats[its_name] != first.formats[name]:
+                return None, None
+        scale: Any = first._buffers[name]
+        return (scale, first.dtype) if scale.shape[0] == channels else (None, None)
+
+
+class Layer(Step):
+    """A fused convolution. In 8 bits, it takes each operand and gives its result in either form.
+
+    It reads tensors from `_buffers`, as a module's attributes take a microsecond each.
+    """
+
+    def __init__(self, convolution: Convolution, weights: Weights, readers: Readers) -> None:
+        super().__init__(convolution.spelled[0], readers)
+        self.convolution, self.weights = convolution, weights
+        given = config.decode(convolution.options)
+        self._options = {name: given[name] for name in _OPTIONS if name in given}
+
+    def run(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
+        step, dtype = self.convolution, self.weights.dtype
+        tensors: Any = self.weights._buffers
+        if dtype is None:
+            return step(input, tensors["weight"], tensors["bias"], residual)
+        if not isinstance(input, Quantized):
+            self._check(input)
+            input = quantize(input, tensors["input_scale"], dtype, self.rank)
+        if step.add is None and residual is None:
+            return self._convolve(input, None, None)
+        data, scale, real = residual if isinstance(residual, Quantized) else (residual, None, None)
+        if self.fits(input.data, data) and (real or data.dtype) == input.dtype:
+            return self._convolve(input, data, scale)
+        # It broadcasts or promotes, which an epilogue does not.
+        residual = residual if scale is None else residual.dequantize(self.rank)
+        operands = (input.data, tensors["qdata"], tensors["shift"], *step.spelled[1:5])
+        result = conv(*operands, scale=tensors["scale"], out_dtype=input.dtype, **self._options)
+        add = step.add or torch.add
+        result = add(residual, result) if step.residual_first else add(result, residual)
+        return activations.apply(step.activation, result)
+
+    def fits(self, input: Tensor, residual: Any) -> bool:
+        if not isinstance(residual, Tensor):
+            return False
+        return residual.shape == self.convolution.result_shape(input, self.weights.stored)
+
+    def _check(self, input: Tensor) -> None:
+        rank, channels = self.rank, self.weights.input_scale.shape[0]
+        dims = (rank + 2,) if self.weights.folded else (rank + 1, rank + 2)
+        if input.dim() not in dims or input.shape[-rank - 1] != channels:
+            raise RuntimeError(
+                f"{self.convolution.name} takes a batch of {rank}D inputs with {channels} "
+                f"channels, but was given shape {tuple(input.shape)}"
+            )
+
+    def _convolve(self, input: Quantized, residual: Any, residual_scale: Any) -> Any:
+        step: Any = self.convolution
+        tensors: Any = self.weights._buffers
+        wanted, dtype = self.wanted(tensors["qdata"].shape[0])
+        if dtype != input.data.dtype:
+            wanted, dtype = None, input.dtype
+        scale, shift, out_scale = tensors["scale"], tensors["shift"], wanted
+        # It spares the epilogue a division. In a traced graph it would be done again at each call.
+        if wanted is not None and step.activation.name in _HOMOGENEOUS and _is_eager(input.data):
+            reader, name = self.readers[0]
+            scale, shift, of_8_bits, of_real = self.weights.divided(wanted, reader.formats[name])
+            if residual is not None:
+                residual_scale = of_real if residual_scale is None else of_8_bits
+            out_scale = None
+        result = conv(
+            input.data,
+            tensors["qdata"],
+            shift,
+            *step.spelled[1:5],
+            scale=scale,
+            out_dtype=dtype,
+            out_scale=out_scale,
+            residual=residual,
+            residual_scale=residual_scale,
+            activation=step.activation,
+            **self._options,
+        )
+        return result if wanted is None else Quantized(result, wanted, input.dtype)
+
+
+class Entry(Step):
+    """Quantizes a value once for several layers."""
+
+    def run(self, input: Any) -> Any:  # type: ignore[override]
+        if isinstance(input, Quantized) or input.dim() != self.rank + 2:
+            return input
+        scale, dtype = self.wanted(input.shape[1])
+        return input if scale is None else quantize(input, scale, dtype, self.rank)
+
+
+class MaxPool(Step):
+    """Rounding keeps values in order, so it makes no difference which side of this it is on."""
+
+    def __init__(self, window: Window, readers: Readers) -> None:
+        super().__init__(len(window.size), readers)
+        self.window = window
+
+    def run(self, input: Any) -> Any:  # type: ignore[override]
+        if isinstance(input, Quantized):
+            pooled = _round(input.data, None, input.data.dtype, self.rank, self.window)
+            return Quantized(pooled, input.scale, input.dtype)
+        scale, dtype = self.wanted(input.shape[-self.rank - 1])
+        if scale is None:
+            return self.window.pool(input)
+        return quantize(input, scale, dtype, self.rank, self.window)
+
+
+def quantize(
+    input: Tensor, scale: Tensor, dtype: torch.dtype, rank: int, window: Window | None = None
+) -> Quantized:
+    if input.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "a quantized layer's input requires a gradient, but the model is for inference only. "
+            "Call it under torch.no_grad()."
+        )
+    if input.device != scale.device or not input.is_floating_point():
+        raise RuntimeError(
+            f"a quantized layer takes floating-point tensors on {scale.device}, but was given "
+            f"{input.dtype} on {input.device}"
+        )
+    kind = input.device.type
+    casts = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    real = torch.get_autocast_dtype(kind) if casts else input.dtype
+    return Quantized(_round(input, scale, dtype, rank, window), scale, real)
+
+
+def _is_eager(input: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and ops.is_plain(input, input, None, None)
+
+
+def _round(
+    input: Tensor, scale: Tensor | None, dtype: torch.dtype, rank: int, window: Window | None
+) -> Tensor:
+    """`input`, pooled and divided by `scale`, in `dtype`. Inductor makes one kernel of it too."""
+    if _is_eager(input):
+        key = (fingerprint(input), fingerprint(scale), dtype, rank, window)
+        run = _kernels.get(key)
+        if run is None:
+            run = _kernels.put(key, _prepare(input, scale, dtype, rank, window))
+        if run:
+            return run(input, scale)
+    values = input.float() if window is None else window.pool(input.float())
+    if scale is not None:
+        values = values * scale.reciprocal().view(-1, *[1] * rank)
+    return rounding.saturate(values, dtype)
+
+
+def _prepare(
+    input: Tensor, scale: Tensor | None, dtype: torch.dtype, rank: int, window: Window | None
+) -> Any:
+    if input.dim() != rank + 2 or (scale is not None and not Operand.of(scale).addressable):
+        return False
+    try:
+        kernels.require(input.device)
+        from torchconv.kernels import quantize
+
+        shape = input.shape if window is None else window.pool(input.to("meta", torch.float)).shape
+        target = Operand.packed(shape, "nhwc", dtype)
+        geometry = window and window[:4]
+        return quantize.prepare(
+            input.device, Operand.of(input), target, scale is not None, geometry
+        )
+    except Refusal:
+        return False

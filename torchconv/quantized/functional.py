@@ -1,0 +1,143 @@
+"""The function that users call. A warm eager call reaches its plan through one look-up."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchconv import activations, arguments, config
+from torchconv.arguments import Arguments, Sizes
+from torchconv.backends.protocol import Coefficients
+from torchconv.config import Options
+from torchconv.dispatch import is_immutable
+from torchconv.memo import Memo
+from torchconv.passes import guarded_sites, has_memory
+from torchconv.policy import raw_torch_flags
+from torchconv.problem import ALIGNMENT
+from torchconv.quantized import checks, ops
+from torchconv.tuning.measure import Operands
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_constants: Memo[Tensor] = Memo()
+# Calls with one key may still differ in strides, dtypes or devices. The latest kinds are kept.
+_MOST_VARIANTS = 16
+# Dynamo's check of shapes, strides, dtypes, devices and lazy negation, at a third of the cost of a
+# `fingerprint`. Each tensor gets its own, as one for several fails if any is given twice.
+_Guard: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    scale: Tensor | float = 1.0,
+    out_dtype: torch.dtype = torch.float32,
+    out_scale: Tensor | float | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | float | None = None,
+    activation: str | nn.Module | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """A 1D, 2D or 3D convolution of int8 or float8_e4m3fn tensors, for inference:
+
+        activation(scale * conv(input, weight) + bias + residual_scale * residual) / out_scale
+
+    A stored value times its scale is the real one, so `scale` is the input's scale times the
+    weight's. Each scale is a number, or a float32 tensor with one value or one per output channel.
+
+    The result and the residual are float32, float16, bfloat16 or of the input's dtype. An 8-bit
+    result is rounded to nearest and saturates. It is channels-last if the input or the weight is.
+    The other arguments are `torchconv.conv2d`'s.
+    """
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        arguments.check_types(input, weight, bias, residual)
+    if not isinstance(scale, Tensor):
+        scale = _as_tensor("scale", scale, input)
+    if not (residual_scale is None or isinstance(residual_scale, Tensor)):
+        residual_scale = _as_tensor("residual_scale", residual_scale, input)
+    if not (out_scale is None or isinstance(out_scale, Tensor)):
+        out_scale = _as_tensor("out_scale", out_scale, input)
+    named: Any = activations.parse(activation) if isinstance(activation, nn.Module) else activation
+    if type(stride) is list or type(padding) is list or type(dilation) is list:
+        stride, padding, dilation = map(_hashable, (stride, padding, dilation))
+    spelled = (stride, padding, dilation, groups, named, config.encode(options))
+    tensors = (input, weight, scale, bias, residual_scale, out_scale, residual)
+    if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
+        call = _parse(tensors, out_dtype, *spelled)
+        return torch.ops.torchconv.quantized_convolution(*tensors, out_dtype, *call)
+
+    operands: Operands = (
+        input,
+        weight,
+        Coefficients(scale, bias, residual_scale, out_scale),
+        residual,
+    )
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        checks.refuse_gradients(*operands)
+    present = [tensor for tensor in tensors if tensor is not None]
+    try:
+        offsets = [None if t is None else (t.data_ptr() or -1) % ALIGNMENT for t in tensors]
+        inherited = (config.thread.options, config.process_options, raw_torch_flags())
+        key: Hashable = (spelled, out_dtype, inherited, input.shape, weight.shape, *offsets)
+        known = guarded_sites.get(key) or ()
+    except (TypeError, RuntimeError):
+        # A bad argument, or a tensor without plain memory. The long way deals with both.
+        key, known = None, ()
+    for guards, site in known:
+        if all(map(_Guard.check, guards, present)):
+            return site.run(*operands)
+
+    call = _parse(tensors, out_dtype, *spelled)
+    keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
+    spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
+    if spec is None:
+        return ops.convolve(*operands, out_dtype, call)
+    site = ops.QuantizedSite(spec, out_dtype)
+    guards = [_Guard(t, dynamic_dims_sizes=None, dynamic_dims_strides=None) for t in present]
+    guarded_sites.put(key, ((guards, site), *known[: _MOST_VARIANTS - 1]))
+    return site.run(*operands)
+
+
+def _hashable(sizes: Any) -> Any:
+    return tuple(sizes) if type(sizes) is list else sizes
+
+
+def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:
+    input, weight, _, bias, _, _, residual = tensors
+    *steps, activation, options = spelled
+    if not torch.compiler.is_dynamo_compiling():
+        arguments.check_types(input, weight, bias, residual)
+    if not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype={out_dtype!r} must be a torch.dtype")
+    if not 3 <= weight.dim() <= 5:
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}, but needs 3, 4 or 5 dimensions"
+        )
+    stride, padding, dilation, groups = steps
+    rest = (None, activations.parse(activation), config.inherit(options))
+    return arguments.parse(weight.dim() - 2, stride, padding, dilation, groups, *rest)
+
+
+def _as_tensor(name: str, number: float, input: Tensor) -> Tensor:
+    """Kernels read scales from memory. A number's tensor is kept, which saves a launch a call."""
+    checks.check_number(name, number)
+    watched = torch.compiler.is_dynamo_compiling() or not ops.is_plain(input)
+    # A CUDA graph gets one of its own, as it may outlive any that is kept here.
+    if watched or (input.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return input.new_ones(1, dtype=torch.float32) * number
+    key = number, input.device
+    kept = _constants.get(key)
+    if kept is None:
+        # A copy from the host has landed on return, so any stream may read it.
+        kept = _constants.put(key, input.new_tensor([number], dtype=torch.float32))
+    return kept
