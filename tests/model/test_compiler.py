@@ -222,7 +222,9 @@ def test_the_backend_guards_on_options():
 
 @torch.no_grad()
 def test_the_backend_routes_an_exported_program(monkeypatch):
-    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: lambda graph, _: graph)
+    monkeypatch.setattr(
+        torch._TorchCompileInductorWrapper, "__call__", lambda _, graph, inputs: graph
+    )
     model = Net(lambda s, x: s.up(F.conv2d(s.a(x), s.a.weight, padding="same")))
     exported = torch.export.export(model, (x := images(),)).module()
     with torchconv.record() as calls:

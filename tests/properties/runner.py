@@ -105,8 +105,8 @@ def work(seed, next_block, current, tallies):
 
 
 def run_tight(seed, item):
-    if item == "group_norm":
-        return sample.check_group_norm(device())
+    if item in sample.OTHERS:
+        return sample.OTHERS[item](device())
     number, _, name = item.partition("=")
     draw = draws.draw(seed, int(number))
     return check.check(draw, device(), only=name or None, compiles=bool(name), margin=0)
@@ -116,7 +116,7 @@ def sanitize(seed, workers):
     chosen, missed = sample.sample(seed)
     if missed:
         return f"no draw launches {', '.join(sorted(missed))}"
-    items = [f"{number}={name}" for number, name in dict.fromkeys(chosen)] + ["group_norm"]
+    items = [f"{number}={name}" for number, name in dict.fromkeys(chosen)] + [*sample.OTHERS]
     # Compiles side by side, and leaves the kernels on disk for the run that is watched.
     with ProcessPoolExecutor(workers, _PROCESSES) as pool:
         tallies = pool.map(run_tight, [seed] * len(items), items)

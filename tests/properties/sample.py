@@ -3,23 +3,30 @@
 import ast
 import contextlib
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
+import torchconv
 from tests.kernels import offline
 from tests.properties import check, draws
-from tests.reference import in_layout
+from tests.quantized import reference as quantized
+from tests.reference import Case, in_layout
 from torchconv import extension, kernels
-from torchconv.backends import BACKENDS, aten, cudnn, split
+from torchconv.backends import BACKENDS, aten, cudnn, eight_bit, split
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
-from torchconv.problem import Activation, Operand
+from torchconv.problem import Activation, Geometry, Operand
 
 _MOST_DRAWS = 3000
 _NORMALISED, _GROUPS = Operand.packed((2, 72, 9, 15), "nhwc", torch.float32), 12
+_EIGHT_BIT = {
+    "tiles": Case((2, 16, 7, 6), (48, 16, 3, 3), padding=1),
+    "stream": Case((2, 32, 7, 6), (48, 32, 1, 1), padding=0),
+}
 _NO_CUBLAS = mock.Mock(**{"GemmPlan.return_value.workspace_bytes": 0})
 
 
@@ -40,6 +47,12 @@ def sample(seed, times=1):
     wanted, chosen = Counter(dict.fromkeys(every_kernel(), times)), []
     with offline.collecting() as found:
         _prepare_group_norm(offline.GPU)
+        _prepare_quantizer(offline.GPU)
+        for case in _EIGHT_BIT.values():
+            geometry = Geometry(case.input, case.weight, (1, 1), (case.padding,) * 2, (1, 1), 1)
+            problem = offline.problem_on_gpu(geometry, "forward", torch.int8, "nhwc")
+            scaled = replace(problem, scale=Operand((1,), (1,), torch.float32))
+            found += offline.kernels_of(eight_bit, scaled)
     wanted -= Counter({kernel.name: times for kernel in found})
     own = [backend for backend in BACKENDS[:-1] if backend not in (cudnn, aten)]
     for number in range(1, 2 * _MOST_DRAWS, 2):
@@ -65,6 +78,37 @@ def _prepare_group_norm(device):
     from torchconv.kernels import group_norm
 
     return group_norm.prepare(device, _NORMALISED, None, None, _GROUPS, 1e-5, Activation())
+
+
+def check_eight_bit(device):
+    """The draws have no 8-bit problems. The quantizer is no candidate either."""
+    tally = check.Tally(1)
+
+    def note(name, right):
+        tally.executions["eight_bit"] += 1
+        tally.failures += [] if right else [f"{name} is wrong"]
+
+    for name, case in _EIGHT_BIT.items():
+        call = quantized.draw(case, torch.int8, device, terms=("bias", "residual"))
+        with torchconv.record() as calls:
+            result = torchconv.quantized.conv(**call, search="heuristic").double()
+        ran = calls[-1].algorithm.startswith(f"eight_bit:{name}")
+        note(name, ran and torch.allclose(result, quantized.expected(**call), rtol=1e-6, atol=0.1))
+    input = in_layout(torch.randn(_NORMALISED.shape) * 20, "nhwc")
+    result = _prepare_quantizer(device)(input.to(device), None).cpu()
+    note("quantize", torch.equal(result, quantized.rounded(input, torch.int8)))
+    return tally
+
+
+def _prepare_quantizer(device):
+    from torchconv.kernels import quantize
+
+    target = replace(_NORMALISED, dtype=torch.int8)
+    return quantize.prepare(device, _NORMALISED, target, False, None)
+
+
+# What the sanitizer runs beside the draws.
+OTHERS = {"group_norm": check_group_norm, "eight_bit": check_eight_bit}
 
 
 def _launches(draw, backends):
