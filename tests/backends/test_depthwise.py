@@ -100,10 +100,17 @@ def test_banded_is_right(kernel_device, poisoned, name, direction):
     check("banded", name, direction, kernel_device)
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize(("kind", "name"), [("banded", "narrow"), on_gpu("stacked", "narrow")])
-def test_large_filters_reach_tensor_cores_in_nhwc(kernel_device, poisoned, kind, name, direction):
-    check(kind, name, direction, kernel_device, "nhwc")
+@pytest.mark.parametrize(
+    ("kind", "direction"),
+    [
+        *(("banded", direction) for direction in DIRECTIONS),
+        # A stacked weight gradient has no form for a filter this large.
+        on_gpu("stacked", "forward"),
+        on_gpu("stacked", "grad_input"),
+    ],
+)
+def test_large_filters_reach_tensor_cores_in_nhwc(kernel_device, poisoned, kind, direction):
+    check(kind, "narrow", direction, kernel_device, "nhwc")
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
