@@ -154,7 +154,9 @@ def test_a_gradient_penalty_reaches_the_weight_as_it_was_in_the_forward_pass(ope
         return torch.autograd.grad(slope.square().sum(), layer.weight)
 
     theirs, ours = layers("pointwise", x.device)
-    torch.testing.assert_close(gradient(ours), gradient(theirs))
+    with torchconv.record() as calls:
+        torch.testing.assert_close(gradient(ours), gradient(theirs))
+    assert [call.direction for call in calls] == ["forward", "grad_input", "grad_weight"]
 
 
 def test_a_warm_backward_sees_saved_tensors_change_their_strides(operands):
