@@ -25,8 +25,12 @@ def convolve(
     residual: Tensor | None,
     out_dtype: torch.dtype,
     spelled: tuple[Any, ...],
+    alias: Hashable = None,
 ) -> Tensor:
-    """`spelled` is the stride, padding, dilation, groups, activation and encoded options."""
+    """`spelled` is the stride, padding, dilation, groups, activation and encoded options.
+
+    A caller with a shorter key for this very call can have the site put in `sites` as `alias` too.
+    """
     tensors = (input, weight, *coefficients, residual)
     if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
         call = _parse(tensors, out_dtype, *spelled)
@@ -42,15 +46,16 @@ def convolve(
     except (TypeError, RuntimeError):
         # A bad argument, or a tensor without plain memory. The long way deals with both.
         key = site = None
-    if site is not None:
-        return site.run(*operands)
-
-    call = _parse(tensors, out_dtype, *spelled)
-    keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
-    spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
-    if spec is None:
-        return ops.convolve(*operands, out_dtype, call)
-    return sites.put(key, ops.QuantizedSite(spec, out_dtype)).run(*operands)
+    if site is None:
+        call = _parse(tensors, out_dtype, *spelled)
+        keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
+        spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
+        if spec is None:
+            return ops.convolve(*operands, out_dtype, call)
+        site = sites.put(key, ops.QuantizedSite(spec, out_dtype))
+    if alias is not None:
+        sites.put(alias, site)
+    return site.run(*operands)
 
 
 def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:

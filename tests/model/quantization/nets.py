@@ -7,6 +7,7 @@ from torch import nn
 from tests.model.checks import with_statistics
 from torchconv import quantized
 from torchconv.model.quantization import steps
+from torchconv.quantized.ops import QuantizedSite
 
 INT8, FLOAT8 = torch.int8, torch.float8_e4m3fn
 # Of a whole small model. A layer rounds two operands, to about 1% each in int8 and 2.6% in float8.
@@ -54,13 +55,13 @@ def reasons(model):
 def traffic():
     """Yields a list that gains "input[+residual]>result" in bits for each 8-bit convolution, and
     "quantize" or "pool" with the bits that it reads for each pass between them."""
-    found, conv, round_ = [], steps.convolve, steps._round
+    found, run, round_ = [], QuantizedSite.run, steps._round
 
     def bits(*tensors):
         return "+".join(str(8 * t.itemsize) for t in tensors if t is not None)
 
-    def watch_conv(input, weight, coefficients, residual, *rest):
-        result = conv(input, weight, coefficients, residual, *rest)
+    def watch_conv(site, input, weight, coefficients, residual):
+        result = run(site, input, weight, coefficients, residual)
         found.append(f"{bits(input, residual)}>{bits(result)}")
         return result
 
@@ -68,5 +69,8 @@ def traffic():
         found.append(f"{'pool' if window else 'quantize'} {bits(input)}")
         return round_(input, scale, dtype, rank, window)
 
-    with mock.patch.multiple(steps, convolve=watch_conv, _round=watch_round):
+    with (
+        mock.patch.object(QuantizedSite, "run", watch_conv),
+        mock.patch.object(steps, "_round", watch_round),
+    ):
         yield found

@@ -3,15 +3,19 @@
 import copy
 import functools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+import torchconv
 from tests.model.checks import assert_same, pickled
 from tests.model.quantization.nets import FLOAT8, INT8, Net, images, reasons, traffic
+from torchconv import tuning
 from torchconv.model.quantization import steps
 from torchconv.quantized import convert, decisions
+from torchconv.quantized.ops import QuantizedSite
 
 SAMPLE = Path(__file__).parents[2] / "data" / "quantized_1.pt"
 
@@ -87,6 +91,30 @@ def test_a_warm_model_follows_its_tensors(name, in_place):
         assert torch.equal(model(x), cold(x))
 
 
+def test_a_warm_layer_between_8_bit_ones_goes_straight_to_its_site(device, monkeypatch):
+    converted = convert(Net().to(device), [x := images(device=device)], only_if_faster=False)
+    batches, routed, route = (x, x[:2], x[..., :30]), [], steps.convolve
+    first = [converted(batch) for batch in batches]
+    monkeypatch.setattr(steps, "convolve", lambda *a: routed.append(a[4]) or route(*a))
+    for batch, expected in zip(batches, first, strict=True):
+        assert torch.equal(converted(batch), expected)
+    assert routed == [INT8, torch.float32] * 3  # what the first and the last layer give
+
+
+def test_a_warm_model_follows_options_and_tuning_files(tmp_path):
+    converted = convert(Net(), [x := images()])
+    converted(x)
+    with torchconv.options(layout="nchw"), torchconv.record() as calls:
+        converted(x)
+    assert {call.layout for call in calls} == {"nchw"}
+
+    torchconv.save_tuning(tmp_path / "tuning.json")
+    torchconv.load_tuning(tmp_path / "tuning.json")
+    with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+        converted(x)
+    assert choose.call_count == 6
+
+
 def test_a_functional_call_neither_uses_nor_leaves_anything():
     x = images()
     converted, other = convert(Net(), [x]), convert(Net(), [x])
@@ -98,10 +126,11 @@ def test_a_functional_call_neither_uses_nor_leaves_anything():
 
 
 def test_a_move_to_where_it_is_frees_nothing_that_a_cuda_graph_would_read(monkeypatch):
-    converted, scales, conv = convert(Net(), [x := images()]), [], steps.convolve
-    monkeypatch.setattr(steps, "convolve", lambda *a: scales.append(a[2].scale) or conv(*a))
+    converted, scales, run = convert(Net(), [x := images()]), [], QuantizedSite.run
+    monkeypatch.setattr(QuantizedSite, "run", lambda *a: scales.append(a[3].scale) or run(*a))
     converted(x)
     converted.to("cpu", torch.float32)(x)
+    assert len(scales) == 10
     assert [*map(id, scales[:5])] == [*map(id, scales[5:])]
 
 

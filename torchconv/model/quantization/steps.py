@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,10 @@ from torchconv.backends.protocol import Coefficients
 from torchconv.errors import Refusal
 from torchconv.memo import Memo
 from torchconv.model.fusion.steps import Convolution
+from torchconv.model.quantization.dividing import Divided
 from torchconv.model.quantization.weights import Weights
+from torchconv.passes import sites
+from torchconv.policy import raw_torch_flags
 from torchconv.problem import Operand
 from torchconv.quantized.dispatch import convolve
 
@@ -23,7 +25,6 @@ from torchconv.quantized.dispatch import convolve
 _OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
 # activation(x) / scale = activation(x / scale)
 _HOMOGENEOUS = ("none", "relu", "leaky_relu")
-_version = attrgetter("_version")
 _kernels: Memo[Any] = Memo()  # False where the kernel has refused
 
 
@@ -88,7 +89,7 @@ class Layer(Step):
     It reads tensors from `_buffers`, as a module's attributes take a microsecond each.
     """
 
-    _kept: Any = None  # what `_divided` last worked out, and from what
+    _kept: Divided | None = None
 
     def __init__(self, convolution: Convolution, weights: Weights, readers: Readers) -> None:
         super().__init__(convolution.spelled[0], readers)
@@ -99,6 +100,29 @@ class Layer(Step):
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors count their versions anew."""
         return vars(self) | {"_kept": None}
+
+    def __call__(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
+        """From 8 bits to 8 bits, a warm call goes straight to its site.
+
+        Such a layer often takes the GPU less time than `run` would take the host.
+        """
+        if self.watcher is not None:
+            return self.watcher(self, input, residual)
+        if type(input) is not Quantized or torch.compiler.is_compiling() or self._kept is None:
+            return self.run(input, residual)
+        kept, (data, _, real) = self._kept, input
+        if residual is None:
+            other, scale, coefficients = None, None, kept.alone
+        elif type(residual) is Quantized and residual.dtype is real:
+            other, scale, coefficients = residual.data, residual.scale, kept.with_residual
+        else:
+            return self.run(input, residual)
+        weight: Any = self.weights._buffers["qdata"]
+        if kept.stands(scale) and ops.is_plain(data, weight, None, other):
+            site = sites.get(_key(kept, data, weight, other))
+            if site is not None:
+                return Quantized(site.run(data, weight, coefficients, other), kept.out_scale, real)
+        return self.run(input, residual)
 
     def run(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
         step, dtype = self.convolution, self.weights.dtype
@@ -143,36 +167,32 @@ class Layer(Step):
         wanted, dtype = self.wanted(scale.numel())
         if dtype != data.dtype:
             wanted, dtype = None, real
+        weight, coefficients = tensors["qdata"], Coefficients(scale, shift, residual_scale, wanted)
         divides = wanted is not None and step.activation.name in _HOMOGENEOUS
-        # It spares the epilogue a division. A compiled graph would do it again at each call.
-        if not divides or torch.compiler.is_compiling():
-            coefficients = Coefficients(scale, shift, residual_scale, wanted)
-        else:
-            divided = self._divided(data, scale, shift, residual_scale, wanted)
-            coefficients = divided[residual is not None]
+        key = None
+        # A compiled graph would divide again at each call.
+        if divides and not torch.compiler.is_compiling():
+            plain = ops.is_plain(data, weight, None, residual)
+            divided = self._divided(data, residual_scale, plain)
+            coefficients = divided.alone if residual is None else divided.with_residual
+            key = _key(divided, data, weight, residual) if divided is self._kept and plain else None
         spelled = (*step.spelled[1:5], step.activation, config.encode(self._options))
-        result = convolve(data, tensors["qdata"], coefficients, residual, dtype, spelled)
+        result = convolve(data, weight, coefficients, residual, dtype, spelled, key)
         return result if wanted is None else Quantized(result, wanted, real)
 
-    def _divided(
-        self, input: Tensor, scale: Tensor, shift: Tensor, residual_scale: Any, out_scale: Tensor
-    ) -> tuple[Coefficients, Coefficients]:
-        """With `out_scale` divided into the others: without a residual, and with one."""
-        plain = ops.is_plain(input, input, None, None)
-        if plain and self._kept:
-            a, b, c, d, versioned, versions, found = self._kept
-            same = a is scale and b is shift and c is residual_scale and d is out_scale
-            if same and [*map(_version, versioned)] == versions:
-                return found
-        sources = (scale, shift, residual_scale, out_scale)
-        alone = Coefficients(scale / out_scale, shift / out_scale, None, None)
-        of_residual = (1 if residual_scale is None else residual_scale) / out_scale
-        found = alone, alone._replace(residual_scale=of_residual)
+    def _divided(self, input: Tensor, residual_scale: Tensor | None, plain: bool) -> Divided:
+        if plain and self._kept and self._kept.stands(residual_scale):
+            return self._kept
+        divided = Divided(self.weights, self.readers, residual_scale)
         # A capture works nothing out until it is replayed.
         if plain and not (input.is_cuda and torch.cuda.is_current_stream_capturing()):
-            versioned = [t for t in sources if t is not None and not t.is_inference()]
-            self._kept = (*sources, versioned, [*map(_version, versioned)], found)
-        return found
+            self._kept = divided
+        return divided
+
+
+def _key(divided: Divided, input: Tensor, weight: Tensor, residual: Tensor | None) -> Hashable:
+    inherited = config.thread.options, config.process_options, raw_torch_flags()
+    return divided.token, inherited, fingerprints.of(input, weight, residual)
 
 
 class Entry(Step):
