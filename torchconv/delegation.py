@@ -21,15 +21,16 @@ from torchconv.policy import TorchFlags
 from torchconv.problem import ALIGNMENT, Operand
 
 _MOST_FLOPS = 20e9
-_MOST_BYTES = 160e6  # of the input and the result together
-_MOST_BIASED_BYTES = 16e6  # PyTorch adds a bias in a pass of its own, where our plans fuse it.
+# Of the input and the result together. Our depthwise kernels win about a microsecond a megabyte.
+_MOST_BYTES, _MOST_DEPTHWISE_BYTES = 160e6, 32e6
+# Of the result. PyTorch adds a bias in a pass of its own, where our plans fuse it.
+_MOST_BIASED_BYTES = 16e6
 
 
 def suits(spec: Pass, input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> bool:
-    """For a checked call without a residual. All that it reads is in the key of the call's site."""
+    """For a checked call. All that it reads is in the key of the call's site."""
     return (
-        input.is_cuda
-        and torch.backends.cudnn.enabled
+        _goes_to_cudnn(input)
         and not TorchFlags.read().deterministic
         and config.decode(spec.options).keys() <= {"layout"}
         and _is_ordinary(spec, input, weight)
@@ -38,8 +39,12 @@ def suits(spec: Pass, input: Tensor, weight: Tensor, bias: Tensor | None, call: 
     )
 
 
+def _goes_to_cudnn(input: Tensor) -> bool:
+    return input.is_cuda and torch.backends.cudnn.enabled
+
+
 def _is_ordinary(spec: Pass, input: Tensor, weight: Tensor) -> bool:
-    """Whether cuDNN has a good kernel for each of its passes, and needs no copy to run them."""
+    """Whether cuDNN has a good kernel for each of its passes."""
     outputs, inputs, *filter = weight.shape
     depthwise = spec.groups == outputs and inputs == 1
     channels = (input.shape[1], outputs)
@@ -59,9 +64,10 @@ def _is_ordinary(spec: Pass, input: Tensor, weight: Tensor) -> bool:
 
 def _is_small(spec: Pass, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     results = math.prod(spec.result_shape)
+    most_bytes = _MOST_BYTES if spec.groups == 1 else _MOST_DEPTHWISE_BYTES
     return (
         2 * results * math.prod(weight.shape[1:]) <= _MOST_FLOPS
-        and (input.numel() + results) * input.itemsize <= _MOST_BYTES
+        and (input.numel() + results) * input.itemsize <= most_bytes
         and (bias is None or results * input.itemsize <= _MOST_BIASED_BYTES)
     )
 
