@@ -134,6 +134,13 @@ CASES = {
     "as_strided": (lambda s, x: s.b(x).as_strided((5, 5), (3, 2), 1) * 2, [""]),
     "as_strided_view": (lambda s, x: s.b(x)[1:, 2:].as_strided((5, 5), (3, 2)) * 2, [""]),
     "bits": (lambda s, x: s.b(x).view(torch.int16)[..., 1::2] >> 15, [""]),
+    "bits_of_a_column": (lambda s, x: s.b(x[..., :1]).view(torch.int16)[..., 1] >> 15, [""]),
+    "bits_of_a_pixel": (lambda s, x: s.b(x[..., :1, :1]).view(torch.int16)[..., 1] >> 15, [""]),
+    "bits_of_a_slice": (lambda s, x: s.b(x)[:, 0, 0, :1].view(torch.int16)[..., 1] >> 15, [""]),
+    "bits_of_a_channel": (
+        lambda s, x: torchconv.conv2d(x, s.b.weight[:1]).view(torch.int64) >> 63,
+        [""],
+    ),
     "mutates": (mutates, ["bias", "residual"]),
 }
 
@@ -241,6 +248,23 @@ def test_inductor_training(device, problems):
         assert_same(with_gradients(compiled, x), with_gradients(model, x), 1e-4)
     assert len(problems) == 9
     assert all(needs_no_copy(p) for p in problems if p.direction != "grad_weight")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: torch.cat([y, y.cos()])[2:],
+        lambda y: torch.cat([y, y.cos()]).split(2)[0],
+        lambda y: y.cos(),
+    ],
+    ids=["sliced", "split", "whole"],
+)
+@torch.no_grad()
+def test_inductor_reads_memory_in_its_original_order(device, function):
+    model = Net(lambda s, x: function(s.a(x.sin())).as_strided((5, 5), (3, 2), 1).sin()).to(device)
+    x, compiled = images(device), torch.compile(model, backend="torchconv", fullgraph=True)
+    with torchconv.options(search="heuristic"):
+        assert_same(compiled(x), model(x))
 
 
 def test_inductor_writes_a_gradient_once_for_both_of_its_passes(device, monkeypatch):

@@ -58,7 +58,8 @@ def optimise(graph: fx.Graph) -> int:
     if passes:
         for node in passes:
             epilogues.absorb(node)
-        reshapes.unflatten(graph)
-        layouts.keep_channels_last(graph)
-        gradients.share(graph)
+        if not any(map(layouts.needs_the_original, graph.nodes)):
+            reshapes.unflatten(graph)
+            layouts.keep_channels_last(graph)
+            gradients.share(graph)
     return len(passes)

@@ -34,8 +34,27 @@ _TAKE_ANY |= {"avg_pool2d", "avg_pool2d_backward", "_adaptive_avg_pool2d"}
 _TAKE_ANY |= {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
 _TAKE_ANY |= {"_low_memory_max_pool_with_offsets", "_low_memory_max_pool_offsets_to_indices"}
 _VIEWS = {"alias", "expand", "permute", "select", "slice", "squeeze", "unsqueeze", "view"}
-_READ_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter"}
-_READ_STRIDES |= {"sym_stride", "sym_storage_offset"}
+_READ_MEMORY = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+_READ_STRIDES = _READ_MEMORY | {"sym_stride", "sym_storage_offset"}
+
+
+def needs_the_original(node: fx.Node) -> bool:
+    """Whether it counts on more of a layout than a copy gives back, so that none may change."""
+    if node.target is aten.view.dtype:
+        # Between element sizes, it checks even the strides of dimensions of size 1.
+        source = value(node.args[0])
+        resizes = source.dtype.itemsize != value(node).dtype.itemsize
+        return resizes and any(statically_known_true(size == 1) for size in source.shape)
+    if _name(node) in _READ_MEMORY:
+        # Inductor keeps the operand's strides, but not those of a tensor that it is a view of.
+        base = _base(node.args[0])
+        return base is not node.args[0] and base.op == "call_function"
+    return False
+
+
+def _base(node: Any) -> fx.Node:
+    source = node.args[0] if node.target is operator.getitem else node
+    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
