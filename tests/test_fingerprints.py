@@ -42,6 +42,7 @@ def all_kinds(device):
         torch._efficientzerotensor((4, 4), device=device),
         torch.ones(4, 4, device="meta"),
         *(ones(4, 4, dtype=dtype) for dtype in dtypes),
+        *(torch.empty(4, 4, dtype=dtype, device=device) for dtype in (torch.int4, torch.uint4)),
         *([] if device.type == "cpu" else [torch.ones(4, 4)]),
     ]
 

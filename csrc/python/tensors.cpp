@@ -12,7 +12,7 @@ namespace torchconv {
 namespace {
 
 struct Torch {
-  py::handle tensor_type, is_neg;
+  py::handle tensor_type, is_neg, dtype_name;
   const DLPackExchangeAPI* api;
 };
 
@@ -29,7 +29,7 @@ const Torch& torch() {
     throw py::import_error("this torch lacks the DLPack interface that torchconv was built for");
   }
   py::object is_neg = type.attr("is_neg");
-  return found = {type.release(), is_neg.release(), api};
+  return found = {type.release(), is_neg.release(), PyUnicode_InternFromString("dtype"), api};
 }
 
 // Sets a Python error if it fails. The view lasts until the tensor changes.
@@ -63,6 +63,11 @@ bool append_fingerprint(py::handle tensor, uintptr_t alignment, std::string& byt
   append(bytes, viewed.shape, viewed.ndim);
   append(bytes, viewed.strides, viewed.ndim);
   append(bytes, &viewed.dtype);
+  if (viewed.dtype.code == kDLInt || viewed.dtype.code == kDLUInt) {
+    // It gives torch.int4 and its kin the codes of a byte. Each dtype is one object.
+    PyObject* dtype = tensor.attr(torch().dtype_name).ptr();
+    append(bytes, &dtype);
+  }
   append(bytes, &viewed.device);
   bytes += char(start_of(viewed) % alignment);
   auto negated = py::reinterpret_steal<py::object>(
