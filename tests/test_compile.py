@@ -163,3 +163,22 @@ def test_an_exported_model_is_saved_and_takes_other_sizes(device, strict, tmp_pa
         result = loaded(x.requires_grad_())
     assert len(calls) == 2
     torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (result, model(x))))
+
+
+def test_another_release_does_not_find_this_ones_graphs_on_disk(tmp_path, monkeypatch):
+    """PyTorch's cache sees the call, and not what we expand it into or our pass over that."""
+    from torch._dynamo.utils import counters
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, w = torch.ones(1, 1, 4), torch.ones(1, 1, 2)
+
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        result = torch.compile(lambda x, w: torchconv.conv1d(x, w), fullgraph=True)(x, w)
+        assert result.tolist() == [[[2, 2, 2]]]
+        return counters["aot_autograd"]["autograd_cache_hit"]
+
+    assert [hits(), hits()] == [0, 1]
+    monkeypatch.setattr(torchconv, "__version__", "99")
+    assert hits() == 0

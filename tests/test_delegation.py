@@ -29,7 +29,7 @@ def layer_on(device, **keywords):
 
 
 def is_pytorchs(result):
-    return result.grad_fn.name() == "ConvolutionBackward0"
+    return type(result.grad_fn).__name__ == "ConvolutionBackward0"
 
 
 def suits(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+import torchconv
 from torchconv import (
     activations,
     arguments,
@@ -109,13 +110,15 @@ def _parse(spelled: Spelled, activation: str | Activation | None, options: str) 
 def _watched(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
 ) -> Tensor:
-    if not torch.compiler.is_dynamo_compiling():
-        arguments.check_types(input, weight, bias, residual)
-        if _intercepts(weight) and lowering.pytorch_honours(call):
-            return lowering.with_pytorch(input, weight, bias, residual, call)
-    elif forward_ad._current_level >= 0:
-        return torch.ops.torchconv.dual_convolution(input, weight, bias, residual, *call)
-    return torch.ops.torchconv.convolution(input, weight, bias, residual, *call)
+    tensors, operators = (input, weight, bias, residual), torch.ops.torchconv
+    if torch.compiler.is_dynamo_compiling():
+        dual = forward_ad._current_level >= 0
+        operator = operators.dual_convolution if dual else operators.convolution
+        return operator(*tensors, *call, release=torchconv.__version__)
+    arguments.check_types(*tensors)
+    if _intercepts(weight) and lowering.pytorch_honours(call):
+        return lowering.with_pytorch(*tensors, call)
+    return operators.convolution(*tensors, *call)
 
 
 def _intercepts(weight: Tensor) -> bool:

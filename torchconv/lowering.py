@@ -20,9 +20,10 @@ from torchconv.arguments import Arguments
 from torchconv.passes import Pass
 from torchconv.problem import Activation, Layout, Shape
 
-_SCHEMA = (
-    f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {arguments.SCHEMA}) -> Tensor"
-)
+# PyTorch's cache of compiled graphs sees a call, and not what we make of it. Naming the release
+# there, which nothing reads, keeps an upgrade from running the graphs of the release before.
+CALL_SCHEMA = f'{arguments.SCHEMA}, *, str release=""'
+_SCHEMA = f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {CALL_SCHEMA}) -> Tensor"
 _WITHOUT_STRIDES = ("lazy", "xla")
 
 
@@ -196,13 +197,18 @@ def _depends_on_data(size: int | torch.SymInt) -> bool:
 
 
 def _convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    *rest: Any,
+    release: str = "",
 ) -> Tensor:
     call = Arguments._make(tuple(value) if isinstance(value, list) else value for value in rest)
     return convolve(input, weight, bias, residual, call)
 
 
-def _dual_convolution(*arguments: Any) -> Tensor:
+def _dual_convolution(*arguments: Any, release: str = "") -> Tensor:
     """Dynamo's graphs enter forward mode in C++ alone, where a pass would not notice tangents."""
     outer, forward_ad._current_level = forward_ad._current_level, 0
     try:

@@ -96,9 +96,8 @@ class Site:
         self.delegates = False  # whether a layer that trains leaves it to PyTorch
         self._run: Run | None = None
 
-    def run(
-        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
+    def run(self, first: Tensor, second: Tensor, bias: Any, residual: Tensor | None) -> Tensor:
+        """The operands are as `protocol.Run` takes them."""
         run = self._run or self._choose(first, second, bias, residual)
         try:
             result, failure = run(first, second, bias, residual), None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import torchconv
 from torchconv import activations, arguments, config, fingerprints
 from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
@@ -34,7 +35,8 @@ def convolve(
     tensors = (input, weight, *coefficients, residual)
     if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
         call = _parse(tensors, out_dtype, *spelled)
-        return torch.ops.torchconv.quantized_convolution(*tensors, out_dtype, *call)
+        operator = torch.ops.torchconv.quantized_convolution
+        return operator(*tensors, out_dtype, *call, release=torchconv.__version__)
 
     operands: Operands = (input, weight, coefficients, residual)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconv import arguments, config, fingerprints, flops, lowering, ops
+from torchconv import config, fingerprints, flops, lowering, ops
 from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
 from torchconv.passes import Pass, Site, sites
@@ -128,7 +128,7 @@ def _unpack(flat: tuple[Any, ...]) -> tuple[Operands, torch.dtype, list[Any]]:
     return operands, out_dtype, [tuple(part) if type(part) is list else part for part in rest]
 
 
-def _convolution(*flat: Any) -> Tensor:
+def _convolution(*flat: Any, release: str = "") -> Tensor:
     (input, weight, coefficients, residual), out_dtype, call = _unpack(flat)
     return convolve(input, weight, coefficients, residual, out_dtype, Arguments._make(call))
 
@@ -148,7 +148,9 @@ def _fake_pass(*flat: Any) -> Tensor:
 
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
-ops.library.define(f"quantized_convolution({_OPERANDS}, {arguments.SCHEMA}) -> Tensor", tags=_TAGS)
+ops.library.define(
+    f"quantized_convolution({_OPERANDS}, {lowering.CALL_SCHEMA}) -> Tensor", tags=_TAGS
+)
 ops.library.impl("quantized_convolution", _convolution, "CompositeImplicitAutograd")
 ops.library.define(f"run_quantized_pass({_OPERANDS}, {ops.PASS_SCHEMA}) -> Tensor", tags=_TAGS)
 ops.library.impl("run_quantized_pass", _run_pass, "CompositeExplicitAutograd")
