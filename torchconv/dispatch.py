@@ -9,16 +9,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 import torchconv
-from torchconv import (
-    activations,
-    arguments,
-    autocast,
-    config,
-    delegation,
-    fingerprints,
-    lowering,
-    ops,
-)
+from torchconv import activations, arguments, autocast, config, fingerprints, lowering, ops
 from torchconv.arguments import Arguments, Sizes
 from torchconv.passes import Site, has_memory, sites
 from torchconv.policy import raw_torch_flags
@@ -36,9 +27,7 @@ def convolve(
     spelled: Spelled,
     activation: str | nn.Module | Activation | None,
     options: str,
-    layer: bool = False,
 ) -> Tensor:
-    """Only a `layer`'s call may be delegated. A function's always runs the plan that is chosen."""
     if isinstance(activation, nn.Module):
         activation = activations.parse(activation)
     if torch.compiler.is_dynamo_compiling() or not ops.is_plain(input, weight, bias, residual):
@@ -71,7 +60,7 @@ def convolve(
     except (TypeError, RuntimeError, AttributeError):
         if list in map(type, spelled):
             hashable: Any = tuple(tuple(part) if type(part) is list else part for part in spelled)
-            return convolve(input, weight, bias, residual, hashable, activation, options, layer)
+            return convolve(input, weight, bias, residual, hashable, activation, options)
         # A bad argument, or a tensor without plain memory. The long way deals with both.
         kind = site = None
     if site is None:
@@ -83,19 +72,13 @@ def convolve(
         spec = lowering.single_pass(*tensors, call) if keyed else None
         if spec is None:
             return lowering.convolve(*tensors, call)
-        site = ops.casting_site(spec, input, given, weight) if narrow else Site(spec)
-        site.delegates = delegation.suits(spec, input, weight, bias, call)
-        sites.put(key, site)
+        site = sites.put(
+            key, ops.casting_site(spec, input, given, weight) if narrow else Site(spec)
+        )
         weight = given
-    if layer and site.delegates and _trains(input, weight):
-        return delegation.run(site.spec, input, weight, bias)
     if narrow and site.casts is None:
         weight = autocast.cast_parameter(weight, narrow)
     return ops.apply_at(site, input, weight, bias, residual)
-
-
-def _trains(input: Tensor, weight: Tensor) -> bool:
-    return (weight.requires_grad or input.requires_grad) and torch.is_grad_enabled()
 
 
 def is_immutable(value: object) -> bool:

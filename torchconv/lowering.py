@@ -58,7 +58,7 @@ def single_pass(
         return None
     transposed = call.output_padding is not None
     chosen = config.decode(call.options).get("layout", "auto")
-    layout = pytorch_layout(input, weight, padding, call) if chosen == "auto" else chosen
+    layout = _pytorch_layout(input, weight, padding, call) if chosen == "auto" else chosen
     return Pass(
         "grad_input" if transposed else "forward",
         transposed,
@@ -171,7 +171,7 @@ def _complex(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments
     return torch.complex(real, imag)
 
 
-def pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Arguments) -> Layout:
+def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Arguments) -> Layout:
     """The layout of PyTorch's result, which depends on the kernel that it would pick."""
     if input.is_meta:
         return "nchw"

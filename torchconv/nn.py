@@ -53,7 +53,7 @@ class _Configured(nn.modules.conv._ConvNd):
         rank = len(self.kernel_size)
         spelled = (rank, self.stride, padding, self.dilation, self.groups, output_padding)
         activation = None if self._activation[0] == "none" else Activation(*self._activation)
-        return convolve(input, weight, bias, None, spelled, activation, self._options, True)
+        return convolve(input, weight, bias, None, spelled, activation, self._options)
 
     def extra_repr(self) -> str:
         name, slope = self._activation

@@ -85,7 +85,7 @@ class Pass(NamedTuple):
 class Site:
     """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
 
-    __slots__ = ("_call", "_run", "backward", "casts", "delegates", "gradients", "spec")
+    __slots__ = ("_call", "_run", "backward", "casts", "gradients", "spec")
 
     def __init__(self, spec: Pass) -> None:
         self.spec = spec
@@ -93,7 +93,6 @@ class Site:
         # The sites of those passes, and the description of the tensors that they were last given.
         self.backward: tuple[Hashable, tuple[Any, Any]] = (None, (None, None))
         self.casts: WeightCasts | None = None  # where the weight comes in float32, under autocast
-        self.delegates = False  # whether a layer that trains leaves it to PyTorch
         self._run: Run | None = None
 
     def run(self, first: Tensor, second: Tensor, bias: Any, residual: Tensor | None) -> Tensor:

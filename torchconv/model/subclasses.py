@@ -48,8 +48,7 @@ class _Reroute(TorchFunctionMode):
             # A layer inside this one that still calls PyTorch has been excluded.
             inner = (child.parameters() for child in self.layer._modules.values() if child)
             if not any(weight is other for parameters in inner for other in parameters):
-                options = self.layer._options
-                return convolve(input, weight, bias, None, spelled, None, options, layer=True)
+                return convolve(input, weight, bias, None, spelled, None, self.layer._options)
         return func(*args, **kwargs or {})
 
 
