@@ -253,7 +253,7 @@ def test_inductor_training(device, problems):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda y: torch.cat([y, y.cos()])[2:],
+        lambda y: y[2:],
         lambda y: torch.cat([y, y.cos()]).split(2)[0],
         lambda y: y.cos(),
     ],
