@@ -260,11 +260,12 @@ def test_inductor_training(device, problems):
     ids=["sliced", "split", "whole"],
 )
 @torch.no_grad()
-def test_inductor_reads_memory_in_its_original_order(device, function):
+def test_inductor_reads_memory_in_its_original_order(device, problems, function):
     model = Net(lambda s, x: function(s.a(x.sin())).as_strided((5, 5), (3, 2), 1).sin()).to(device)
     x, compiled = images(device), torch.compile(model, backend="torchconv", fullgraph=True)
     with torchconv.options(search="heuristic"):
         assert_same(compiled(x), model(x))
+    assert epilogues(problems) == ["bias"]
 
 
 def test_inductor_writes_a_gradient_once_for_both_of_its_passes(device, monkeypatch):
