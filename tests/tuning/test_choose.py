@@ -69,6 +69,18 @@ def test_one_unlucky_run_does_not_rule_a_backend_out(backend, monkeypatch):
     assert chosen() == "unlucky"
 
 
+def test_one_slow_launch_does_not_rule_the_fastest_kernel_out(backend, monkeypatch):
+    backend.add("unlucky", Effort.QUICK, 1.9e-3)
+    sample = measure._sample
+
+    def sample_with_a_slow_launch(plan, *rest):
+        timing = sample(plan, *rest)
+        return timing._replace(host=0.02) if backend.seconds[plan.run][0] == "unlucky" else timing
+
+    monkeypatch.setattr(measure, "_sample", sample_with_a_slow_launch)
+    assert chosen() == "unlucky"
+
+
 def test_a_choice_is_made_once_per_problem(backend):
     chosen()
     backend.timed.clear()

@@ -74,7 +74,9 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
         # cuDNN's many near-equal plans must not crowd out one that had a single unlucky run.
         leaders = {_team(choice): choice for choice in reversed(ranked)}.values()
         rivals = [choice for choice in leaders if costs[choice] < _TRAILING * best]
-        finalists = dict.fromkeys((*close[:_FINALISTS], *rivals), math.inf)
+        # An early launch can take the host ten times as long as a warm one.
+        fastest_kernel = min(timings, key=lambda choice: timings[choice].device)
+        finalists = dict.fromkeys((*close[:_FINALISTS], *rivals, fastest_kernel), math.inf)
         if len(finalists) == 1 or best > 0.05:
             return ranked
         sets = rotation(operands)
