@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 NAME = "eight_bit"
 
-_plan = partial(staging.plan, tensor_cores=True, deterministic=True)
+_plan = partial(staging.plan, tensor_cores=True, deterministic=True, own_kernels=True)
 
 _QUICK = 2  # candidates
 _BUNDLE = 32  # channels

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 NAME = "grouped"
 
-_plan = partial(staging.plan, tensor_cores=True, deterministic=True)
+_plan = partial(staging.plan, tensor_cores=True, deterministic=True, own_kernels=True)
 
 _THIN = 16
 _NARROW = 32

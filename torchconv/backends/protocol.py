@@ -56,6 +56,9 @@ class Plan:
     deterministic: bool | None = None
     # Whether it may truncate to TF32 where others round, because PyTorch would run this very plan.
     may_truncate: bool = False
+    # Whether its sums are our kernels', whose code is the same at every size. A library picks its
+    # kernel anew for each size, so that a check at one proves nothing about the next.
+    own_kernels: bool = False
 
 
 @dataclass(frozen=True)

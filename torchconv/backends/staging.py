@@ -82,6 +82,7 @@ def plan(
     *,
     tensor_cores: bool | None = None,
     deterministic: bool | None = None,
+    own_kernels: bool = False,
 ) -> Plan:
     """A plan for `problem` around a routine for `inner` that allocates `workspace_bytes` itself."""
     in_place = _serves(inner.result, problem.result)
@@ -104,7 +105,14 @@ def plan(
             stages.deliver(computed, bias, residual, result)
 
     scratch = workspace_bytes + stages.scratch_bytes
-    return Plan(stages.around(run), scratch, write, None, tensor_cores, deterministic)
+    return Plan(
+        stages.around(run),
+        scratch,
+        write,
+        tensor_cores=tensor_cores,
+        deterministic=deterministic,
+        own_kernels=own_kernels,
+    )
 
 
 def around(problem: Problem, inner: Problem, run: Run) -> Plan:

@@ -147,4 +147,6 @@ def _routines(
 
 
 def _build(problem: Problem, inner: Problem, prepare: Prepare) -> Plan:
-    return staging.plan(problem, inner, *prepare(), tensor_cores=True, deterministic=True)
+    return staging.plan(
+        problem, inner, *prepare(), tensor_cores=True, deterministic=True, own_kernels=True
+    )

@@ -101,4 +101,5 @@ def _build(problem: Problem, inner: Problem, configuration: Shape | Tile) -> Pla
         workspace_bytes,
         tensor_cores=configuration.kind != "direct",
         deterministic=True,
+        own_kernels=True,
     )

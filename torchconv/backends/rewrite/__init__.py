@@ -88,4 +88,5 @@ def _build(restated: Restatement, candidate: Candidate) -> Plan:
         None if scratch is None else scratch + (outer.workspace_bytes or 0),
         tensor_cores=inner.tensor_cores,
         deterministic=inner.deterministic,
+        own_kernels=inner.own_kernels,
     )
