@@ -35,6 +35,34 @@ def test_matches_float64_far_from_zero(kernel_device, shape, groups, dtype, affi
     assert result.stride(1) == 1
 
 
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize(
+    ("positions", "dtype"),
+    [(8_001, torch.float32), pytest.param(2**20, torch.float16, marks=pytest.mark.gpu)],
+)
+def test_outliers_and_large_means_cost_no_precision(kernel_device, positions, dtype):
+    from torchconv.kernels import group_norm
+
+    x = torch.randn(1, 8, positions)
+    for channel, where in enumerate([0, slice(64), positions // 2, -1]):
+        x[:, channel, where] = 3001.7
+    x[:, 4] += 3000
+    x[:, 5, 1:] += 3000
+    x[:, 6] += torch.linspace(0, 3000, positions)
+    x[:, 7] = 0.1 if dtype == torch.float16 else 2.0**70
+    x = in_layout(x.to(kernel_device, dtype), "nhwc")
+    run = group_norm.prepare(kernel_device, Operand.of(x), None, None, 8, 1e-5, Activation())
+    wide = x.double().contiguous()
+    variance, mean = torch.var_mean(wide, 2, correction=0, keepdim=True)
+    exact = (wide - mean) * (variance + 1e-5).rsqrt()
+    # What rounding the result costs, and rounding the mean and the variance to float32.
+    allowed = torch.finfo(dtype).eps * exact.norm(dim=2) * (1 if dtype == torch.float16 else 4)
+    allowed += 2**-23 * (mean * (variance + 1e-5).rsqrt()).expand_as(exact).norm(dim=2)
+    result = run(x, None, None)
+    assert ((result - exact).norm(dim=2) <= allowed).all()
+    assert result[:, 7].abs().max() < 1e-5
+
+
 @pytest.mark.usefixtures("no_tf32")
 @pytest.mark.parametrize("shape", [(2, 4, 9), (2, 4, 9, 7)])
 def test_a_fused_model_uses_it(kernel_device, monkeypatch, shape):

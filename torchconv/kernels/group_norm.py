@@ -1,8 +1,8 @@
 """Group norm and an activation on a channels-last tensor, for the inside of a fused model.
 
-PyTorch's kernel takes only NCHW, which costs a layout copy on either side. Here one pass sums each
-channel over runs of positions, a small one combines them by group, and a third normalises. The
-tensor is read twice and written once, and memory bandwidth bounds the speed.
+PyTorch's kernel takes only NCHW, which costs a layout copy on either side. Here one pass takes
+each channel's moments over runs of positions, a small one combines them by group, and a third
+normalises. The tensor is read twice and written once, and memory bandwidth bounds the speed.
 """
 
 import math
@@ -25,56 +25,75 @@ _WIDEST_GROUP = 64
 
 
 @triton.jit
-def _sum(
+def _pool(shares: tl.tensor, means: tl.tensor, variances: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The mean and variance of a whole, from those of its parts along the first axis."""
+    mean = tl.sum(shares * means, 0)
+    # A second sum takes back the first's rounding, which is not small beside a large mean.
+    mean += tl.sum(shares * (means - mean), 0)
+    between = tl.where(shares > 0, means - mean, 0.0)
+    return mean, tl.sum(shares * (variances + between * between), 0)
+
+
+@triton.jit
+def _measure(
     input: tl.tensor,
-    sums: tl.tensor,
+    partials: tl.tensor,
     positions: tl.tensor,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sums differences from a channel's first value, so that a large mean cancels no digits."""
+    """Writes each channel's mean and variance over one run, by Welford's method.
+
+    Sums of differences from any one value would cancel wherever that value is an outlier.
+    """
     run, runs, sample = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
     channel = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     input += sample * positions * CHANNELS
-    origin = tl.load(input + channel, channel < CHANNELS).to(tl.float32)
-    plain, squared = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    means, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    offset, tiles = tl.arange(0, ROWS)[:, None], 0
     for start in range(run * ROWS, positions, runs * ROWS):
-        row = start + tl.arange(0, ROWS)[:, None]
+        row = start + offset
         mask = (row < positions) & (channel < CHANNELS)[None, :]
         x = tl.load(input + row * CHANNELS + channel[None, :], mask).to(tl.float32)
-        x = tl.where(mask, x - origin[None, :], 0.0)
-        plain += x
-        squared += x * x
-    sums += (sample * runs + run) * 2 * CHANNELS + channel
-    tl.store(sums, tl.sum(plain, 0), channel < CHANNELS)
-    tl.store(sums + CHANNELS, tl.sum(squared, 0), channel < CHANNELS)
+        tiles += 1
+        difference = tl.where(mask, x - means, 0.0)
+        weight = 1.0 / tiles
+        means += difference * weight
+        squares += difference * (1.0 - weight) * difference
+    counts = tl.cdiv(positions - run * ROWS - offset, runs * ROWS).to(tl.float32)
+    mean, variance = _pool(counts / tl.sum(counts), means, squares / tl.maximum(counts, 1.0))
+    partials += (sample * runs + run) * 2 * CHANNELS + channel
+    tl.store(partials, mean, channel < CHANNELS)
+    tl.store(partials + CHANNELS, variance, channel < CHANNELS)
 
 
 @triton.jit
 def _combine(
-    input: tl.tensor,
-    sums: tl.tensor,
+    partials: tl.tensor,
     moments: tl.tensor,
     positions: tl.tensor,
     runs: tl.tensor,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
     RUNS: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     """Writes its group's mean and reciprocal deviation for each channel."""
     sample, run = tl.program_id(1), tl.arange(0, RUNS)[:, None]
     channel, real = tl.program_id(0) * GROUP + tl.arange(0, COLUMNS), tl.arange(0, COLUMNS) < GROUP
-    sums += (sample * runs + run) * 2 * CHANNELS + channel[None, :]
+    partials += (sample * runs + run) * 2 * CHANNELS + channel[None, :]
     mask = (run < runs) & real[None, :]
-    offset = tl.sum(tl.load(sums, mask, 0.0), 0) / positions
-    within = tl.sum(tl.load(sums + CHANNELS, mask, 0.0), 0) / positions - offset * offset
-    means = offset + tl.load(input + sample * positions * CHANNELS + channel, real, 0.0)
-    mean = tl.sum(means) / GROUP
-    between = tl.where(real, means - mean, 0.0)
-    variance = tl.maximum(tl.sum(within + between * between) / GROUP, 0.0)
+    last_tile = tl.minimum(tl.maximum(positions % (runs * ROWS) - run * ROWS, 0), ROWS)
+    counts = tl.where(run < runs, positions // (runs * ROWS) * ROWS + last_tile, 0)
+    means, variances = _pool(
+        counts.to(tl.float32) / positions,
+        tl.load(partials, mask, 0.0),
+        tl.load(partials + CHANNELS, mask, 0.0),
+    )
+    mean, variance = _pool(tl.where(real, 1.0 / GROUP, 0.0), means, variances)
     moments += sample * 2 * CHANNELS + channel
     tl.store(moments, mean, real)
     tl.store(moments + CHANNELS, tl.rsqrt(variance + EPS), real)
@@ -132,19 +151,19 @@ def prepare(
     runs = min(triton.cdiv(8 * kernels.multiprocessors(device), batch * across), down, _MOST_RUNS)
     group, sizes, wide = channels // groups, {"positions": positions}, torch.float32
     tile = {"CHANNELS": channels, "ROWS": _ROWS, "COLUMNS": _COLUMNS}
-    add = launch.prepare(
-        _sum, device, (across, runs, batch), {"input": dtype, "sums": wide}, sizes, tile, warps=8
-    )
+    tensors = {"input": dtype, "partials": wide}
+    measure = launch.prepare(_measure, device, (across, runs, batch), tensors, sizes, tile, warps=8)
     combine = launch.prepare(
         _combine,
         device,
         (groups, batch),
-        {"input": dtype, "sums": wide, "moments": wide},
+        {"partials": wide, "moments": wide},
         sizes | {"runs": runs},
         {
             "CHANNELS": channels,
             "GROUP": group,
             "RUNS": _MOST_RUNS,
+            "ROWS": _ROWS,
             "COLUMNS": triton.next_power_of_2(group),
             "EPS": eps,
         },
@@ -165,9 +184,9 @@ def prepare(
     ]
 
     def run(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        sums, moments, result = (operand.empty(device) for operand in made)
-        add(input, sums)
-        combine(input, sums, moments)
+        partials, moments, result = (operand.empty(device) for operand in made)
+        measure(input, partials)
+        combine(partials, moments)
         normalise(input, moments, weight, bias, result)
         return result
 
