@@ -36,13 +36,14 @@ def extensions() -> list[Extension]:
     classic = any("cudnnConvolutionForward(" in header for header in headers)
     sources = [path for path in Path("csrc").rglob("*.cpp") if classic or path.stem != "classic"]
 
-    flags = ["/O2"] if os.name == "nt" else ["-O2", "-g0", "-Wno-deprecated-declarations"]
+    # Unless it is told a standard, torch asks for the one that its own headers need.
+    flags = ["-std=c++17", "-O2", "-g0", "-Wno-deprecated-declarations", "-fvisibility=hidden"]
     extension = CppExtension(
         "torchconv._C",
         sources=sorted(path.as_posix() for path in sources),
         define_macros=[("TORCHCONV_CLASSIC", None)] if classic else [],
         depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
-        extra_compile_args=flags if os.name == "nt" else [*flags, "-fvisibility=hidden"],
+        extra_compile_args=["/std:c++17", "/O2"] if os.name == "nt" else flags,
     )
     # Nothing of the build's torch may reach the binary, which has to load under any other.
     extension.include_dirs = [
