@@ -18,6 +18,11 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// A RelaxedCapture that lasts for a `with` block.
+struct RelaxedBlock {
+  std::optional<RelaxedCapture> guard;
+};
+
 template <typename Plan>
 py::class_<Plan> bind_plan(py::module_& module, const char* name) {
   return py::class_<Plan>(module, name)
@@ -32,6 +37,12 @@ PYBIND11_MODULE(_C, module) {
       py::register_local_exception<LibraryError>(module, "LibraryError", PyExc_RuntimeError);
   module.def("fingerprinter", &fingerprinter);
   module.def("cudnn_version", [] { return CUDNN_FUNCTION(cudnnGetVersion)(); });
+  module.def("use_cublas", &use_cublas);
+  module.def("cublas_version", [] { return CUBLAS_FUNCTION(cublasLtGetVersion)(); });
+  py::class_<RelaxedBlock>(module, "RelaxedCapture")
+      .def(py::init<>())
+      .def("__enter__", [](RelaxedBlock& block) { block.guard.emplace(); })
+      .def("__exit__", [](RelaxedBlock& block, const py::args&) { block.guard.reset(); });
 
   py::enum_<Direction>(module, "Direction")
       .value("forward", Direction::kForward)
@@ -115,6 +126,7 @@ PYBIND11_MODULE(_C, module) {
         py::gil_scoped_release release;
         return std::make_unique<GemmPlan>(gemm, rank, workspace_limit);
       }))
+      .def_property_readonly("config", &GemmPlan::config)
       .def_property_readonly("tensor_cores", &GemmPlan::tensor_cores);
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchconv import versions
 from torchconv.problem import Operand
 
 _REBUILD = (
@@ -30,7 +31,7 @@ def load() -> Any:
             f"CUDA tensors need torchconv's compiled extension, which did not load ({error}). "
             + _REBUILD
         ) from error
-    wanted = torch.backends.cudnn.version()
+    wanted = versions.cudnn()
     try:
         found = module.cudnn_version()
     except module.LibraryError as error:
@@ -42,6 +43,7 @@ def load() -> Any:
             f"torch uses cuDNN {wanted}, but this process has also loaded cuDNN {found}. "
             "Take the other cuDNN out of LD_LIBRARY_PATH and LD_PRELOAD."
         )
+    module.use_cublas(int(str(torch.version.cuda).partition(".")[0]))
     return module
 
 

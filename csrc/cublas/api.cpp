@@ -5,18 +5,26 @@
 
 namespace torchconv {
 
-const char* cublas_library() {
+namespace {
+
+std::string library_name;
+
+}  // namespace
+
+void use_cublas(int major) {
+  static std::once_flag once;
+  std::call_once(once, [major] {
 #ifdef _WIN32
-  const char *newer = "cublasLt64_13.dll", *older = "cublasLt64_12.dll";
+    library_name = "cublasLt64_" + std::to_string(major) + ".dll";
 #else
-  const char *newer = "libcublasLt.so.13", *older = "libcublasLt.so.12";
+    library_name = "libcublasLt.so." + std::to_string(major);
 #endif
-  try {
-    find_symbol(newer, "cublasLtCreate");
-    return newer;
-  } catch (const LibraryError&) {
-    return older;
-  }
+  });
+}
+
+const char* cublas_library() {
+  if (library_name.empty()) throw std::logic_error("use_cublas has not been called");
+  return library_name.c_str();
 }
 
 void check_cublas(const char* function, cublasStatus_t status) {

@@ -18,7 +18,9 @@ struct __nv_bfloat16;
 
 namespace torchconv {
 
-// The library's name follows torch's CUDA version. What we call is the same in 12 and 13.
+// Names, once, the library that every function comes from: that of torch's CUDA version. Another
+// package may load the other one too. What we call is the same in 12 and 13.
+void use_cublas(int major);
 const char* cublas_library();
 
 void check_cublas(const char* function, cublasStatus_t status);

@@ -50,6 +50,19 @@ GemmPlan::GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit)
 
 bool GemmPlan::tensor_cores() const { return uses_tensor_cores(suggestion_.algo); }
 
+std::vector<int64_t> GemmPlan::config() const {
+  std::vector<int64_t> found;
+  for (int name = 0; name < 9; ++name) {
+    int64_t value = 0;
+    size_t size = 0;
+    auto get = CUBLAS_FUNCTION(cublasLtMatmulAlgoConfigGetAttribute);
+    get(&suggestion_.algo, cublasLtMatmulAlgoConfigAttributes_t(name), nullptr, 0, &size);
+    get(&suggestion_.algo, cublasLtMatmulAlgoConfigAttributes_t(name), &value, size, &size);
+    found.push_back(value);
+  }
+  return found;
+}
+
 // A row-major matrix is described as its transpose, which the operation turns back.
 GemmPlan::Owned<cublasLtMatrixLayout_t> GemmPlan::describe(const Matrix& matrix) const {
   int64_t rows = matrix.row_major ? matrix.columns : matrix.rows;

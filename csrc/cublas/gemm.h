@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <type_traits>
+#include <vector>
 
 #include "buffers.h"
 #include "cublas/api.h"
@@ -42,6 +43,7 @@ class GemmPlan {
 
   size_t workspace_bytes() const { return suggestion_.workspaceSize; }
   bool tensor_cores() const;
+  std::vector<int64_t> config() const;
 
   // Every address is a multiple of 16, and the workspace's of 256.
   void run(uintptr_t stream, const Buffers& buffers);

@@ -40,6 +40,13 @@ DeviceGuard::~DeviceGuard() {
   if (restore_) DRIVER_FUNCTION(cuCtxSetCurrent)(restore_);
 }
 
+bool is_capturing(uintptr_t stream) {
+  if (!stream) return false;  // The default stream cannot be captured.
+  CUstreamCaptureStatus status;
+  DRIVER_CALL(cuStreamIsCapturing, reinterpret_cast<CUstream>(stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 // A failure is passed over, since this also runs in destructors after the driver has shut down.
 RelaxedCapture::RelaxedCapture()
     : exchanged_(DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode)(&mode_) == CUDA_SUCCESS) {}

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+
 #include "library.h"
 
 #define DRIVER_FUNCTION(function) TORCHCONV_FUNCTION(::torchconv::kDriverLibrary, function)
@@ -25,6 +27,9 @@ class DeviceGuard {
  private:
   CUcontext restore_ = nullptr;
 };
+
+// Whether what is launched on `stream` goes into a CUDA graph.
+bool is_capturing(uintptr_t stream);
 
 // Lets this thread allocate and load code for a scope, which would otherwise invalidate a CUDA
 // graph that any thread is capturing. It is for setting up, which no graph needs to replay.

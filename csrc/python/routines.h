@@ -11,6 +11,13 @@
 
 namespace torchconv {
 
+// A graph launches a plan's kernels for as long as it lives, and a cuDNN plan that was compiled at
+// run time unloads them when it is dropped. So a captured plan stays until the process ends.
+inline void keep_for_graphs(const pybind11::object& plan) {
+  static auto* captured = new pybind11::set;
+  captured->add(plan);
+}
+
 // A protocol.Routine. `allocate` returns a tensor of the plan's `workspace_bytes`.
 template <typename Plan>
 pybind11::object routine_of(pybind11::object owner, int device, pybind11::object allocate) {
@@ -36,6 +43,7 @@ pybind11::object routine_of(pybind11::object owner, int device, pybind11::object
       py::gil_scoped_release release;
       plan->run(stream, buffers);
     }
+    if (is_capturing(stream)) keep_for_graphs(owner);
     return py::none();
   });
 }

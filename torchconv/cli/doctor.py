@@ -15,7 +15,7 @@ import click
 import torch
 
 import torchconv
-from torchconv import extension, kernels
+from torchconv import extension, kernels, versions
 from torchconv.errors import Refusal
 from torchconv.reports import wording
 from torchconv.tuning import cache
@@ -152,7 +152,7 @@ def _self_test() -> Finding:
 def _cudnn() -> Finding:
     if not torch.backends.cudnn.is_available() or torch.version.hip:
         return Finding("none in this build of torch")
-    version = torch.backends.cudnn.version()
+    version = versions.cudnn()
     folders = extension.cudnn_folders()
     found = wording.version(version) + (f" from {' and '.join(folders)}" if folders else "")
     if len(folders) > 1:
