@@ -1,9 +1,15 @@
-"""Where torchconv keeps things on disk. Nothing here creates a folder."""
+"""Where torchconv keeps things on disk, and how a file there is replaced."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
+import uuid
 from pathlib import Path
+
+# The name of a file that `replace` is writing, or was writing when its process was killed.
+DRAFT = r"\.[0-9a-f]{32}\.draft"
 
 
 def root() -> Path:
@@ -16,3 +22,19 @@ def root() -> Path:
 
 def kernels() -> Path:
     return root() / "kernels"
+
+
+def replace(path: Path, content: bytes) -> None:
+    """In one step, so that no reader sees half a file. One that is there keeps its mode."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,6 +1,9 @@
 import os
+import subprocess
+import sys
 import tempfile
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,6 +61,20 @@ def test_only_a_folder_that_the_user_named_is_followed(cache, monkeypatch, tmp_p
     assert files(tmp_path / used) == files(tmp_path) != []
 
 
+def test_the_longest_unused_kernels_go_when_the_folder_is_full(cache, monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    for age, name in enumerate("abc"):
+        before = files(tmp_path)
+        fetch(cache, name, name.encode() * 1000)
+        os.utime(*set(files(tmp_path)) - set(before), (age, age))
+    (mine := tmp_path / "ours" / "kernels" / "mine.cu").write_bytes(bytes(9000))
+    os.utime(mine, (0, 0))
+    fetch(cache, "a", b"")
+    fetch(cache, "d", b"d" * 1000)
+    assert [fetch(cache, name, b"").code[:1] for name in "abcd"] == [b"a", b"", b"c", b"d"]
+    assert mine.exists()
+
+
 def test_other_threads_keep_tritons_folder(cache, tmp_path):
     from triton import knobs
     from triton.runtime.cache import get_cache_manager
@@ -101,3 +118,54 @@ def compile_without_a_home():
 
 def test_a_real_kernel_comes_back_without_the_compiler():
     offline.in_fresh_process(compile_without_a_home)
+
+
+def compile_what_fails():
+    import triton
+    import triton.language as tl
+
+    from torchconv.errors import Refusal
+    from torchconv.kernels import cache, launch
+
+    @triton.jit
+    def kernel(x, ASSEMBLY: tl.constexpr, PACK: tl.constexpr):
+        at = x + tl.arange(0, 32)
+        values = tl.inline_asm_elementwise(ASSEMBLY, "=r,r", [tl.load(at)], tl.float32, True, PACK)
+        tl.store(at, values)
+
+    signature = (("x", "*fp32"), ("ASSEMBLY", "constexpr"), ("PACK", "constexpr"))
+    # The assembler rejects the first, and MLIR the second.
+    for assembly, pack in (("nonsense.b32 $0, $1;", 1), ("mov.b32 $0, $1;", 3)):
+        constants = (("ASSEMBLY", assembly), ("PACK", pack))
+        with pytest.raises(Refusal, match="did not compile it"):
+            launch.Specialisation(kernel, "kernel", signature, constants, (), 1, 1).binary(90)
+
+    def meanwhile(failing):
+        writer = (
+            partial(print, "Python", file=sys.stderr) if failing else partial(os.write, 2, b"C ")
+        )
+        other = threading.Thread(target=writer)
+        other.start()
+        other.join()
+        if failing:
+            raise Refusal
+        return cache.Binary(b"", "kernel", 32, 0)
+
+    cache.fetch("working", partial(meanwhile, False))
+    with pytest.raises(Refusal):
+        cache.fetch("failing", partial(meanwhile, True))
+    os.write(2, b"after")
+
+
+def test_a_kernel_that_fails_prints_nothing_and_silences_no_one(request, tmp_path):
+    pytest.importorskip("triton")
+    code = f"from {__name__} import compile_what_fails as run; run()"
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path), "PYTHONWARNINGS": "ignore"}
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=request.config.rootpath,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, done.stderr) == ("", "C Python\nafter")

@@ -8,10 +8,10 @@ gets an empty temporary folder, and so needs no key, unless the user has named a
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -23,7 +23,11 @@ from triton import knobs
 from triton.compiler import compiler
 from triton.runtime.cache import FileCacheManager, triton_key
 
-from torchconv import folders
+from torchconv import folders, versions
+from torchconv.kernels import quiet
+
+# Past this, the files that have gone unused the longest are removed.
+MOST_BYTES = 256 * 2**20
 
 _lock = threading.Lock()
 _scratch: dict[int, str] = {}  # a folder for each thread that is compiling for us
@@ -40,14 +44,16 @@ class Binary(NamedTuple):
 def fetch(description: str, compile: Callable[[], Binary]) -> Binary:
     """The kept kernel of this description, or else a new one. Without a disk it still works."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
-    key = _digest(f"{triton.__version__} {settings} {_sources()} {description}".encode())
+    source = versions.source("kernels")
+    key = _digest(f"{triton.__version__} {settings} {source} {description}".encode())
     # Python raises RuntimeError where it finds no home.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         return _read(_folder() / key)
-    with _apart():
+    with _apart(), quiet.compiling():
         binary = compile()
     with contextlib.suppress(OSError, RuntimeError):
         _write(_folder() / key, binary)
+        _prune(_folder())
     return binary
 
 
@@ -55,15 +61,12 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-@functools.cache
-def _sources() -> str:
-    return _digest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
-
-
 def _read(path: Path) -> Binary:
     digest, content = path.read_bytes().split(b"\n", 1)
     if digest != _digest(content).encode():
         raise ValueError(f"{path} is damaged")
+    with contextlib.suppress(OSError):
+        os.utime(path)
     header, code = content.split(b"\n", 1)
     return Binary(code, *json.loads(header))
 
@@ -71,10 +74,21 @@ def _read(path: Path) -> Binary:
 def _write(path: Path, binary: Binary) -> None:
     content = json.dumps(binary[1:]).encode() + b"\n" + binary.code
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(_digest(content).encode() + b"\n" + content)
-        draft.replace(path)
+    folders.replace(path, _digest(content).encode() + b"\n" + content)
+
+
+def _prune(folder: Path) -> None:
+    files = []
+    for path in folder.iterdir():
+        if re.fullmatch(f"[0-9a-f]{{32}}|{folders.DRAFT}", path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process is pruning too.
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, path))
+    room = MOST_BYTES
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            path.unlink(missing_ok=True)
 
 
 def _folder() -> Path:

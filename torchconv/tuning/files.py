@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from torchconv import folders
 from torchconv.problem import LAYOUTS
 from torchconv.tuning.entries import Entry
 
@@ -94,15 +94,7 @@ def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is not a regular file, so a tuning file can't take its place")
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        folders.replace(target, content)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
