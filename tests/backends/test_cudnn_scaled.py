@@ -18,7 +18,7 @@ from tests.quantized.reference import (
     rounded,
 )
 from tests.reference import Case, in_layout
-from torchconv import extension
+from torchconv import extension, target
 from torchconv.backends import cudnn
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
@@ -125,7 +125,11 @@ def offers(geometry, result=INT8, activation="none", compiles=True, **options):
     others = ("down_converts", "reduced_precision_reduction", "fft", "winograd", "nondeterministic")
     module.Graph().notes.return_value = mock.Mock(compiles=compiles, **dict.fromkeys(others, False))
     policy = Policy.resolve(options, problem, TorchFlags(tf32=True, deterministic=False))
-    with mock.patch.object(extension, "load", lambda: module):
+    module.cudnn_version.return_value, module.cublas_version.return_value = 91900, 130100
+    with (
+        mock.patch.object(extension, "load", lambda: module),
+        mock.patch.object(target, "of", lambda _: mock.Mock(capability=90)),
+    ):
         return list(cudnn.candidates(problem, policy, Effort.QUICK)), module.Convolution.call_args[
             0
         ][3]

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
+from torchconv import target
 from torchconv.backends.cudnn import binding, classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
-from torchconv.problem import Problem
+from torchconv.problem import Layout, Problem
 
 NAME = "cudnn"
 
@@ -31,6 +32,11 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         yield from classic.candidates(problem, policy)
 
 
+def suggests_tf32(problem: Problem, policy: Policy, layout: Layout) -> bool:
+    """Whether the engine that PyTorch would take for float32 tensors is one for tensor cores."""
+    return graph.Graph(problem, policy, layout, fused=False).suggests_tensor_cores()
+
+
 def _check(problem: Problem, policy: Policy) -> None:
     if problem.first.dtype not in _DTYPES:
         raise Refusal(f"cuDNN has no convolution for {problem.first.dtype}")
@@ -41,7 +47,6 @@ def _check(problem: Problem, policy: Policy) -> None:
         raise Refusal("tensor cores cannot multiply in full float32")
     if policy.tensor_cores is False and policy.precision == "tf32":
         raise Refusal("TF32 exists only on tensor cores")
-    ampere = torch.cuda.get_device_capability(problem.device) >= (8, 0)
-    if policy.precision == "bfloat16" and not ampere:
+    if policy.precision == "bfloat16" and not target.of(problem.device).has_bfloat16:
         raise Refusal("this GPU has no bfloat16")
     binding.require_small(problem, policy)

@@ -53,7 +53,7 @@ def data_type(dtype: torch.dtype | str) -> Any:
     return getattr(extension.load().DataType, str(dtype).removeprefix("torch."))
 
 
-def plan(problem: Problem, inner: Problem, native: Any, **traits: bool | None) -> Plan:
+def plan(problem: Problem, inner: Problem, native: Any, **traits: Any) -> Plan:
     """A plan for `problem` around one of the extension's plans for `inner`."""
     routine = extension.routine(native, problem.device)
     return staging.plan(problem, inner, routine, native.workspace_bytes, **traits)

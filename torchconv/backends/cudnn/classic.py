@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-
-from torchconv import extension
+from torchconv import extension, target
 from torchconv.backends import staging
 from torchconv.backends.cudnn import binding, classic_rules
 from torchconv.backends.protocol import Candidate, Effort, Plan
@@ -64,8 +62,6 @@ def _doubt_of_tensor_cores(problem: Problem, policy: Policy, name: str) -> str |
     outputs, inputs = problem.geometry.weight[:2]
     if problem.geometry.groups > 1 or inputs % 8 or outputs % 8:
         return "it is sure to use tensor cores only on ungrouped multiples of 8 channels"
-    # The default precision is called "tf32" even on a GPU that has none.
-    least = (8, 0) if policy.precision == "tf32" else (7, 0)
-    if torch.cuda.get_device_capability(problem.device) < least:
+    if policy.precision == "tf32" and not target.of(problem.device).has_tf32:
         return f"this GPU has no tensor cores for {policy.precision}"
     return None

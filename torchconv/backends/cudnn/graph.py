@@ -15,9 +15,9 @@ from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any
 
-from torchconv import extension
+from torchconv import extension, target
 from torchconv.backends import staging
-from torchconv.backends.cudnn import binding
+from torchconv.backends.cudnn import binding, errata
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
@@ -33,16 +33,8 @@ _UNTIMED = 3
 _QUICK_FROM_MODE_B = 4
 # Engine 0 gives each element of the result to one thread, and can take 10,000 times as long as the
 # best. Other engines without tensor cores take up to 100 times. Past these operation counts, that
-# is most of a search's time.
+# is most of a search's time. Should a version of cuDNN renumber it, only time is lost.
 _MANY_FOR_ENGINE_0, _MANY_WITHOUT_TENSOR_CORES = 1e8, 1e10
-# By direction and fusion, engines whose results on small integers are inexact, as a transform's
-# are, on problems for which cuDNN 9 gives them no such note.
-_UNNOTED_TRANSFORMS = {
-    ("forward", False): (4,),
-    ("forward", True): (13, 26, 29, 33),
-    ("grad_input", False): (5,),
-    ("grad_weight", False): (4, 17),
-}
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -92,6 +84,15 @@ class Graph:
         convolution = binding.describe(self.inner, policy, layout)
         self.native = self.module.Graph(convolution, self._epilogue())
         self._notes: dict[int, Any] = {}
+        self._setting = errata.Setting(
+            self.module.cudnn_version(),
+            self.module.cublas_version(),
+            target.of(problem.device).capability,
+            problem.direction,
+            problem.geometry.rank,
+            fused,
+            policy.deterministic,
+        )
 
     def _inner_problem(self) -> Problem:
         return staging.inner_problem(self.problem, self.layout, self.policy.dtype, self.fused)
@@ -107,7 +108,6 @@ class Graph:
     def candidates(self, effort: Effort, favoured: bool) -> Iterator[Candidate]:
         seen: set[str] = set()
         untimed = _UNTIMED if favoured else 0
-        unnoted = _UNNOTED_TRANSFORMS.get((self.problem.direction, self.fused), ())
         for config, needed in self._configs(effort):
             name = self._name(config)
             if name in seen:
@@ -119,7 +119,8 @@ class Graph:
             except Refusal:
                 needed = Effort.EXHAUSTIVE
             else:
-                loses_precision = notes.fft or notes.winograd or config[0] in unnoted
+                unnoted = errata.is_unnoted_transform(config[0], self._setting)
+                loses_precision = notes.fft or notes.winograd or unnoted
                 if self._slow_to_try(config, notes):
                     needed = Effort.EXHAUSTIVE
                 elif needed == Effort.QUICK and untimed and not loses_precision and self._safe():
@@ -165,6 +166,9 @@ class Graph:
                     return config
         return None
 
+    def suggests_tensor_cores(self) -> bool:
+        return self._pytorchs is not None and self._notes_of(self._pytorchs).tensor_cores
+
     def _suggest(self, mode: Any) -> list[Config]:
         try:
             return self.native.suggest(mode)
@@ -202,6 +206,8 @@ class Graph:
 
     def _notes_of(self, config: Config) -> Any:
         engine = config[0]
+        if ban := errata.ban(engine, self._setting):
+            raise Refusal(ban)
         if engine not in self._notes:
             with binding.refusing():
                 self._notes[engine] = self.native.notes(engine)
