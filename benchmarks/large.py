@@ -83,7 +83,7 @@ class Layer:
         problem, operands = self._problem(direction)
         terms = math.prod(oracle.reduction_shape(problem))
         positions = _positions(problem.result.shape, terms).to(self._device)
-        exact = oracle.values(problem, (*operands, None, None), positions)
+        exact, _ = oracle.values(problem, (*operands, None, None), positions)
         # The allocator hands this block on to the result, where an unwritten element then shows.
         problem.result.empty(self._device).fill_(math.nan)
         result = call()

@@ -1,9 +1,15 @@
+import gc
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torchconv
-from tests.reference import Case
+from tests.reference import Case, relative_error
+from torchconv import memo
+from torchconv.backends.cudnn.graph import Graph
+from torchconv.errors import WrongResultWarning
 from torchconv.problem import DIRECTIONS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
@@ -44,6 +50,61 @@ def test_a_new_problem(case):
 
 def test_a_graph_outlives_the_search_that_follows_it():
     assert capture_and_replay(DENSE, ["forward"], between=lambda run: run())
+
+
+def replay_after_every_plan_is_forgotten():
+    """cuDNN compiles its engine for this layer at run time, and unloads it with the plan."""
+    case = Case((8, 64, 28, 28), (64, 1, 3, 3), padding=1, groups=64)
+    tensors, graph = case.tensors("cuda", torch.float16, "nhwc"), torch.cuda.CUDAGraph()
+    expected = case.run(torchconv, "forward", tensors, deterministic=True)
+    with torch.cuda.graph(graph), torchconv.record() as calls:
+        result = case.run(torchconv, "forward", tensors, deterministic=True)
+    memo.clear_all()
+    gc.collect()
+    other = Case((4, 16, 20, 20), (16, 1, 5, 5), padding=2, groups=16)
+    other.run(
+        torchconv, "forward", other.tensors("cuda", torch.float16, "nhwc"), deterministic=True
+    )
+    graph.replay()
+    return calls[0].backend, torch.equal(result, expected)
+
+
+def test_a_graph_outlives_the_memory_of_its_plan(in_fresh_processes):
+    assert in_fresh_processes(replay_after_every_plan_is_forgotten) == [("cudnn", True)]
+
+
+def test_a_plan_is_checked_during_a_capture_and_the_check_is_not_captured(monkeypatch):
+    build, runs = Graph.build, []
+
+    def spoil_the_first(self, config):
+        plan, wrong = build(self, config), not runs
+
+        def run(*operands):
+            runs.append((wrong, torch.cuda.is_current_stream_capturing()))
+            return plan.run(*operands) + wrong
+
+        return replace(plan, run=run, write=None)
+
+    monkeypatch.setattr(Graph, "build", spoil_the_first)
+    with pytest.warns(WrongResultWarning):
+        capture_and_replay(DENSE, ["forward"])
+    assert runs[0] == (True, False)
+    assert [run for run in runs if run[1]] == [(False, True)]
+
+
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_a_capture_finds_out_whether_pytorch_would_round(benchmark):
+    case = Case((32, 128, 28, 28), (128, 128, 3, 3))
+    tensors, captured = case.tensors("cuda"), torch.cuda.CUDAGraph()
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=True),
+        torch.cuda.graph(captured),
+        torchconv.record() as calls,
+    ):
+        result = case.run(torchconv, "forward", tensors)
+    captured.replay()
+    assert calls[0].precision == "tf32"
+    assert relative_error(result, case.exact("forward", tensors)) < 1e-3
 
 
 def first_cudnn_call():

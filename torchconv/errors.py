@@ -42,6 +42,10 @@ class OverLimit(Refusal):
         self.wanted = wanted
 
 
+class BehindPytorch(Refusal):
+    """The candidate is as precise as a direct sum need be, but PyTorch's own is more so."""
+
+
 def cudnn_refusal(error: Exception) -> Refusal:
     """Puts cuDNN's status into words, and keeps its last-error text. Other text is left as is."""
     message = " ".join(str(error).split())

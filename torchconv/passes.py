@@ -161,7 +161,7 @@ def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> record
         backend=choice.backend,
         workspace_bytes=choice.plan.workspace_bytes,
         layout=choice.layout,
-        precision=policy.precision,
+        precision=choice.precision,
         accumulate=policy.accumulate,
         input_shape=output if problem.transposed else input,
         weight_shape=geometry.weight,

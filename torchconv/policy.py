@@ -17,11 +17,12 @@ class TorchFlags(NamedTuple):
 
     tf32: bool
     deterministic: bool
+    cudnn: bool = True
 
     @staticmethod
     def read() -> TorchFlags:
-        precision, cudnn_deterministic, deterministic, *_ = raw_torch_flags()
-        return TorchFlags(precision == "tf32", cudnn_deterministic or deterministic)
+        precision, cudnn_deterministic, deterministic, cudnn, _ = raw_torch_flags()
+        return TorchFlags(precision == "tf32", cudnn_deterministic or deterministic, cudnn)
 
 
 def raw_torch_flags() -> tuple[str, bool, bool, bool, bool]:
@@ -48,6 +49,8 @@ class Policy:
     workspace_limit: float | None  # None: a share of what is free; math.inf: unlimited
     deterministic: bool
     torch_flags: TorchFlags  # what `aten` will obey
+    # Whether PyTorch's own precision is the one to match. Tuning then settles if "tf32" stays.
+    auto_precision: bool
 
     @staticmethod
     def resolve(options: Mapping[str, Any], problem: Problem, flags: TorchFlags) -> Policy:
@@ -73,6 +76,7 @@ class Policy:
             workspace_limit=math.inf if limit == "unlimited" else limit,
             deterministic=flags.deterministic if deterministic is None else deterministic,
             torch_flags=flags,
+            auto_precision=chosen("precision") is None,
         )
 
     @property
@@ -82,7 +86,7 @@ class Policy:
 
     @property
     def may_use_tensor_cores(self) -> bool:
-        """Tensor cores round float32 operands to TF32, so precision="float32" rules them out."""
+        """On operands as they are. Tensor cores would round float32 ones to TF32."""
         return self.tensor_cores is not False and self.precision != "float32"
 
     def layouts(self, problem: Problem) -> tuple[Layout, ...]:
@@ -95,7 +99,7 @@ class Policy:
 
 
 def default_precision(problem: Problem, tf32: bool) -> str:
-    """What PyTorch would multiply in."""
+    """What PyTorch may multiply in."""
     if tf32 and problem.on_gpu and problem.first.dtype == torch.float32:
         return "tf32"
     return str(problem.first.dtype).removeprefix("torch.")

@@ -272,7 +272,8 @@ def test_tensor_cores_are_reported_only_where_known(precision, stated, error, re
     geometry = Geometry((1, 1, 4), (1, 1, 2), (1,), (0,), (1,), 1)
     problem = problem_on_gpu(geometry, "forward", torch.float32, "nchw")
     policy = Policy.resolve({"precision": precision}, problem, TorchFlags.read())
-    choice = survey.Choice("any", "any:plan", "nchw", Plan(print, 0, tensor_cores=stated), False)
+    plan = Plan(print, 0, tensor_cores=stated)
+    choice = survey.Choice("any", "any:plan", "nchw", plan, False, precision)
     assert candidates.uses_tensor_cores(problem, policy, choice, error) is reported
 
 

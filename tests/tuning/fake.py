@@ -20,13 +20,15 @@ class FakeBackend:
     timed: set = field(default_factory=set)
 
     def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, write=None, **traits):
+        own_kernels = traits.pop("own_kernels", False)
+
         def run(x, w, bias, residual):
             return spoil(F.conv2d(x, w))
 
         def build(refusal):
             if refusal:
                 raise Refusal(refusal)
-            return Plan(run, workspace, write)
+            return Plan(run, workspace, write, own_kernels=own_kernels)
 
         self.seconds[run] = name, seconds
         build = partial(build, traits.pop("refusal", None))

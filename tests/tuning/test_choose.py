@@ -12,7 +12,7 @@ import torchconv
 from tests.tuning.fake import FakeBackend, chosen
 from torchconv.backends.protocol import Effort
 from torchconv.errors import WrongResultWarning
-from torchconv.tuning import measure, survey, verify
+from torchconv.tuning import float_data, measure, survey
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_a_plan_is_checked_inside_batched_gradients():
 
 
 def test_with_no_room_for_test_data_a_plan_is_checked_on_the_callers(backend, monkeypatch):
-    monkeypatch.setattr(verify, "relative_error", lambda *_: run_out_of_memory(_))
+    monkeypatch.setattr(float_data, "operands", lambda *_: run_out_of_memory(_))
     backend.add("wrong", Effort.QUICK, 1e-6, FAULTS["border"])
     with pytest.warns(WrongResultWarning, match="fake:wrong"):
         assert chosen() == "fast"

@@ -14,7 +14,7 @@ from torchconv.tuning.survey import Choice
 )
 def test_host_time_counts_for_more_in_8_bits(monkeypatch, quantized, quickest_us, winner):
     timings = {"gpu": (quickest_us * 1e-6, 18e-6), "host": (17.5e-6, 8e-6)}
-    choices = [Choice(name, name, "nhwc", Plan(name, None), False) for name in timings]
+    choices = [Choice(name, name, "nhwc", Plan(name, None), False, "float32") for name in timings]
     monkeypatch.setattr(measure, "time_plan", lambda plan, *_: measure.Timing(*timings[plan.run]))
     survey = mock.MagicMock(problem=mock.Mock(quantized=quantized))
     assert measure.rank(survey, choices, (torch.ones(1),) * 4)[0].name == winner

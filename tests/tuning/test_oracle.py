@@ -29,5 +29,7 @@ def test_every_element_matches_pytorch(case, direction, chunk, monkeypatch):
     described = map(Operand.of, (*operands[:2], exact))
     problem = Problem(direction, geometry, x.device, *described, activation=activation)
     everywhere = torch.ones_like(exact).nonzero().T
-    values = oracle.values(problem, (*operands, None, None)[:4], everywhere)
+    values, sizes = oracle.values(problem, (*operands, None, None)[:4], everywhere)
     torch.testing.assert_close(values, exact.flatten(), atol=1e-12, rtol=1e-12)
+    squares = case.exact(direction, [tensor.double() ** 2 for tensor in tensors])
+    torch.testing.assert_close(sizes, squares.flatten().sqrt(), atol=1e-12, rtol=1e-12)

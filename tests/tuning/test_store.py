@@ -1,9 +1,11 @@
 """What spares a search: the cache, a loaded file, a neighbouring size."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.tuning.fake import chosen
-from torchconv import folders, memo
+from torchconv import folders, memo, versions
 from torchconv.backends import cudnn, rules
 from torchconv.backends.protocol import Effort
 from torchconv.errors import WrongResultWarning
@@ -63,10 +65,34 @@ def test_an_exhaustive_choice_serves_a_quick_search(backend, cache_folder):
     assert (chosen(), backend.timed) == ("fastest", set())
 
 
-def test_an_upgrade_searches_again(backend, cache_folder, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torchconv, "__version__", "99.0"),
+        (torch, "__version__", "99.0"),
+        (versions, "triton", lambda: "99.0"),
+    ],
+)
+def test_an_upgrade_searches_again(backend, cache_folder, monkeypatch, owner, name, value):
     chosen()
     restart(backend)
-    monkeypatch.setattr(torchconv, "__version__", "99.0")
+    monkeypatch.setattr(owner, name, value)
+    chosen()
+    assert backend.timed
+
+
+@pytest.mark.parametrize("edited", ["kernels/thin/slide.py", "backends/thin.py"])
+def test_a_change_to_the_source_searches_again(
+    backend, cache_folder, tmp_path, monkeypatch, edited
+):
+    copy = shutil.copytree(Path(torchconv.__file__).parent, tmp_path / "torchconv")
+    monkeypatch.setattr(versions, "__file__", copy / "versions.py")
+    monkeypatch.setattr(versions, "source", versions.source.__wrapped__)
+    chosen()
+    restart(backend)
+    assert (chosen(), backend.timed) == ("fast", set())
+    (copy / edited).write_text("")
+    restart(backend)
     chosen()
     assert backend.timed
 
@@ -148,14 +174,43 @@ def test_no_home_is_no_obstacle(backend, cache_folder, monkeypatch):
     assert chosen() == "fast"
 
 
-def test_a_near_size_borrows_and_each_kind_of_size_is_checked_once(backend, monkeypatch):
+@pytest.fixture
+def checked(monkeypatch):
+    """The batch sizes that get a whole check, and those that get a spot check."""
+    sizes = {"check": [], "spot_check": []}
+
+    def noting(name, check):
+        return lambda *args: check(*args) or sizes[name].append(args[0].geometry.input[0])
+
+    for name in sizes:
+        monkeypatch.setattr(verify, name, noting(name, getattr(verify, name)))
+    return sizes
+
+
+def test_our_kernels_are_checked_once_for_each_kind_of_size_that_borrows(backend, checked):
+    backend.add("ours", Effort.QUICK, 1e-6, own_kernels=True)
     chosen(batch=20)
     backend.timed.clear()
-    checked, check = [], verify.check
-    monkeypatch.setattr(verify, "check", lambda *args: check(*args) or checked.append(args[0]))
-    assert {chosen(batch) for batch in range(7, 61)} == {"fast"}
+    assert {chosen(batch) for batch in range(7, 61)} == {"ours"}
     assert not backend.timed
-    assert [problem.geometry.input[0] for problem in checked] == [7, 8, 10, 12, 16]
+    assert checked == {"check": [20, 7, 8, 10, 12, 16], "spot_check": []}
+
+
+def test_a_librarys_plan_is_checked_at_every_size_and_in_every_process(
+    backend, cache_folder, checked
+):
+    assert {chosen(batch) for batch in (20, 7, 8, 9, 11, 8)} == {"fast"}
+    restart(backend)
+    assert chosen(20) == "fast"
+    assert not backend.timed
+    assert checked == {"check": [20, 7], "spot_check": [8, 9, 11, 20]}
+
+
+def test_a_librarys_plan_that_is_wrong_at_one_size_never_runs_there(backend):
+    backend.add("library", Effort.QUICK, 1e-6, lambda y: y * (1.01 if len(y) == 15 else 1))
+    assert {chosen(batch) for batch in (9, 11, 13)} == {"library"}
+    with pytest.warns(WrongResultWarning):
+        assert chosen(batch=15) == "fast"
 
 
 def test_a_borrowed_plan_that_is_wrong_at_odd_sizes_is_dropped(backend):
@@ -204,6 +259,33 @@ def test_clearing_the_cache_leaves_the_users_files(backend, cache_folder):
         (cache_folder / name).touch()
     cache.clear()
     assert {path.name for path in cache_folder.rglob("*")} == {"mine.json", "kernels", "mine.cu"}
+
+
+def test_clearing_the_cache_removes_what_killed_writers_left(backend, cache_folder, monkeypatch):
+    chosen()
+    [choice] = cache_folder.rglob("*.json")
+    for folder in ("tmpab_cd123", "tmpempty___", "tmpmy_notes"):
+        (cache_folder / "kernels" / folder).mkdir(parents=True)
+    for name in ("tmpab_cd123/" + "0f" * 16, "tmpmy_notes/notes.txt"):
+        (cache_folder / "kernels" / name).touch()
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_: None)
+        for path in (choice, cache_folder / "kernels" / ("0f" * 16)):
+            folders.replace(path, b"half")
+    assert len([*cache_folder.rglob("*.draft")]) == 2
+    cache.clear()
+    left = {path.name for path in cache_folder.rglob("*")}
+    assert left == {"kernels", "tmpmy_notes", "notes.txt"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_saving_keeps_a_files_mode(backend, tmp_path, mode):
+    (path := tmp_path / "tuned.json").touch()
+    path.chmod(mode)
+    assert len(files.read(saved(path, backend))) == 1
+    assert path.stat().st_mode & 0o777 == mode
 
 
 WRITERS = """

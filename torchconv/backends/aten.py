@@ -12,27 +12,68 @@ from torch import Tensor
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan, Run
 from torchconv.errors import Refusal
-from torchconv.policy import Policy, default_accumulate, default_precision
-from torchconv.problem import Activation, Geometry, Layout, Operand, Problem
+from torchconv.policy import Policy, default_accumulate
+from torchconv.problem import Activation, Geometry, Layout, Operand, Problem, Shape
 
 NAME = "aten"
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
-    layouts = policy.layouts(problem)
-    if problem.on_gpu:
-        _check(problem, policy)
-    else:
+    layouts, own = policy.layouts(problem), None
+    if not problem.on_gpu:
         layouts = (policy.layout or problem.result.layouts[0],)
+    else:
+        _check(problem, policy)
+        if policy.dtype == problem.first.dtype:
+            own = own_layout(problem)
     for layout in layouts:
         # PyTorch has NCHW depthwise kernels of its own, which beat cuDNN's first suggestion.
         depthwise = problem.geometry.groups > 1 and problem.geometry.weight[1] == 1
         favoured = depthwise and layouts[0] == layout == "nchw" and not policy.deterministic
-        needed = Effort.HEURISTIC if favoured or not problem.on_gpu else Effort.QUICK
         if rules.is_large(problem, policy):
             # PyTorch has been wrong, or has faulted, on such tensors, so it is the last resort.
             needed = Effort.EXHAUSTIVE
-        yield Candidate(NAME, layout, needed, partial(_build, problem, policy, layout))
+        elif favoured or not problem.on_gpu:
+            needed = Effort.HEURISTIC
+        else:
+            # In another layout than its own it reaches only engines that `cudnn` offers too.
+            needed = Effort.EXHAUSTIVE if own in layouts and layout != own else Effort.QUICK
+        build = partial(_staged, problem, policy, layout)
+        if layout == own or not problem.on_gpu:
+            build = partial(own_call, problem)
+        yield Candidate(NAME, layout, needed, build)
+
+
+def own_call(problem: Problem) -> Plan:
+    """Hands PyTorch the caller's tensors, so that it chooses as it would for the user."""
+    inner = replace(problem, residual=None, activation=Activation())
+    run = _conforming(_pass(inner, problem.geometry, problem.result), problem.result)
+    return Plan(staging.around(problem, inner, run).run, None, is_pytorchs=True)
+
+
+def own_layout(problem: Problem) -> Layout:
+    """The layout that PyTorch computes in on a GPU: channels-last if the input or the weight is."""
+    input, weight = problem.first, problem.second
+    if problem.direction == "grad_weight":
+        input, weight = problem.second, problem.result
+    elif problem.direction == "grad_input" and not problem.transposed:
+        input = problem.result
+    tensors = [(input.shape, input.strides), (weight.shape, weight.strides)]
+    if problem.geometry.rank == 1:
+        # It makes a 1D input contiguous, and goes on in 2D.
+        (k, c, taps), steps = weight.shape, weight.strides
+        tensors = [((k, c, 1, taps), (*steps[:2], taps * steps[2], steps[2]))]
+    return "nhwc" if any(_is_like_channels_last(*tensor) for tensor in tensors) else "nchw"
+
+
+def _is_like_channels_last(shape: Shape, strides: Shape) -> bool:
+    """As PyTorch judges it. Its own function for this imports sympy."""
+    least = strides[1]
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if not least or strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
 
 
 def _check(problem: Problem, policy: Policy) -> None:
@@ -47,18 +88,17 @@ def _check(problem: Problem, policy: Policy) -> None:
         raise Refusal("PyTorch is deterministic only under torch.backends.cudnn.deterministic")
     if policy.deterministic and torch.backends.cudnn.benchmark:
         raise Refusal("under torch.backends.cudnn.benchmark PyTorch chooses by timing")
-    if policy.dtype == torch.float32 and policy.torch_flags.tf32 != (policy.precision == "tf32"):
+    # Where it was PyTorch's precision that made the policy's, the check finds out what it does.
+    told = policy.dtype == torch.float32 and not policy.auto_precision
+    if told and policy.torch_flags.tf32 != (policy.precision == "tf32"):
         setting = "tf32" if policy.torch_flags.tf32 else "float32"
         raise Refusal(f"PyTorch's global TF32 setting makes it multiply in {setting}")
 
 
-def _build(problem: Problem, policy: Policy, layout: Layout) -> Plan:
+def _staged(problem: Problem, policy: Policy, layout: Layout) -> Plan:
     inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
     inner = replace(inner, residual=None, activation=Activation())
-    if not problem.on_gpu:
-        # PyTorch then makes the choices that it would make for the user, bit for bit.
-        inner = replace(inner, first=problem.first, second=problem.second, bias=problem.bias)
-    elif policy.precision != default_precision(problem, policy.torch_flags.tf32):
+    if policy.dtype != problem.first.dtype:
         inner = replace(inner, bias=None)
     delivered = problem.result if inner.result.serves_as(problem.result) else inner.result
     run = _conforming(_convolution(inner, layout), delivered)
@@ -69,7 +109,8 @@ def _convolution(problem: Problem, layout: Layout) -> Run:
     # PyTorch's 1D convolutions know no channels-last, so those are called as 2D.
     lifts = problem.geometry.rank == 1 and layout == "nhwc"
     geometry = problem.geometry.lifted(2) if lifts else problem.geometry
-    run = _pass(problem, geometry, layout)
+    result = Operand.packed(geometry.shapes(problem.direction)[2], layout, problem.first.dtype)
+    run = _pass(problem, geometry, result)
     if not lifts:
         return run
     return lambda first, second, bias, residual: run(
@@ -77,7 +118,7 @@ def _convolution(problem: Problem, layout: Layout) -> Run:
     ).squeeze_(2)
 
 
-def _pass(problem: Problem, geometry: Geometry, layout: Layout) -> Run:
+def _pass(problem: Problem, geometry: Geometry, stand_in: Operand) -> Run:
     steps = (geometry.stride, geometry.padding, geometry.dilation)
     plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
     if problem.direction == "forward":
@@ -91,7 +132,6 @@ def _pass(problem: Problem, geometry: Geometry, layout: Layout) -> Run:
 
     # The operand whose gradient is wanted lends only its shape and layout.
     backward = torch.ops.aten.convolution_backward.default
-    stand_in = Operand.packed(geometry.shapes(problem.direction)[2], layout, problem.first.dtype)
     device = problem.device
     if problem.direction == "grad_input":
         return lambda grad, weight, *_: backward(

@@ -59,6 +59,8 @@ class Plan:
     # Whether its sums are our kernels', whose code is the same at every size. A library picks its
     # kernel anew for each size, so that a check at one proves nothing about the next.
     own_kernels: bool = False
+    # Whether it is the very call that the user would have made to PyTorch, which needs no check.
+    is_pytorchs: bool = False
 
 
 @dataclass(frozen=True)

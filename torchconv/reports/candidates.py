@@ -127,11 +127,10 @@ class Census:
             if math.isfinite(error):
                 cores = uses_tensor_cores(survey.problem, survey.policy, choice, error)
                 row = replace(row, relative_error=error, tensor_cores=cores)
-            # As in a search, PyTorch's own is taken as it is.
-            if choice.backend != aten.NAME:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", WrongResultWarning)  # The row says so.
-                    verify.judge(survey.problem, survey.policy, choice, error)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", WrongResultWarning)  # The row says so.
+                if not is_chosen:
+                    verify.check(survey.problem, survey.policy, choice)
             return row
         if len(survey.refusals) > earlier:
             return _refused(row, survey.refusals[-1][1])
@@ -150,7 +149,7 @@ def uses_tensor_cores(
     problem: Problem, policy: Policy, choice: Choice, error: float | None
 ) -> bool | None:
     if not (problem.on_gpu and policy.may_use_tensor_cores):
-        return False
+        return bool(problem.on_gpu and choice.plan.own_kernels and choice.plan.tensor_cores)
     if policy.tensor_cores or choice.plan.tensor_cores:
         return True
     if policy.precision != "tf32":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -176,6 +177,7 @@ def _report(task: Task, operands: Operands, advise: bool) -> Report:
         chosen = None
         advice.append(Advice("unsupported", str(error)))
 
+    policy = replace(policy, precision=chosen.precision) if chosen else policy
     sets = [] if policy.search == "heuristic" else measure.rotation(operands)
     census = Census(problem, policy, chosen, sets)
     least = floor.floor(problem, policy) if sets else None

@@ -17,7 +17,7 @@ from torchconv.passes import Pass
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import EIGHT_BIT, Operand, Problem
 from torchconv.quantized import ops as quantized
-from torchconv.tuning import quantized_data
+from torchconv.tuning import precision, quantized_data
 from torchconv.tuning.measure import Operands
 
 _RUN_QUANTIZED_PASS = torch.ops.torchconv.run_quantized_pass.default
@@ -32,7 +32,8 @@ class Task(NamedTuple):
 
     @property
     def policy(self) -> Policy:
-        return Policy.resolve(self.options, self.problem, TorchFlags.read())
+        policy = Policy.resolve(self.options, self.problem, TorchFlags.read())
+        return precision.settle(self.problem, policy)
 
     def operands(self) -> Operands:
         """Test data for it."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from torchconv.backends import aten
 from torchconv.errors import OverLimit, UnsupportedError
 from torchconv.policy import Policy, default_accumulate, default_precision
 from torchconv.problem import Problem, user_direction
@@ -53,10 +52,11 @@ def _causes(survey: Survey) -> dict[str, str]:
 
 def _defaults(problem: Problem, policy: Policy) -> dict[str, Any]:
     tf32 = policy.torch_flags.tf32 and policy.tensor_cores is not False
+    usual = policy.precision if policy.auto_precision else default_precision(problem, tf32)
     return {
         "algorithm": None,
         "layout": None,
-        "precision": default_precision(problem, tf32),
+        "precision": usual,
         "accumulate": default_accumulate(policy.precision),
         "tensor_cores": None,
         "workspace_limit": None,
@@ -118,11 +118,10 @@ def _runs(survey: Survey, changes: dict[str, Any]) -> bool:
     changed = replace(policy, **changes)
     if "precision" in changes and "accumulate" not in _demands(problem, policy):
         changed = replace(changed, accumulate=default_accumulate(changed.precision))
-    capturing = problem.on_gpu and torch.cuda.is_current_stream_capturing()
     allowed = math.inf if policy.workspace_limit is None else policy.workspace_limit
     trial = Survey(problem, changed)
     for choice in trial.likeliest(trial.workspace_limit()):
-        if capturing or choice.backend == aten.NAME or (choice.plan.workspace_bytes or 0) > allowed:
+        if (choice.plan.workspace_bytes or 0) > allowed:
             return True
         with trial.trying(choice):
             # If the test data does not fit, that says nothing against the plan.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import torchconv
+from torchconv import versions
 from torchconv.backends import rules
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
@@ -74,13 +75,14 @@ def answer(question: Question, algorithm: str, layout: Layout, search: str) -> E
 
 
 def software() -> str:
-    return f"torchconv {torchconv.__version__}, torch {torch.__version__}"
+    ours = f"torchconv {torchconv.__version__} ({versions.source('backends', 'kernels')})"
+    return f"{ours}, torch {torch.__version__}, triton {versions.triton()}"
 
 
 @functools.cache
 def _machine(device: torch.device) -> tuple[str, int | None]:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device), torch.backends.cudnn.version()
+        return torch.cuda.get_device_name(device), versions.cudnn() or None
     if device.type == "cpu":
         return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
     return device.type, None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from torchconv import activations
 from torchconv.backends.protocol import Coefficients
@@ -27,22 +28,27 @@ def reduction_shape(problem: Problem) -> Shape:
     return (geometry.input[0], *geometry.output[2:])
 
 
-def values(problem: Problem, operands: Sequence[Any], positions: Tensor) -> Tensor:
-    """The result at `positions`, which has a row per dimension and a column per element."""
+def values(problem: Problem, operands: Sequence[Any], positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The result at `positions`, and the root of the sum of each element's squared terms.
+
+    `positions` has a row per dimension and a column per element.
+    """
     first, second, bias, residual = operands
     assert first is not None and second is not None
     terms = math.prod(reduction_shape(problem))
     if problem.direction == "grad_weight" and terms > _CHUNK:
-        return torch.stack([_long_sum(problem, first, second, at) for at in positions.T.tolist()])
-    per_chunk = max(_CHUNK // terms, 1)
-    result = torch.cat([_sums(problem, first, second, at) for at in positions.split(per_chunk, 1)])
+        parts = [_long_sum(problem, first, second, at)[:, None] for at in positions.T.tolist()]
+    else:
+        chunks = positions.split(max(_CHUNK // terms, 1), 1)
+        parts = [_sums(problem, first, second, at) for at in chunks]
+    result, sizes = torch.cat(parts, 1)
     if problem.quantized:
-        return _scaled(problem, result, bias, residual, positions)
+        return _scaled(problem, result, bias, residual, positions), sizes
     if bias is not None:
-        result += bias[positions[1]]
+        result = result + bias[positions[1]]
     if residual is not None:
-        result += residual[tuple(positions)]
-    return activations.apply(problem.activation, result)
+        result = result + residual[tuple(positions)]
+    return activations.apply(problem.activation, result), sizes
 
 
 def read(tensor: Tensor, index: Sequence[Tensor]) -> Tensor:
@@ -95,7 +101,11 @@ def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) ->
     else:
         left = _take(second, summed, outer // outputs * inputs + channel, reads(across, place))
         right = read(first, (summed, outer, *across))
-    return (left * right).flatten(1).sum(1)
+    return _reduce((left * right).flatten(1))
+
+
+def _reduce(products: Tensor) -> Tensor:
+    return torch.stack([products.sum(-1), vector_norm(products, dim=-1)])
 
 
 def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[int]) -> Tensor:
@@ -113,7 +123,9 @@ def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[
         grad, input = grad.narrow(dim, 0, common), input.narrow(dim, 0, common)
     dim = grad.shape.index(max(grad.shape))
     slabs = (tensor.chunk(grad.numel() // _SLAB + 1, dim) for tensor in (grad, input))
-    return torch.stack([(a.double() * b).sum() for a, b in zip(*slabs, strict=True)]).sum()
+    pairs = zip(*slabs, strict=True)
+    sums, sizes = torch.stack([_reduce((a.double() * b).flatten()) for a, b in pairs], 1)
+    return torch.stack([sums.sum(), vector_norm(sizes)])
 
 
 def _take(tensor: Tensor, sample: Tensor, channel: Tensor, place: Sequence[Tensor]) -> Tensor:

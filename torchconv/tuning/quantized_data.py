@@ -10,6 +10,7 @@ from torch import Tensor
 from torchconv import rounding
 from torchconv.backends.protocol import Coefficients
 from torchconv.problem import EIGHT_BIT, Operand, Problem
+from torchconv.tuning import trials
 
 
 def spread(dtype: torch.dtype) -> float:
@@ -17,25 +18,28 @@ def spread(dtype: torch.dtype) -> float:
     return 0.375 * rounding.limits(dtype)[1] if dtype in EIGHT_BIT else 1.0
 
 
-def operands(problem: Problem, seed: int) -> tuple[Tensor, Tensor, Coefficients, Tensor | None]:
-    generator = torch.Generator(problem.device).manual_seed(seed)
+def operands(
+    problem: Problem, seed: int, one_sign: bool = False
+) -> tuple[Tensor, Tensor, Coefficients, Tensor | None]:
+    device = problem.device
+    generator = torch.Generator(device).manual_seed(seed)
 
-    def memory(operand: Operand, dtype: torch.dtype) -> Tensor:
-        span = 1 + sum((n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True))
-        return torch.empty(span, dtype=dtype, device=problem.device)
-
-    def normal(operand: Operand, size: float) -> Tensor:
-        values = memory(operand, torch.float16).normal_(0, size, generator=generator)
-        return rounding.saturate(values, operand.dtype).as_strided(operand.shape, operand.strides)
+    def normal(operand: Operand, size: float, positive: bool = False) -> Tensor:
+        values = trials.span(trials.memory(operand, device, torch.float16))
+        values.normal_(0, size, generator=generator)
+        values = rounding.saturate(values.abs_() if positive else values, operand.dtype)
+        return values.as_strided(operand.shape, operand.strides)
 
     def scale(operand: Operand, size: float) -> Tensor:
-        values = memory(operand, operand.dtype).uniform_(0.7, 1.3, generator=generator) * size
-        return values.as_strided(operand.shape, operand.strides)
+        values = trials.memory(operand, device)
+        trials.span(values).uniform_(0.7 * size, 1.3 * size, generator=generator)
+        return values
 
     stored, result = spread(problem.first.dtype), spread(problem.result.dtype)
     # The size of what the activation sees. At 1, the curved ones show their curve.
     real = 1.0 if problem.out_scale else result
-    sums = stored**2 * math.sqrt(math.prod(problem.geometry.weight[1:]))
+    terms = math.prod(problem.geometry.weight[1:])
+    sums = stored**2 * (terms * 2 / math.pi if one_sign else math.sqrt(terms))
     added = stored if problem.residual_scale else real / 2
     assert problem.scale
     coefficients = Coefficients(
@@ -44,5 +48,5 @@ def operands(problem: Problem, seed: int) -> tuple[Tensor, Tensor, Coefficients,
         problem.residual_scale and scale(problem.residual_scale, real / 2 / added),
         problem.out_scale and scale(problem.out_scale, real / result),
     )
-    first, second = normal(problem.first, stored), normal(problem.second, stored)
+    first, second = (normal(t, stored, one_sign) for t in (problem.first, problem.second))
     return first, second, coefficients, problem.residual and normal(problem.residual, added)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torchconv.memo import Memo
@@ -28,6 +29,12 @@ def leads(question: Question, policy: Policy) -> Iterator[Lead]:
     """The entries that may spare a search, in the order in which to try them."""
     for entry in _serving(_loaded, question, policy):
         yield Lead(entry, checked=False)
+    if policy.auto_precision and policy.precision == "float32":
+        # Release 0.1 said "tf32" wherever PyTorch's flag permitted it. Many such plans don't round.
+        earlier = replace(question, options=question.options | {"precision": "tf32"})
+        for entry in _serving(_loaded, earlier, policy):
+            if entry.software.startswith("torchconv 0.1."):
+                yield Lead(entry, checked=False)
     if not measure.is_allowed(policy):
         return
     tried = _serving(_searched, question, policy)

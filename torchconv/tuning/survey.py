@@ -31,6 +31,7 @@ class Choice:
     layout: Layout
     plan: Plan
     loses_precision: bool
+    precision: str  # the policy's, once it was settled
 
 
 class Offer(NamedTuple):
@@ -95,9 +96,8 @@ class Survey:
         except Refusal as refusal:
             self._refuse(f"{candidate.name} in {candidate.layout}", refusal)
             return None
-        return Choice(
-            offer.backend, candidate.name, candidate.layout, plan, candidate.loses_precision
-        )
+        traits = candidate.loses_precision, self.policy.precision
+        return Choice(offer.backend, candidate.name, candidate.layout, plan, *traits)
 
     def build_all(self, offers: Sequence[Offer], limit: float = math.inf) -> list[Choice]:
         """Builds side by side, since cuDNN and Triton compile kernels with the GIL released."""
@@ -155,7 +155,11 @@ class Survey:
         if policy.deterministic:
             return self._fixed_limit()
         free, _ = torch.cuda.mem_get_info(problem.device)
-        stats = torch.cuda.memory_stats_as_nested_dict(problem.device)
+        try:
+            stats = torch.cuda.memory_stats_as_nested_dict(problem.device)
+        except RuntimeError:
+            # A pluggable allocator keeps no statistics, and its pool may hold all that is free.
+            return self._fixed_limit()
         cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
         return max(free + cached - problem.result.nbytes, 0) // 2
 

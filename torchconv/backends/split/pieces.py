@@ -109,7 +109,9 @@ class Pieces:
             scratch += self.scratch_bytes(writes_in_place=inner.write is not None)
         excerpt = Excerpt(partial(self._run, inner, [steps[len(steps) // 2]]), 1 / len(steps))
         run = partial(self._run, inner, steps)
-        return replace(inner, run=run, workspace_bytes=scratch, write=None, excerpt=excerpt)
+        return replace(
+            inner, run=run, workspace_bytes=scratch, write=None, excerpt=excerpt, is_pytorchs=False
+        )
 
     def _run(self, inner: Plan, steps: Sequence[_Step], *operands: Tensor | None) -> Tensor:
         whole, sums = self._cut.problem, self._cut.sums

@@ -1,0 +1,81 @@
+"""Test data for a floating-point problem, of kinds that each show faults which the others hide."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchconv.problem import Operand, Problem
+from torchconv.tuning import oracle, trials
+from torchconv.tuning.measure import Operands
+
+# How many times its spread a large mean is, and how many times a usual result an outlier adds.
+_FAR = 30
+
+
+class Kind(enum.Enum):
+    SIGNS = "random signs"
+    # Errors that always fall one way, as truncation's do, add up here and cancel elsewhere.
+    ONE_SIGN = "one sign"
+    # Under a filter that sums to 0, it leaves little but what the partial sums have lost.
+    LARGE_MEAN = "a large mean"
+    # They overflow a narrow format, or crowd the other values out of a shared scale.
+    OUTLIERS = "outliers"
+
+
+def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Operands:
+    """Values that `dtype` holds exactly. Most results are about 1 in size."""
+    generator = torch.Generator(problem.device).manual_seed(seed)
+    terms = math.prod(oracle.reduction_shape(problem))
+    spread = 1.25 * terms**-0.5 if kind is Kind.ONE_SIGN else terms**-0.25
+    # An expanded operand repeats a value through the sum, which must not overflow float16.
+    repeats = max(map(_repeats, (problem.first, problem.second)))
+    far = _FAR / math.sqrt(repeats)
+
+    def generate(operand: Operand, spread: float, shape: Callable[[Tensor], object]) -> Tensor:
+        tensor = trials.memory(operand, problem.device, dtype)
+        trials.span(tensor).normal_(0, spread, generator=generator)
+        shape(tensor)
+        if dtype == operand.dtype:
+            return tensor
+        cast = trials.memory(operand, problem.device)
+        trials.span(cast).copy_(trials.span(tensor))
+        return cast
+
+    def shape_image(image: Tensor) -> None:
+        values = trials.span(image)
+        if kind is Kind.ONE_SIGN:
+            values.abs_()
+        elif kind is Kind.LARGE_MEAN:
+            values.add_(far * spread)
+        elif kind is Kind.OUTLIERS:
+            values[:: 2 * terms + 1].mul_(max(far * math.sqrt(terms), 1))
+
+    def shape_filter(filter: Tensor) -> None:
+        """A weight, or the output's gradient, which a weight gradient slides over the input."""
+        if kind is Kind.ONE_SIGN:
+            trials.span(filter).abs_()
+        elif problem.direction == "grad_weight":
+            if kind is Kind.SIGNS and repeats == 1:
+                # A few terms that are dropped from the end of a long sum would hide in rounding.
+                last = filter.movedim(1, -1)[(-1,) * (filter.dim() - 1)]
+                last.mul_(max(math.sqrt(terms) / 4, 1))
+        elif kind is Kind.LARGE_MEAN and problem.second.layouts and terms > 1:
+            taps = list(range(2, filter.dim())) if math.prod(filter.shape[2:]) > 1 else None
+            filter.sub_(filter.mean(taps or [int(problem.direction == "forward")], keepdim=True))
+
+    shapes = (shape_image, shape_filter)[:: -1 if problem.direction == "grad_weight" else 1]
+    first, second = (
+        generate(operand, spread, shape)
+        for operand, shape in zip((problem.first, problem.second), shapes, strict=True)
+    )
+    bias, residual = (t and generate(t, 0.5, id) for t in (problem.bias, problem.residual))
+    return first, second, bias, residual
+
+
+def _repeats(operand: Operand) -> int:
+    return math.prod(n for n, step in zip(operand.shape, operand.strides, strict=True) if not step)

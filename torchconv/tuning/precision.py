@@ -1,0 +1,80 @@
+"""Finds out whether `precision="auto"` may round to TF32.
+
+PyTorch's flag only permits rounding. Its depthwise kernels, and the engines that cuDNN suggests for
+many small layers, multiply in full float32 all the same, and programs have come to depend on that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+import torch
+
+from torchconv import target
+from torchconv.backends import aten, cudnn
+from torchconv.backends.protocol import Plan
+from torchconv.memo import Memo
+from torchconv.policy import Policy
+from torchconv.problem import Problem
+from torchconv.tuning import trials
+
+# Just short of halfway to TF32's next value, so that rounding and truncating both leave 1.
+_PROBE = 1 + 2**-11 - 2**-16
+
+_settled: Memo[Policy] = Memo()
+
+
+def settle(problem: Problem, policy: Policy) -> Policy:
+    """`policy`, with full float32 in TF32's place wherever nothing may or can round."""
+    if policy.precision != "tf32":
+        return policy
+    key = problem, policy
+    return _settled.get(key) or _settled.put(key, _settle(problem, policy))
+
+
+def as_permitted(problem: Problem, policy: Policy) -> Policy | None:
+    """The policy that `settle` made this one from, if the GPU can round at all."""
+    settled = policy.auto_precision and policy.precision == "float32" and problem.on_gpu
+    permitted = settled and policy.torch_flags.tf32 and policy.tensor_cores is not False
+    if permitted and target.of(problem.device).has_tf32:
+        return replace(policy, precision="tf32")
+    return None
+
+
+def rounds(problem: Problem, plan: Plan) -> bool:
+    """Whether a float32 plan without an epilogue drops the bits that TF32 lacks.
+
+    Each element of the result is 0 or one product of `_PROBE` and 1, so that no sum blurs it.
+    """
+    with trials.apart(problem):
+        first, second = (trials.memory(t, problem.device) for t in (problem.first, problem.second))
+        flat, single = (second, first) if problem.direction == "grad_weight" else (first, second)
+        trials.span(flat).fill_(_PROBE)
+        trials.span(single).zero_()
+        # The middle of a filter, or of an image, is the least likely to meet only padding.
+        single[(0, 0, *(size // 2 for size in single.shape[2:]))].fill_(1)
+        product = plan.run(first, second, None, None).amax().item()
+    # An expanded operand repeats its 1, and so the product.
+    terms = round(product)
+    return 0 < terms < 256 and abs(product / terms - _PROBE) > 2**-13
+
+
+def _settle(problem: Problem, policy: Policy) -> Policy:
+    full = replace(policy, precision="float32", auto_precision=True)
+    if not target.of(problem.device).has_tf32:
+        return full
+    if not policy.auto_precision:
+        return policy
+    geometry = problem.geometry
+    if geometry.weight[1] == 1 and (geometry.groups > 1 or geometry.weight[0] == 1):
+        return full
+    return policy if _pytorch_rounds(problem.without_epilogue(), policy) else full
+
+
+def _pytorch_rounds(problem: Problem, policy: Policy) -> bool:
+    if trials.may_call_pytorch(problem, policy):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return rounds(problem, aten.own_call(problem))
+    layout = aten.own_layout(problem)
+    return policy.torch_flags.cudnn and cudnn.suggests_tf32(problem, policy, layout)

@@ -1,0 +1,77 @@
+"""Where a plan is tried out: on memory of its own, unseen by the caller's program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchconv import extension
+from torchconv.backends import rules
+from torchconv.policy import Policy
+from torchconv.problem import Operand, Problem
+
+
+def capturing(problem: Problem) -> bool:
+    if not problem.on_gpu:
+        return False
+    with torch.cuda.device(problem.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def apart(problem: Problem) -> Iterator[None]:
+    """Outside autograd, autocast, a CUDA graph's capture, and the vmap of batched gradients."""
+    state: Any = torch._C
+    vmap = state.DispatchKeySet(state._parse_dispatch_key("VmapMode"))  # It forbids random data.
+    with torch.no_grad(), state._DisableAutocast(), state._ExcludeDispatchKeyGuard(vmap):
+        if not capturing(problem):
+            yield
+            return
+        with extension.load().RelaxedCapture(), torch.cuda.stream(_idle_stream(problem.device)):
+            yield
+
+
+def may_call_pytorch(problem: Problem, policy: Policy) -> bool:
+    """Whether PyTorch's own convolution may run merely to be compared with."""
+    if policy.workspace_limit not in (None, math.inf) or rules.is_large(problem, policy):
+        return False
+    # Its search by timing differs from run to run, and waits for the whole GPU.
+    times = problem.on_gpu and torch.backends.cudnn.benchmark
+    return not (times and (policy.deterministic or capturing(problem)))
+
+
+def memory(operand: Operand, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """An unwritten tensor that lies as the operand does."""
+    dtype = dtype or operand.dtype
+    start = 0 if operand.addressable else 1
+    whole = torch.empty(start + _extent(operand.shape, operand.strides), dtype=dtype, device=device)
+    return whole.as_strided(operand.shape, operand.strides, start)
+
+
+def span(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last. Unlike the tensor, it can be filled."""
+    return tensor.as_strided((_extent(tensor.shape, tensor.stride()),), (1,))
+
+
+def _extent(shape: Any, strides: Any) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands its streams out in turn, so the capture may be using any one of them."""
+    for place in range(32):
+        with torch.cuda.stream(_stream(device, place)):
+            if not torch.cuda.is_current_stream_capturing():
+                break
+    return _stream(device, place)
+
+
+@functools.cache  # Freed memory serves only the stream that allocated it.
+def _stream(device: torch.device, place: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
