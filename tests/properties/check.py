@@ -7,19 +7,24 @@ memory around each tensor, holds NaN.
 
 import contextlib
 import math
+import random
+import re
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
-from tests.backends.conformance import TRANSFORM_BOUNDS
+from tests.backends.conformance import TRANSFORM_BOUNDS, terse_errors
 from tests.reference import ACTIVATIONS
+from torchconv import tuning
 from torchconv.backends import rules
 from torchconv.backends.cudnn import graph
 from torchconv.backends.protocol import Effort
-from torchconv.errors import Refusal
+from torchconv.errors import Refusal, UnsupportedError, WrongResultWarning
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import ALIGNMENT, LAYOUTS, Operand, Problem, packed_strides
 from torchconv.tuning import oracle, verify
@@ -30,6 +35,9 @@ _TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 2e-3,
 # The nonzero products in a sum. Its spread is then 24, and bfloat16 counts up to 256.
 _TERMS = 144
 
+_OURS = re.compile("depthwise|thin|grouped")
+_RESERVE, _MOST_FROM_LIBRARIES = 64, 8
+
 _compiled = set()
 
 
@@ -37,21 +45,26 @@ _compiled = set()
 class Tally:
     draws: int = 0
     executions: Counter = field(default_factory=Counter)  # by backend
-    # cuDNN's plans that were wrong here, and that tuning's own check keeps from ever running.
+    # Libraries' plans that were wrong here, and that tuning's own check keeps from ever running.
     caught: list = field(default_factory=list)
     failures: list = field(default_factory=list)
+    own: int = 0  # of the executions, those whose sums our kernels made
+    tuned: int = 0  # and those of the plan that tuning gives a call, searched for or borrowed
 
     def add(self, other):
         self.draws += other.draws
         self.executions += other.executions
         self.caught += other.caught
         self.failures += other.failures
+        self.own += other.own
+        self.tuned += other.tuned
 
     def __str__(self):
         counts = ", ".join(f"{name} {count:,}" for name, count in self.executions.most_common())
         return (
             f"{self.draws:,} draws, {self.executions.total():,} executions ({counts}), "
-            f"{len(self.failures)} mismatches, {len(self.caught)} cuDNN plans refused by tuning"
+            f"{self.own:,} of our own kernels, {self.tuned:,} through tuning, "
+            f"{len(self.failures)} mismatches, {len(self.caught)} library plans refused by tuning"
         )
 
 
@@ -60,8 +73,12 @@ def reproduction(draw, name=None):
     return f"python -m tests.properties --seed {draw.seed} --draw {draw.number}{only}"
 
 
-def check(draw, device, *, only=None, compiles=True, margin=64):
-    """`margin` elements surround each tensor. Without any, a sanitizer sees every overrun."""
+def check(draw, device, *, only=None, compiles=True, margin=64, lead=None, tuned=False):
+    """`margin` elements surround each tensor. Without any, a sanitizer sees every overrun.
+
+    With `lead`, the count by which our kernels are ahead, only so many of the libraries' candidates
+    run as keep them ahead. With `tuned`, so does the plan that a call would get.
+    """
     problem, policy = pose(draw, device)
     values = _values(draw, problem)
     exact = _activated(problem.activation, _exact(problem, *values).to(device))
@@ -70,21 +87,21 @@ def check(draw, device, *, only=None, compiles=True, margin=64):
     originals = [None if tensor is None else tensor.clone() for tensor in operands]
 
     survey, outcomes = Survey(problem, policy), []
-    limit = math.inf if policy.workspace_limit is None else policy.workspace_limit
     with lowered_threshold(draw, problem, policy), _poisoning(), _compiling(compiles, device):
-        for offer in survey.offers(Effort.EXHAUSTIVE):
-            wanted = only in (None, offer.candidate.name)
-            if wanted and (choice := survey.build(offer, limit)):
-                with survey.trying(choice):
-                    result, intact = _run(choice.plan, problem, operands, margin, draw.number)
-                    right = intact & _is_right(result, exact, problem, policy, choice)
-                    outcomes.append((choice, right, result))
+        picked = _tuned(problem, policy, operands) if tuned else []
+        for choice in chain(picked, _choices(survey, only, lead, outcomes, draw.number)):
+            with survey.trying(choice):
+                result, intact = _run(choice.plan, problem, operands, margin, draw.number)
+                right = intact & _is_right(result, exact, problem, policy, choice)
+                outcomes.append((choice, right, result))
 
-    tally = Tally(1, Counter(choice.backend for choice, *_ in outcomes))
+    backends = Counter(choice.backend for choice, *_ in outcomes)
+    tally = Tally(1, backends, own=_own(outcomes), tuned=len(picked))
     verdicts = torch.stack([right for _, right, _ in outcomes]).tolist() if outcomes else []
     for (choice, _, result), right in zip(outcomes, verdicts, strict=True):
         if not right:
-            found = tally.caught if _is_caught(problem, policy, choice) else tally.failures
+            caught = choice not in picked and _is_caught(problem, policy, choice)
+            found = tally.caught if caught else tally.failures
             errors = (result - exact).abs()
             found.append(
                 f"{reproduction(draw, choice.name)}  # in {choice.layout}, "
@@ -95,6 +112,32 @@ def check(draw, device, *, only=None, compiles=True, margin=64):
     if not all(tensor is None or torch.equal(tensor, original) for tensor, original in pairs):
         tally.failures.append(f"{reproduction(draw)}  # an operand was written to")
     return tally
+
+
+def _choices(survey, only, lead, outcomes, number):
+    """Our kernels' plans first, then the libraries' in a random order."""
+    offers = [o for o in survey.offers(Effort.EXHAUSTIVE) if only in (None, o.candidate.name)]
+    random.Random(number).shuffle(offers)
+    limit = math.inf if survey.policy.workspace_limit is None else survey.policy.workspace_limit
+    for offer in sorted(offers, key=lambda offer: not _OURS.search(offer.candidate.name)):
+        if lead is not None and not _OURS.search(offer.candidate.name):
+            ours = _own(outcomes)
+            # Some of the lead is left for tuning's choices, which run whoever is ahead.
+            if len(outcomes) - ours >= min(lead - _RESERVE + ours, _MOST_FROM_LIBRARIES):
+                return
+        if choice := survey.build(offer, limit):
+            yield choice
+
+
+def _own(outcomes):
+    return sum(choice.plan.own_kernels for choice, *_ in outcomes)
+
+
+def _tuned(problem, policy, operands):
+    with terse_errors(), contextlib.suppress(UnsupportedError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", WrongResultWarning)  # It then takes another.
+        return [tuning.choose(problem, policy, tuple(operands))[0]]
+    return []
 
 
 def offered(draw, device):
@@ -222,11 +265,11 @@ def _is_right(result, exact, problem, policy, choice):
 
 
 def _is_caught(problem, policy, choice):
-    """Only cuDNN may be wrong. Our own kernels have to be right without tuning's help."""
-    if not (choice.backend == "cudnn" or "cudnn" in choice.name):
+    """Only a library may be wrong. Our own kernels have to be right without tuning's help."""
+    if choice.plan.own_kernels or not problem.on_gpu:
         return False
     try:
-        verify.judge(problem, policy, choice, verify.relative_error(problem, policy, choice))
+        verify.check(problem, policy, choice)
     except (Refusal, RuntimeWarning):
         return True
     return False

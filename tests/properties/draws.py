@@ -1,8 +1,8 @@
 """Random problems, each fixed by a seed and a number.
 
-Compiling takes far longer than running, so draws come in blocks. A block's first draw may compile
-what it needs. Every other one after it differs from it only in size, and so reuses its kernels. The
-rest are unrelated, and run what needs no compiling.
+Compiling takes far longer than running, so draws come in blocks. A block's first draw is a layer,
+and may compile what it needs. Three in four of the others are that layer at another size, and so
+reuse its kernels. The rest are unrelated, and run what needs no compiling.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 
 from torchconv.problem import DIRECTIONS, LAYOUTS, Activation, Geometry
 
-BLOCK = 16
+BLOCK = 64
 KINDS = ("depthwise", "thin_input", "grouped", "dense", "thin_output", "patches")
 ODD_STORAGE = ("sliced", "misaligned", "expanded", "reversed")
 ACTIVATIONS = (
@@ -45,11 +45,15 @@ class Draw:
     def leads(self):
         return self.number % BLOCK == 0
 
+    @property
+    def is_unrelated(self):
+        return self.number % 4 == 1
+
 
 def draw(seed, number):
     rng = random.Random(f"{seed} {number}")
     block, place = divmod(number, BLOCK)
-    if place and place % 2 == 0:
+    if place and number % 4 != 1:
         leader = draw(seed, block * BLOCK)
         return replace(leader, number=number, geometry=_resized(rng, leader.geometry))
 

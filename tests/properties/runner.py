@@ -18,7 +18,7 @@ from torchconv.errors import WrongResultWarning
 
 _PROCESSES = multiprocessing.get_context("spawn")
 # The sanitizer's sample also takes every candidate of these draws that needs no compiling.
-_UNCOMPILED_DRAWS = ["3", "7", "9"]
+_UNCOMPILED_DRAWS = ["5", "9", "13"]
 _MOST_FAILURES = 100
 
 
@@ -48,6 +48,8 @@ def main():
             tally.add(report(run_tight(arguments.seed, item)))
     else:
         tally = explore(arguments.seed, arguments.executions, arguments.seconds, arguments.workers)
+        if 2 * tally.own < tally.executions.total():
+            tally.failures.append("fewer than half of the executions were our own kernels")
     print(tally)
     return bool(tally.failures or not tally.executions)
 
@@ -95,13 +97,16 @@ def explore(seed, executions, seconds, workers):
 
 def work(seed, next_block, current, tallies):
     """Ends on the first exception, after which the GPU may be unusable to this process."""
-    where = device()
+    where, lead = device(), 0  # of our own kernels' executions over the libraries'
     while True:
         with next_block.get_lock():
             block, next_block.value = next_block.value, next_block.value + 1
         for number in range(block * draws.BLOCK, (block + 1) * draws.BLOCK):
             current.value, draw = number, draws.draw(seed, number)
-            tallies.put(check.check(draw, where, compiles=draw.leads))
+            tuned = number % 4 == 0
+            tally = check.check(draw, where, compiles=draw.leads, lead=lead, tuned=tuned)
+            lead += 2 * tally.own - tally.executions.total()
+            tallies.put(tally)
 
 
 def run_tight(seed, item):

@@ -55,7 +55,7 @@ def sample(seed, times=1):
             found += offline.kernels_of(eight_bit, scaled)
     wanted -= Counter({kernel.name: times for kernel in found})
     own = [backend for backend in BACKENDS[:-1] if backend not in (cudnn, aten)]
-    for number in range(1, 2 * _MOST_DRAWS, 2):
+    for number in range(1, 4 * _MOST_DRAWS, 4):
         draw = draws.draw(seed, number)
         if not wanted:
             break
