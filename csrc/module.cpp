@@ -126,7 +126,6 @@ PYBIND11_MODULE(_C, module) {
         py::gil_scoped_release release;
         return std::make_unique<GemmPlan>(gemm, rank, workspace_limit);
       }))
-      .def_property_readonly("config", &GemmPlan::config)
       .def_property_readonly("tensor_cores", &GemmPlan::tensor_cores);
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from torch import nn
 
 import torchconv
-from torchconv import extension, memo
+from torchconv import extension, memo, versions
 from torchconv.cli import doctor, main, merging, terminal
 from torchconv.cli import tune as tune_command
 from torchconv.tuning import cache, files, measure, survey
@@ -211,7 +211,7 @@ def test_doctor_reports_each_fault_and_goes_on(monkeypatch):
     monkeypatch.setattr(extension, "load", load)
     monkeypatch.setattr(extension, "cudnn_folders", lambda: ["/one", "/other"])
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    monkeypatch.setattr(versions, "cudnn", lambda: 91900)
     output = run("doctor", 1).stdout
     assert "Problem with extension: it was not built" in output
     assert "9.19.0 from /one and /other" in output

@@ -83,10 +83,9 @@ void give(void* address, size_t size, int device, void* stream) {
 def train_with_a_pluggable_allocator(library):
     memory = torch.cuda.memory
     memory.change_current_allocator(memory.CUDAPluggableAllocator(library, "take", "give"))
-    with pytest.raises(RuntimeError):
-        torch.cuda.memory_stats()
     case = Case((2, 8, 9, 9), (8, 8, 3, 3), dilation=2)
     tensors = case.tensors("cuda", torch.float64)
+    assert torch.cuda.get_allocator_backend() == "pluggable"
     return max(
         relative_error(case.run(torchconv, way, tensors), case.exact(way, tensors))
         for way in DIRECTIONS

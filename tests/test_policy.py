@@ -165,7 +165,11 @@ def test_a_recorded_name_can_be_pinned_and_bypasses_aten():
         ({"algorithm": "aten", "workspace_limit": 0}, "unknown", {"workspace_limit": "auto"}),
         ({"algorithm": "aten", "precision": "float32"}, "TF32 setting", {"precision": "auto"}),
         ({"accumulate": "float16"}, "cannot accumulate tf32", {"precision": "float16"}),
-        ({"tensor_cores": True, "precision": "float32"}, "full float32", {"tensor_cores": "auto"}),
+        (
+            {"tensor_cores": True, "precision": "float32", "algorithm": "implicit_precomp_gemm"},
+            "full float32",
+            {"tensor_cores": "auto"},
+        ),
         ({"tensor_cores": False, "precision": "tf32"}, "only on tensor", {"precision": "auto"}),
         ({"precision": "float16", "workspace_limit": 0}, "limit is 0", {"precision": "auto"}),
     ],

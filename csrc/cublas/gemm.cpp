@@ -33,6 +33,17 @@ bool uses_tensor_cores(const cublasLtMatmulAlgo_t& algorithm) {
   return flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK;
 }
 
+// In cuBLAS 13.1, Hopper's algorithm 66 gives each part of a split sum floor(terms / splits) terms,
+// rounded up to whole steps of 64. Where that rounds nothing, the remainder is never added. Other
+// GPUs number their algorithms differently, so no algorithm gets such a split.
+bool drops_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t terms) {
+  int32_t splits = 0;
+  size_t written = 0;
+  CUBLAS_CALL(cublasLtMatmulAlgoConfigGetAttribute, &algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+              &splits, sizeof splits, &written);
+  return splits > 1 && terms / splits % 64 == 0 && terms % splits != 0;
+}
+
 }  // namespace
 
 GemmPlan::GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit)
@@ -49,19 +60,6 @@ GemmPlan::GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit)
 }
 
 bool GemmPlan::tensor_cores() const { return uses_tensor_cores(suggestion_.algo); }
-
-std::vector<int64_t> GemmPlan::config() const {
-  std::vector<int64_t> found;
-  for (int name = 0; name < 9; ++name) {
-    int64_t value = 0;
-    size_t size = 0;
-    auto get = CUBLAS_FUNCTION(cublasLtMatmulAlgoConfigGetAttribute);
-    get(&suggestion_.algo, cublasLtMatmulAlgoConfigAttributes_t(name), nullptr, 0, &size);
-    get(&suggestion_.algo, cublasLtMatmulAlgoConfigAttributes_t(name), &value, size, &size);
-    found.push_back(value);
-  }
-  return found;
-}
 
 // A row-major matrix is described as its transpose, which the operation turns back.
 GemmPlan::Owned<cublasLtMatrixLayout_t> GemmPlan::describe(const Matrix& matrix) const {
@@ -119,6 +117,7 @@ cublasLtMatmulHeuristicResult_t GemmPlan::suggest(int rank, uint64_t workspace_l
               result_.get(), result_.get(), wish, kMostSuggestions, found.data(), &count);
   for (int i = 0; i < count; ++i) {
     if (found[i].state != CUBLAS_STATUS_SUCCESS) continue;
+    if (drops_terms(found[i].algo, gemm_.left.columns)) continue;
     if (gemm_.tensor_cores && *gemm_.tensor_cores != uses_tensor_cores(found[i].algo)) continue;
     if (rank-- == 0) return found[i];
   }

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <optional>
 #include <type_traits>
-#include <vector>
 
 #include "buffers.h"
 #include "cublas/api.h"
@@ -38,12 +37,12 @@ class GemmPlan {
  public:
   static constexpr int kMostSuggestions = 8;
 
-  // Takes the `rank`th of cuBLAS's suggestions. All sum in float32 or better, in a fixed order.
+  // Takes the `rank`th of cuBLAS's sound suggestions. All sum in float32 or better, in a fixed
+  // order.
   GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit);
 
   size_t workspace_bytes() const { return suggestion_.workspaceSize; }
   bool tensor_cores() const;
-  std::vector<int64_t> config() const;
 
   // Every address is a multiple of 16, and the workspace's of 256.
   void run(uintptr_t stream, const Buffers& buffers);

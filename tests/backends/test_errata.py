@@ -13,7 +13,7 @@ from torchconv.errors import Refusal
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Geometry
 
-USUAL = errata.Setting(91900, 130100, 90, "forward", 2, fused=False, deterministic=False)
+USUAL = errata.Setting(91900, 130100, 90, "forward", 2, 4, fused=False, deterministic=False)
 SM_120 = {"capability": 120, "cudnn": 92400}
 
 
@@ -43,8 +43,11 @@ def test_what_pytorch_bans(changes, banned):
     assert [n for n in range(100) if errata.ban(n, USUAL._replace(**changes))] == banned
 
 
-def test_our_own_table_holds_for_the_version_that_it_was_seen_on():
+def test_our_own_tables_hold_for_the_version_that_they_were_seen_on():
     versions = (91800, 91900, 91901, 92400)
+    half = USUAL._replace(direction="grad_weight", operand_bytes=2)
+    banned = [bool(errata.ban(62, half._replace(cudnn=v))) for v in versions]
+    assert banned == [False, True, True, False]
     listed = [errata.is_unnoted_transform(4, USUAL._replace(cudnn=v)) for v in versions]
     assert listed == [False, True, True, False]
 

@@ -7,13 +7,16 @@ many small layers, multiply in full float32 all the same, and programs have come
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import replace
 
 import torch
 
 from torchconv import target
-from torchconv.backends import aten, cudnn
+from torchconv.backends import aten, rules
+from torchconv.backends.cudnn.graph import Graph
 from torchconv.backends.protocol import Plan
+from torchconv.errors import Refusal
 from torchconv.memo import Memo
 from torchconv.policy import Policy
 from torchconv.problem import Problem
@@ -42,6 +45,12 @@ def as_permitted(problem: Problem, policy: Policy) -> Policy | None:
     return None
 
 
+def is_depthwise(problem: Problem) -> bool:
+    """Such a layer never rounds unless it is asked to, whatever PyTorch does."""
+    outputs, inputs = problem.geometry.weight[:2]
+    return inputs == 1 and (problem.geometry.groups > 1 or outputs == 1)
+
+
 def rounds(problem: Problem, plan: Plan) -> bool:
     """Whether a float32 plan without an epilogue drops the bits that TF32 lacks.
 
@@ -66,8 +75,7 @@ def _settle(problem: Problem, policy: Policy) -> Policy:
         return full
     if not policy.auto_precision:
         return policy
-    geometry = problem.geometry
-    if geometry.weight[1] == 1 and (geometry.groups > 1 or geometry.weight[0] == 1):
+    if is_depthwise(problem):
         return full
     return policy if _pytorch_rounds(problem.without_epilogue(), policy) else full
 
@@ -76,5 +84,21 @@ def _pytorch_rounds(problem: Problem, policy: Policy) -> bool:
     if trials.may_call_pytorch(problem, policy):
         with contextlib.suppress(torch.OutOfMemoryError):
             return rounds(problem, aten.own_call(problem))
-    layout = aten.own_layout(problem)
-    return policy.torch_flags.cudnn and cudnn.suggests_tf32(problem, policy, layout)
+    return policy.torch_flags.cudnn and _pytorchs_engine_rounds(problem, policy)
+
+
+def _pytorchs_engine_rounds(problem: Problem, policy: Policy) -> bool:
+    """Asks cuDNN what it would suggest to PyTorch."""
+    stock = Policy.resolve({}, problem, policy.torch_flags)
+    graph = Graph(problem, stock, aten.own_layout(problem), fused=False)
+    candidate = graph.pytorchs_on_tensor_cores()
+    if candidate is None or max(problem.geometry.filter) > 1:
+        return candidate is not None
+    # For a 1x1 filter it leaves the choice of kernel to cuBLAS, which may not use tensor cores.
+    limit = math.inf if policy.workspace_limit is None else policy.workspace_limit
+    try:
+        plan = candidate.build()
+        fits = (plan.workspace_bytes or 0) <= limit and not rules.is_large(problem, policy)
+        return fits and rounds(problem, plan)
+    except Refusal:
+        return False

@@ -41,9 +41,10 @@ def may_call_pytorch(problem: Problem, policy: Policy) -> bool:
     """Whether PyTorch's own convolution may run merely to be compared with."""
     if policy.workspace_limit not in (None, math.inf) or rules.is_large(problem, policy):
         return False
-    # Its search by timing differs from run to run, and waits for the whole GPU.
-    times = problem.on_gpu and torch.backends.cudnn.benchmark
-    return not (times and (policy.deterministic or capturing(problem)))
+    if policy.deterministic:
+        return False  # What it runs depends on free memory, and may depend on timing.
+    # Its search by timing waits for the whole GPU, which would end a capture.
+    return not (torch.backends.cudnn.benchmark and capturing(problem))
 
 
 def memory(operand: Operand, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -74,9 +74,7 @@ def _check(
     problem: Problem, policy: Policy, choice: Choice, kinds: list[Kind], effort: tuple[int, int]
 ) -> None:
     if choice.plan.is_pytorchs:
-        bare = problem.without_epilogue()
-        if precision.as_permitted(problem, policy) and precision.rounds(bare, aten.own_call(bare)):
-            raise Refusal("PyTorch rounds its operands to TF32")
+        _check_pytorchs(problem, policy, choice)
         return
     comparable = _is_held_to_pytorch(problem, policy)
     for kind in kinds:
@@ -98,10 +96,22 @@ def _kinds(problem: Problem, policy: Policy, choice: Choice) -> list[Kind]:
     return [Kind.SIGNS, Kind.ONE_SIGN] if problem.quantized else list(Kind)
 
 
+def _check_pytorchs(problem: Problem, policy: Policy, choice: Choice) -> None:
+    """Its own call is taken as it is, but where we know that it can be far off."""
+    may_round = precision.is_depthwise(problem) and precision.as_permitted(problem, policy)
+    pointwise = problem.direction == "grad_weight" and max(problem.geometry.filter) == 1
+    may_drop_terms = pointwise and problem.on_gpu and policy.dtype.itemsize == 2
+    if may_round or (may_drop_terms and not policy.algorithm):
+        with trials.apart(problem):
+            trial = _Trial(problem, policy, choice, Kind.SIGNS, (_THOROUGH[0], _SPOT[1]))
+            error = trial.error(choice.plan)
+        if not error.size <= bounds.of(problem, policy, choice.plan, error).loose:
+            raise Refusal(_words(error))
+
+
 def _is_held_to_pytorch(problem: Problem, policy: Policy) -> bool:
-    """A deterministic choice can't rest on PyTorch's error, which may differ from run to run."""
     asked = policy.algorithm or policy.tensor_cores or policy.accumulate == "float16"
-    free = policy.auto_precision and not (asked or policy.deterministic or problem.quantized)
+    free = policy.auto_precision and not (asked or problem.quantized)
     return free and trials.may_call_pytorch(problem, policy)
 
 
@@ -117,12 +127,14 @@ def _judge(problem: Problem, policy: Policy, choice: Choice, error: Error) -> bo
             stacklevel=2,
         )
         raise Refusal(f"it gave a wrong result: {_words(error)}")
-    few = error.samples < _ENOUGH_SAMPLES
-    bound = min(direct * (1 + few * 4 / math.sqrt(error.samples)), loose)
+    bound = direct
+    if error.samples < _ENOUGH_SAMPLES:
+        bound = min(direct * (1 + 4 / math.sqrt(error.samples)), loose)
     # A pin asks for the algorithm as it is, with whatever hard data does to it.
-    if choice.loses_precision or (policy.algorithm and error.kind is not Kind.SIGNS):
-        bound = bound if problem.quantized else loose
-    if error.size > (loose if few and problem.quantized else bound):
+    hard = error.kind is not Kind.SIGNS and not problem.quantized
+    if choice.loses_precision or (policy.algorithm and (hard or choice.backend == aten.NAME)):
+        bound = loose
+    if error.size > bound:
         raise Refusal(f"{_words(error)}, and {bound:.1e} is allowed")
     return error.size <= certain
 

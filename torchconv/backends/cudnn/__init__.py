@@ -11,7 +11,7 @@ from torchconv.backends.cudnn import binding, classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
-from torchconv.problem import Layout, Problem
+from torchconv.problem import Problem
 
 NAME = "cudnn"
 
@@ -30,11 +30,6 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         yield from graph.candidates(problem, policy, effort)
     if pinned is None or ":" not in pinned:
         yield from classic.candidates(problem, policy)
-
-
-def suggests_tf32(problem: Problem, policy: Policy, layout: Layout) -> bool:
-    """Whether the engine that PyTorch would take for float32 tensors is one for tensor cores."""
-    return graph.Graph(problem, policy, layout, fused=False).suggests_tensor_cores()
 
 
 def _check(problem: Problem, policy: Policy) -> None:

@@ -1,7 +1,7 @@
 """What is known of single engines. An engine's number holds for some versions of cuDNN only.
 
-The bans are PyTorch's, from `plan_errata_exception` in aten/src/ATen/native/cudnn/Conv_v8.cpp as
-of 2.14. They name engines of a graph without an epilogue, which are numbered apart.
+All bans but the last are PyTorch's, from `plan_errata_exception` in Conv_v8.cpp as of 2.14. They
+name engines of a graph without an epilogue, which are numbered apart.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     capability: int
     direction: Direction
     rank: int
+    operand_bytes: int
     fused: bool
     deterministic: bool
 
@@ -49,6 +50,9 @@ def ban(engine: int, setting: Setting) -> str | None:
         return "on this GPU it can call a kernel of cuBLAS before 13.6.1 that faults"
     if engine == 5 and forward and setting.deterministic and 92301 <= cudnn < 92400:
         return "it is not deterministic in cuDNN 9.23"
+    sums_16_bits = setting.direction == "grad_weight" and setting.operand_bytes == 2
+    if engine == 62 and sums_16_bits and cudnn in _SEEN_ON:
+        return "it calls kernels of cuBLAS that drop terms at some sizes"
     return None
 
 

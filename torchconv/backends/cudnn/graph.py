@@ -90,6 +90,7 @@ class Graph:
             target.of(problem.device).capability,
             problem.direction,
             problem.geometry.rank,
+            policy.dtype.itemsize,
             fused,
             policy.deterministic,
         )
@@ -166,8 +167,12 @@ class Graph:
                     return config
         return None
 
-    def suggests_tensor_cores(self) -> bool:
-        return self._pytorchs is not None and self._notes_of(self._pytorchs).tensor_cores
+    def pytorchs_on_tensor_cores(self) -> Candidate | None:
+        """The engine that PyTorch would take, if it is one for tensor cores."""
+        config = self._pytorchs
+        if config is None or not self._notes_of(config).tensor_cores:
+            return None
+        return Candidate(self._name(config), self.layout, Effort.QUICK, partial(self.build, config))
 
     def _suggest(self, mode: Any) -> list[Config]:
         try:
