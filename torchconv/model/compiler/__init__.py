@@ -17,6 +17,9 @@ from torchconv.model import calls
 from torchconv.model.compiler import epilogues, gradients, layouts, reshapes
 from torchconv.model.compiler.nodes import RUN_PASS
 
+# What a decomposed program calls. Left to Inductor, it gets any scale folded into it when frozen.
+_GENERAL = (torch.convolution, torch.ops.aten.convolution, torch.ops.aten.convolution.default)
+
 
 def backend(
     module: fx.GraphModule,
@@ -31,6 +34,8 @@ def backend(
                 if node.op == "call_function" and node.target in calls.CONVOLUTIONS:
                     node.args = calls.read(node.target, node.args, node.kwargs)
                     node.target, node.kwargs = routed, {}
+                elif node.op == "call_function" and node.target in _GENERAL:
+                    node.target = routed_general
             inner.recompile()
     _guard_on_options()
     return torch._TorchCompileInductorWrapper(mode, options, None)(module, example_inputs)
@@ -38,6 +43,21 @@ def backend(
 
 def routed(input: Tensor, weight: Tensor, bias: Tensor | None, spelled: Any) -> Tensor:
     return convolve(input, weight, bias, None, spelled, None, "")
+
+
+def routed_general(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Tensor:
+    extra = output_padding if transposed else None
+    return routed(input, weight, bias, (weight.dim() - 2, stride, padding, dilation, groups, extra))
 
 
 def _guard_on_options() -> None:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torchconv.model.compiler import activations
+from torchconv.model import scaling
+from torchconv.model.compiler import activations, frozen
 from torchconv.model.compiler.nodes import CAST, RUN_PASS, has_strides, insert, spec_of, value
 from torchconv.problem import Activation, user_direction
 
@@ -34,7 +34,12 @@ def absorb(node: fx.Node) -> None:
     spec = spec_of(node)
     if user_direction(spec.direction, spec.transposed) != "forward":
         return
-    if spec.activation_name != "none" or len((chain := _longest_chain(node)).nodes) == 1:
+    if spec.activation_name != "none":
+        return
+    chain = _longest_chain(node, _could_scale(node))
+    if any(target is MUL for target, _ in chain.affine) and not _may_fold(node, chain.affine):
+        chain = _longest_chain(node, scales=False)
+    if len(chain.nodes) == 1:
         return
     last = chain.nodes[-1]
     # What follows may count on the strides of the chain's result.
@@ -49,21 +54,21 @@ def absorb(node: fx.Node) -> None:
         node.graph.erase_node(absorbed)
 
 
-def _longest_chain(node: fx.Node) -> _Chain:
+def _longest_chain(node: fx.Node, scales: bool) -> _Chain:
     result = value(node)
     best = chain = _Chain([node])
     while True:
         last = chain.nodes[-1]
         if found := activations.after(last, result.dtype):
             return _Chain(chain.nodes + found[1], chain.affine, chain.residual, found[0])
-        if len(last.users) != 1 or not (longer := _extend(chain, next(iter(last.users)))):
+        if len(last.users) != 1 or not (longer := _extend(chain, next(iter(last.users)), scales)):
             return best
         chain = longer
         if value(chain.nodes[-1]).dtype == result.dtype:
             best = chain
 
 
-def _extend(chain: _Chain, user: fx.Node) -> _Chain | None:
+def _extend(chain: _Chain, user: fx.Node, scales: bool) -> _Chain | None:
     node, last = chain.nodes[0], chain.nodes[-1]
     result, nodes = value(node), [*chain.nodes, user]
     if user.target is CAST and user.args[1] in (result.dtype, torch.float32):
@@ -82,7 +87,7 @@ def _extend(chain: _Chain, user: fx.Node) -> _Chain | None:
     per_channel = (1, result.shape[1], *[1] * (result.dim() - 2))
     if not any(_same(operand.shape, shape) for shape in (per_channel, per_channel[1:])):
         return None
-    if (user.target is SUB and user.args[0] is other) or (user.target is MUL and not _scales(node)):
+    if (user.target is SUB and user.args[0] is other) or (user.target is MUL and not scales):
         return None
     return _Chain(nodes, [*chain.affine, (user.target, other)])
 
@@ -91,13 +96,29 @@ def _same(shape: Any, other: Any) -> bool:
     return len(shape) == len(other) and statically_known_true(sym_eq(tuple(shape), tuple(other)))
 
 
-def _scales(node: fx.Node) -> bool:
+def _could_scale(node: fx.Node) -> bool:
     """Whether to scale the weight. Unless it is frozen, that is done again in every call."""
     spec = spec_of(node)
     if spec.transposed and spec.groups > 1:
         return False
-    frozen = config.freezing and not torch.is_grad_enabled()
-    return frozen or not statically_known_true(value(node.args[1]).numel() > value(node).numel())
+    is_large = statically_known_true(value(node.args[1]).numel() > value(node).numel())
+    return frozen.is_frozen() or not is_large
+
+
+def _may_fold(node: fx.Node, affine: list[tuple[Any, fx.Node]]) -> bool:
+    spec, dtype = spec_of(node), value(node).dtype
+    operands: Any = [*(operand for _, operand in affine), *filter(None, node.args[1:3])]
+    if (real := frozen.values(operands)) is None:
+        return scaling.may_fold(dtype, None)
+    with frozen.for_real():
+        weight, *bias = real[len(affine) :]
+        weight = scaling.rows(weight, spec.groups, spec.transposed)
+        scale = weight.new_ones(len(weight), dtype=torch.promote_types(dtype, torch.float32))
+        shift = bias[0].to(scale.dtype) if bias else torch.zeros_like(scale)
+        for (target, _), operand in zip(affine, real, strict=False):
+            shift = target(shift, operand.flatten())
+            scale = scale * operand.flatten() if target is MUL else scale
+        return scaling.may_fold(dtype, scaling.Fold(weight, scale, shift))
 
 
 def _fold(node: fx.Node, affine: list[tuple[Any, fx.Node]], before: fx.Node) -> tuple[Any, Any]:
