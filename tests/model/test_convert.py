@@ -1,5 +1,7 @@
 import copy
+import functools
 import pickle
+import types
 
 import pytest
 import torch
@@ -180,3 +182,46 @@ def test_a_subclass_that_uses_one_of_our_names_is_left_alone():
     layer, _ = layer_and_input(Renamed)
     layer._activation = nn.Tanh()
     assert type(torchconv.convert(layer)) is Renamed
+
+
+def wrapped_around(layer, x, weight, bias):
+    return F.conv2d(F.pad(x, (1, 1, 0, 0), mode="circular"), weight, bias, padding=(1, 0))
+
+
+def own_forward(layer, x):
+    return wrapped_around(layer, x, layer.weight, layer.bias)
+
+
+PATCHES = {
+    "method": lambda m: ("_conv_forward", types.MethodType(wrapped_around, m)),
+    "partial": lambda m: ("_conv_forward", functools.partial(wrapped_around, m)),
+    "saved_method": lambda m: ("_conv_forward", lambda x, *rest, f=m._conv_forward: f(-x, *rest)),
+    "forward": lambda m: ("forward", types.MethodType(own_forward, m)),
+    "closure": lambda m: ("forward", lambda x: own_forward(m, x)),
+}
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, torchconv.Conv2d, type("Mine", (nn.Conv2d,), {})])
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_layer_that_was_patched_gets_our_convolution(patch, kind):
+    layer, x = layer_and_input(kind)
+    setattr(layer, *PATCHES[patch](layer))
+    model = with_statistics(nn.Sequential(layer, nn.BatchNorm2d(4)))
+    expected, fused = model(x), torchconv.fuse(model, layout="nchw")
+    torchconv.convert(torchconv.convert(model), layout="nhwc")
+    for one, layout in ((fused, "nchw"), (model, "nhwc")):
+        with torchconv.record() as calls:
+            torch.testing.assert_close(one(x), expected)
+        assert [call.layout for call in calls] == [layout]
+    assert type(torchconv.revert(model)[0]) is (nn.Conv2d if kind is torchconv.Conv2d else kind)
+    if (patch, kind) != ("saved_method", torchconv.Conv2d):
+        torch.testing.assert_close(model(x), expected)
+
+
+def test_a_patch_of_pytorchs_class_is_not_overridden(monkeypatch):
+    monkeypatch.setattr(nn.Conv2d, "_conv_forward", wrapped_around)
+    layer, x = layer_and_input(nn.Conv2d)
+    model = nn.Sequential(layer).eval()
+    expected = model(x)
+    assert_same(torchconv.fuse(model)(x), expected)
+    assert_same(torchconv.convert(model)(x), expected)

@@ -46,8 +46,6 @@ def test_a_pickled_model(name):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_state_dict(name):
-    if name in ("fused_with_a_small_scale", "fused_without_a_fold"):
-        pytest.xfail("a fused copy's keys depend on its values")
     build, make = SAMPLES[name]
     model = make(build().eval())
     model.load_state_dict(opened(name, "state_dict"))

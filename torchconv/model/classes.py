@@ -44,6 +44,19 @@ def unmixed(mixed: type[nn.Module]) -> type[nn.Module] | None:
     return vars(mixed).get("_mixed_from", [None])[0]
 
 
+def remove(module: nn.Module, *mixins: type) -> None:
+    """Takes them out of its class, whatever was mixed in after them."""
+
+    def without(cls: Any) -> Any:
+        if (original := unmixed(cls)) is None:
+            return cls
+        _, before, after = cls._mixed_from
+        return without(original) if before in mixins else mix(without(original), before, after)
+
+    if isinstance(module, mixins):
+        set_class(module, without(class_of(module)))
+
+
 def _recipe(cls: Any) -> Any:
     original = unmixed(cls)
     return (_recipe(original), *cls._mixed_from[1:]) if original else cls

@@ -49,6 +49,7 @@ def convert_layer(module: nn.Module, options: str) -> None:
     if new := _replacement(module):
         classes.set_class(module, new)
     if isinstance(module, layers._Configured):
+        subclasses.reroute_if_patched(module)
         module._options = config.merge(config.merge(module._options, options), module._own_options)
 
 
@@ -57,8 +58,10 @@ def _replacement(module: nn.Module) -> type[nn.Module] | None:
     if issubclass(own, layers._Configured):
         return classes.unmixed(own) if issubclass(own, subclasses.Reverted) else None
     base = next((base for base in own.__mro__ if base in REPLACEMENTS), None)
-    if base is None or base is own:
-        return REPLACEMENTS.get(own)
+    if base is None or subclasses.hides_a_patch(base):
+        return None
+    if base is own:
+        return REPLACEMENTS[own]
     if any(hasattr(module, name) for name in (*SETTINGS, "_convolve")):
         # The subclass means something else by one of our names.
         return None

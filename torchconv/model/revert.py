@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchconv import nn as layers
 from torchconv.model import classes, selection, subclasses
 from torchconv.model.convert import REPLACEMENTS, SETTINGS, Model
-from torchconv.model.fusion import folding, region
+from torchconv.model.fusion import holders, rebuilding, region
 from torchconv.model.quantization import weights
 from torchconv.problem import Activation
 
@@ -33,12 +33,14 @@ def revert(model: Model) -> Model:
 
 def unfuse(model: nn.Module) -> None:
     for module in list(model.modules()):
+        rebuilding.undo(module)
         region.remove(module)
-        folding.undo(module)
+        holders.undo(module)
         weights.undo(module)
 
 
 def _revert_layer(layer: Any) -> None:
+    classes.remove(layer, subclasses.Patched)
     own, activation = classes.class_of(layer), Activation(*layer._activation)
     original = _ORIGINALS.get(own) or classes.unmixed(own)
     if original is None or issubclass(original, layers._Configured):

@@ -13,11 +13,13 @@ from torchconv.dispatch import convolve
 from torchconv.model import calls, classes
 from torchconv.problem import Activation
 
+_METHODS = ("forward", "_conv_forward")
+
 
 def converted(subclass: type[nn.Module], ours: type[nn.Module]) -> type[nn.Module]:
     """`subclass` with `ours` between it and PyTorch's layer, which is where `super()` leads."""
     own = [cls for cls in subclass.__mro__ if cls not in ours.__mro__]
-    methods = [vars(cls).get(name) for cls in own for name in ("forward", "_conv_forward")]
+    methods = [vars(cls).get(name) for cls in own for name in _METHODS]
     inherits = all(_leaves_it_to_its_base(method) for method in methods if method)
     return classes.mix(subclass, None if inherits else Rerouting, ours)
 
@@ -36,6 +38,22 @@ class Rerouting:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _Reroute(self):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+
+class Patched(Rerouting):
+    """For a layer that has been given a method of its own."""
+
+
+def reroute_if_patched(layer: nn.Module) -> None:
+    if any(name in vars(layer) for name in _METHODS) and not isinstance(layer, Rerouting):
+        classes.set_class(layer, classes.mix(classes.class_of(layer), Patched))
+
+
+def hides_a_patch(theirs: type[nn.Module]) -> bool:
+    """Whether our class would override a method that someone has put in PyTorch's."""
+    name = "forward" if issubclass(theirs, nn.modules.conv._ConvTransposeNd) else "_conv_forward"
+    code = getattr(getattr(theirs, name), "__code__", None)
+    return code is None or code.co_filename != nn.Conv2d.extra_repr.__code__.co_filename
 
 
 class _Reroute(TorchFunctionMode):

@@ -1,5 +1,7 @@
 import copy
 import math
+from collections import UserDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import torchconv
 from tests.model.checks import assert_same, with_statistics
 from tests.model.quantization.nets import BOUNDS, FLOAT8, INT8, Net, error, images, reasons, traffic
 from torchconv import tuning
+from torchconv.model.quantization import calibration, speed
 from torchconv.quantized import convert, decisions
+from torchconv.quantized.ops import QuantizedSite
 from torchconv.reports import floor
 
 pytestmark = [
@@ -346,6 +350,77 @@ def test_forms_of_batches_and_the_original_is_untouched():
         torch.testing.assert_close(other, first, rtol=0, atol=0)
     torch.testing.assert_close((model.state_dict(), x), before, rtol=0, atol=0)
     assert model.training and type(model.conv) is nn.Conv2d
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: ([x[:]],), lambda x: x[0]),
+        (lambda x: UserDict(x=x), lambda x: x),
+        (lambda x: SimpleNamespace(images=x), lambda x: x.images),
+        (torch.Tensor.numpy, torch.from_numpy),
+    ],
+    ids=["tensor", "nested", "mapping", "object", "array"],
+)
+def test_a_loader_that_fills_the_same_memory_for_each_batch(wrap, unwrap):
+    class Unwrapping(nn.Sequential):
+        def forward(self, x):
+            return self[0](unwrap(x)) if len(unwrap(x)) else x
+
+    model, batches = Unwrapping(conv()).eval(), [size * torch.randn(2, 16, 8, 8) for size in (9, 1)]
+    memory = torch.empty_like(batches[0])
+    same = wrap(memory)
+    streamed = convert(model, (same for x in batches if memory.copy_(x).numel()))
+    listed = convert(model, [*map(wrap, batches)])
+    assert not reasons(streamed)
+    torch.testing.assert_close(streamed.state_dict(), listed.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_layer_that_8_bits_are_refused_for_is_kept(monkeypatch, timed):
+    def refuse(site, input, weight, *others):
+        if len(weight) == 24:
+            raise torchconv.UnsupportedError("no plan\ntakes it")
+        return run(site, input, weight, *others)
+
+    run, x = QuantizedSite.run, torch.randn(2, 16, 8, 8)
+    monkeypatch.setattr(QuantizedSite, "run", refuse)
+    monkeypatch.setattr(calibration, "_may_be_refused", lambda weights: not timed)
+    monkeypatch.setattr(speed, "_may_time", lambda layer: True)
+    monkeypatch.setattr(speed, "seconds", lambda step, _: 1e-6 if step.weights.dtype else 1e-5)
+    model = nn.Sequential(conv(), conv(16, 24), conv(24), conv()).eval()
+    converted = convert(model, [x], only_if_faster=timed)
+    assert reasons(converted) == {"1": "it cannot run in 8 bits: no plan takes it"}
+    assert error(converted(x), model(x)) < BOUNDS[INT8]
+
+
+@pytest.mark.gpu
+def test_an_option_that_8_bits_cannot_meet():
+    model, x = nn.Sequential(conv()).cuda().half().eval(), torch.randn(2, 16, 8, 8).cuda().half()
+    with torchconv.options(precision="float16", search="heuristic"):
+        converted = convert(model, [x])
+        assert reasons(converted)["0"].startswith("it cannot run in 8 bits: ")
+        assert error(converted(x), model(x)) < 2e-3
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_an_option_that_a_layer_can_meet_only_in_8_bits(monkeypatch, timed):
+    def refuse(problem, policy, *others, **keywords):
+        if policy.algorithm == "winograd":
+            raise torchconv.UnsupportedError("it does not take this shape")
+        return choose(problem, policy, *others, **keywords)
+
+    choose, x = tuning.choose, torch.randn(2, 16, 8, 8)
+    monkeypatch.setattr(tuning, "choose", refuse)
+    monkeypatch.setattr(speed, "_may_time", lambda layer: True)
+    monkeypatch.setattr(speed, "seconds", lambda step, _: 1e-6 if step.weights.dtype else 1e-5)
+    model, overrides = nn.Sequential(conv(), conv()).eval(), {"1": {"algorithm": "winograd"}}
+    with pytest.raises(torchconv.UnsupportedError):
+        torchconv.fuse(model, overrides=overrides)(x)
+    converted = convert(model, [x], only_if_faster=timed, overrides=overrides)
+    assert not reasons(converted) and decisions(converted)[1].float_us is None
+    assert error(converted(x), model(x)) < BOUNDS[INT8]
 
 
 @pytest.mark.parametrize("dtype", [INT8, FLOAT8])

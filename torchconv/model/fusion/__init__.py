@@ -2,4 +2,13 @@
 
 The result of that is a `Region`, a fast path for the module's `forward`. The module and its
 children still compute what they did, so whatever was not traced or foreseen is still right.
+
+copying                       the copy, with hooks and closures that work on it
+building                      the order of all that follows
+tracing, interception         the graphs; `hazards` refuses Python that a graph would get wrong
+history                       undoing what a trace or a calibration leaves in the model
+effects, references           what the Python that is left can change, and so must not be folded
+folding, epilogues, layouts   the rewrites
+region, guards, sources       running a graph for as long as what it took as fixed stays so
+holders, derived, rebuilding  the original's weights and keys, outside the graphs
 """

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Container, Hashable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from torchconv.model.fusion import operations
+from torchconv.model.fusion import effects, operations
 from torchconv.model.fusion.steps import Convolution
 
 Place = tuple[nn.Module, str]
@@ -20,17 +21,18 @@ _ARITHMETIC = operations.BINARY | {"neg", "abs", "exp", "mean", "sum", "batch_no
 
 
 class Constants:
-    def __init__(self, graph: fx.Graph) -> None:
-        # A tensor that is handed to anything else, or whose module runs as Python, might change.
-        reads = graph.find_nodes(op="get_attr")
-        busy = {node.meta["tensor"] for node in reads if not _is_only_read(node)}
+    def __init__(self, graph: fx.Graph, changing: Container[Hashable]) -> None:
+        """`changing` has the memory of tensors that are none. Nor are those of a called module."""
         called = (node.target for node in graph.nodes if isinstance(node.target, nn.Module))
         running = {inner for module in called for inner in module.modules()}
         self._graph = graph
         self._formulas: dict[fx.Node, str] = {}
         for node in graph.nodes:
             if place := node.meta.get("tensor"):
-                if place not in busy and place[0] not in running:
+                if effects.memory(getattr(*place)) in changing:
+                    # Another module that holds it now may not be given its successor.
+                    node.meta["tensor"] = node.meta["read_from"]
+                elif place[0] not in running:
                     self._formulas[node] = f"{id(place[0])}.{place[1]}"
             elif _is_computable(node) and self.has(node.all_input_nodes) and _is_only_read(node):
                 self._formulas[node] = f"{node.target}{self.formula((node.args, node.kwargs))}"
@@ -66,6 +68,12 @@ class Constants:
         for node in reversed(self._graph.nodes):
             if not node.users and (node in self._formulas or node.op == "get_attr"):
                 self._graph.erase_node(node)
+
+
+def busy(graph: fx.Graph) -> set[Place]:
+    """The tensors that it writes to, or hands to something that might."""
+    reads = graph.find_nodes(op="get_attr")
+    return {node.meta["tensor"] for node in reads if not _is_only_read(node)}
 
 
 def _nodes(operands: Any) -> list[fx.Node]:

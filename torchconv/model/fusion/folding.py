@@ -1,12 +1,9 @@
-"""Gives a graph's convolutions weights of their own: channels-last, with batch norm folded in.
-
-Keeping the original weights too would double a model's memory. So a layer gives up its own, and
-works it out again from the folded one if anything outside a graph asks for it.
-"""
+"""Gives a graph's convolutions weights of their own: channels-last, with batch norm folded in."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from torchconv import config
-from torchconv.model import classes
+from torchconv.model import classes, scaling
 from torchconv.model.fusion import affine, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
 from torchconv.model.fusion.steps import Convolution
@@ -23,8 +20,9 @@ from torchconv.model.fusion.tracing import NORMS, Layer, Trace
 from torchconv.problem import packed_strides
 
 _PREFIX = "fused_"
-# Under a smaller scale, a folded weight in float16 is too coarse to give the original back.
-_LEAST_SCALE = 2**-6
+# Under a smaller scale, a folded weight in float16 is too coarse to give the original back. A
+# greater one would not survive a cast to float16.
+_LEAST_SCALE, _GREATEST_SCALE = 2**-6, 2**15
 
 
 @dataclass
@@ -33,29 +31,40 @@ class _Folded:
     bias: Place | None
     scale: Tensor | None  # what each element of the weight was multiplied by, broadcast
     computed: bool  # from the parameter, as by weight standardisation
+    fragile: bool  # whether float16 would not hold it
 
 
 class Folder:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        per_channel: bool = True,
+        spare: Mapping[Place, Tensor] | None = None,
+    ) -> None:
+        """`per_channel` is for `scaling.may_fold`. `spare` has tensors to fill in place of new."""
+        self.sources: set[Place] = set()
+        self._per_channel, self._spare = per_channel, spare or {}
         self._names = {module: name for name, module in model.named_modules()}
         self._uses = Counter(id(t) for module in self._names for t in module._parameters.values())
         self._folded: dict[Place, dict[Any, _Folded | None]] = {}
         self._norms: set[nn.Module] = set()
 
-    def fold(self, trace: Trace, may_add_weights: bool) -> bool:
+    def fold(self, trace: Trace, changing: Container[Hashable], may_add_weights: bool) -> bool:
         """False if that would take weights that no earlier graph has, and it may not add any."""
-        constants = Constants(trace.graph)
+        constants = Constants(trace.graph, changing)
         for node in trace.convolutions:
             sources = constants.sources(node.args[1]) if constants.has(node.args[1]) else []
             dtypes = {getattr(*place).dtype for place in sources}
             foldable = len(dtypes) == 1 and dtypes.pop().is_floating_point
             if foldable and not self._give_weights(node, sources[0], constants, may_add_weights):
                 return False
+            trace.sources.update(node.meta.get("sources", ()))
         constants.erase_unused()
         for node in trace.graph.find_nodes(op="get_attr"):
             # Its shape and dtype are no reason to work a weight out again.
             folded = self._invertible(node.meta["tensor"])
             if folded and all(operations.name(user) == "size" for user in node.users):
+                trace.sources.add(node.meta["tensor"])
                 node.meta["tensor"] = folded.weight
         return True
 
@@ -79,11 +88,16 @@ class Folder:
             if key not in variants:
                 if not may_add:
                     return False
-                variants[key] = _fold(node, source, links, constants, f"{len(variants) or ''}")
+                suffix = str(len(variants) or "")
+                variants[key] = self._fold(node, source, links, constants, suffix)
             if folded := variants[key]:
                 break
             links.pop()
 
+        node.meta["sources"] = constants.sources((node.args[1], after))
+        node.meta["fixed_bias"] = constants.has(node.args[2])
+        node.meta["fragile"] = folded.fragile
+        self.sources.update(node.meta["sources"])
         node.meta["weight_was"] = steps.is_channels_last(
             original.unsqueeze(2) if original.dim() == 3 else original
         )
@@ -107,6 +121,49 @@ class Folder:
             epilogues.swallow(node, link.node)
         return True
 
+    def _fold(
+        self,
+        node: fx.Node,
+        source: Place,
+        links: list[affine.Link],
+        constants: Constants,
+        suffix: str,
+    ) -> _Folded | None:
+        """None if the result doesn't fit the dtype."""
+        step: Any = node.target
+        owner, name = source
+        dtype = getattr(owner, name).dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        weight = constants.value(node.args[1], wide)
+        exact, scale, fragile = {name: weight}, None, False
+        if links:
+            groups, transposed = step.spelled[4], step.spelled[5] is not None
+            bias = constants.value(node.args[2], wide)
+            shift = weight.new_zeros(_channels(step, weight)) if bias is None else bias
+            scale, shift = affine.compose(links, constants, shift, wide)
+            fold = scaling.Fold(scaling.rows(weight, groups, transposed), scale, shift)
+            if not scaling.may_fold(dtype, fold, self._per_channel):
+                return None
+            fragile = not scaling.may_fold(torch.float16, fold, self._per_channel)
+            if transposed:
+                scale = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+            scale = scale.view(*scale.shape, *[1] * (weight.dim() - scale.dim()))
+            exact = {name: weight * scale, f"{name}_shift": shift}
+        places = [(owner, f"{_PREFIX}{key}{suffix}") for key in exact]
+        for place, value in zip(places, exact.values(), strict=True):
+            strides = packed_strides(value.shape, _layout(step))
+            tensor = value.new_empty_strided(value.shape, strides, dtype=dtype)
+            # A CUDA graph that was captured before a load still reads the earlier one.
+            if (spare := self._spare.get(place)) is not None and _is_like(spare, tensor):
+                tensor = spare
+            owner.register_parameter(place[1], nn.Parameter(tensor.copy_(value)))
+        vars(owner)["_fused_names"] = (
+            *vars(owner).get("_fused_names", ()),
+            *(n for _, n in places),
+        )
+        computed = node.args[1].op != "get_attr"  # type: ignore[union-attr]
+        return _Folded(places[0], places[1] if links else None, scale, computed, fragile)
+
     def release_originals(self) -> None:
         for layer, name in self._folded:
             folded = self._invertible((layer, name))
@@ -115,13 +172,22 @@ class Folder:
             if self._uses[id(layer.weight)] != 1 or folded.weight[1] != f"{_PREFIX}weight":
                 continue
             scale = folded.scale
-            if scale is None or scale.is_meta or scale.abs().min() >= _LEAST_SCALE:
+            if not folded.fragile and (scale is None or scale.is_meta or _is_moderate(scale)):
                 layer.register_buffer(f"{_PREFIX}scale", folded.scale)
-                vars(layer)["_weight_strides"] = layer._parameters.pop("weight").stride()  # type: ignore[union-attr]
-                classes.set_class(layer, classes.mix(classes.class_of(layer), Unfolding))
+                vars(layer)["_weight_strides"] = layer.weight.stride()
+                layer._parameters["weight"] = None
         for norm in self._norms:
             if type(norm) in NORMS:
                 vars(norm)["_unfolded_class"], norm.__class__ = type(norm), FoldedNorm
+
+
+def _is_moderate(scale: Tensor) -> bool:
+    return bool(((scale.abs() >= _LEAST_SCALE) & (scale.abs() <= _GREATEST_SCALE)).all())
+
+
+def _is_like(spare: Tensor, tensor: Tensor) -> bool:
+    old, new = ((t.shape, t.stride(), t.dtype, t.device, t.is_inference()) for t in (spare, tensor))
+    return old == new
 
 
 def _channels(step: Convolution, weight: Tensor) -> int:
@@ -132,49 +198,17 @@ def _layout(step: Convolution) -> Any:
     return "nchw" if config.decode(step.options).get("layout") == "nchw" else "nhwc"
 
 
-def _fold(
-    node: fx.Node, source: Place, links: list[affine.Link], constants: Constants, suffix: str
-) -> _Folded | None:
-    """None if the result doesn't fit the dtype."""
-    step: Any = node.target
-    owner, name = source
-    dtype = getattr(owner, name).dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    weight = constants.value(node.args[1], wide)
-    exact, scale = {name: weight}, None
-    if links:
-        bias = constants.value(node.args[2], wide)
-        shift = weight.new_zeros(_channels(step, weight)) if bias is None else bias
-        scale, shift = affine.compose(links, constants, shift, wide)
-        if step.spelled[5] is not None:
-            groups = step.spelled[4]
-            scale = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
-        scale = scale.view(*scale.shape, *[1] * (weight.dim() - scale.dim()))
-        exact = {name: weight * scale, f"{name}_shift": shift}
-    values = {key: value.to(dtype) for key, value in exact.items()}
-    if links and not weight.is_meta:
-        # A small scale can push a whole float16 weight among the subnormal numbers.
-        coarse = (values[name] - exact[name]).norm() > torch.finfo(dtype).eps * exact[name].norm()
-        if coarse or not all(value.isfinite().all() for value in values.values()):
-            return None
-    places = []
-    for key, value in values.items():
-        laid_out = value.new_empty_strided(value.shape, packed_strides(value.shape, _layout(step)))
-        places.append((owner, f"{_PREFIX}{key}{suffix}"))
-        owner.register_parameter(places[-1][1], nn.Parameter(laid_out.copy_(value)))
-    vars(owner)["_fused_names"] = (*vars(owner).get("_fused_names", ()), *(n for _, n in places))
-    computed = node.args[1].op != "get_attr"  # type: ignore[union-attr]
-    return _Folded(places[0], places[1] if links else None, scale, computed)
+def unfolded(layer: Any) -> Tensor:
+    """The weight that it gave up, but for rounding."""
+    folded, scale = layer.fused_weight, layer.fused_scale
+    original = folded.new_empty_strided(folded.shape, layer._weight_strides)
+    return original.copy_(folded if scale is None else folded / scale)
 
 
 class Unfolding:
-    """A layer whose `weight` is worked out from its folded one."""
+    """A layer that has given up its weight, in a model that 0.1.0 pickled."""
 
-    @property
-    def weight(self: Any) -> Tensor:
-        folded, scale = self.fused_weight, self.fused_scale
-        original = folded.new_empty_strided(folded.shape, self._weight_strides)
-        return original.copy_(folded if scale is None else folded / scale)
+    weight = property(unfolded)
 
 
 class FoldedNorm(nn.Module):
@@ -189,10 +223,12 @@ def undo(module: Any) -> None:
     if isinstance(module, FoldedNorm):
         module.__class__ = vars(module).pop("_unfolded_class")
     if isinstance(module, Unfolding):
-        layer: Any = module
-        weight = nn.Parameter(layer.weight.detach(), layer.fused_weight.requires_grad)
-        layer.__class__ = classes.unmixed(type(layer))
-        del layer.fused_scale, layer._weight_strides
-        layer._parameters = {"weight": weight, **layer._parameters}
+        classes.remove(module, Unfolding)  # type: ignore[arg-type]
+        module._parameters = {"weight": None, **module._parameters}  # type: ignore[attr-defined]
+    if "_weight_strides" in vars(module):
+        if module._parameters.get("weight", True) is None:
+            trains = module.fused_weight.requires_grad
+            module._parameters["weight"] = nn.Parameter(unfolded(module).detach(), trains)
+        del module.fused_scale, module._weight_strides
     for name in vars(module).pop("_fused_names", ()):
         delattr(module, name)

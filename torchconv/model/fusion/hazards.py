@@ -11,9 +11,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
@@ -22,6 +20,7 @@ from torch import fx, nn
 from torch.utils._pytree import tree_leaves
 
 _TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
+_MODULE_CALL = nn.Module._call_impl.__code__
 _SIMPLE = {"torch.fx.graph_module", "torch.nn.utils.parametrize"} | {
     f"torch.nn.modules.{name}"
     for names in (
@@ -36,8 +35,8 @@ _SORTERS = {"copy", "functools", "torch.utils._pytree", "torch.utils._cxx_pytree
 _HANDLERS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE"}
 _STORES |= {"DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
-_MUTATORS = {"append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove"}
-_MUTATORS |= {"reverse", "setdefault", "update"}
+MUTATORS = {"append", "appendleft", "clear", "extend", "insert", "pop", "popleft", "remove"}
+MUTATORS |= {"reverse", "setdefault", "update"}
 _EFFECTS = {"print", "setattr", "delattr", "register_buffer", "manual_seed"}
 _STATE = {"random", "rng", "next", "time", "perf_counter", "environ", "getenv", "get_default_dtype"}
 _STATE |= {f"is_{mode}_enabled" for mode in ("grad", "autocast", "inference_mode")}
@@ -45,7 +44,6 @@ _STATE |= {"grad", "grad_fn"}
 _QUESTIONS = {"isinstance", "type", "hasattr", "getattr", "callable", "id", "str", "repr"}
 _TYPE_TESTS = {"isinstance", "is_tensor", "__class__"}
 _CONSUMERS = ("CALL", "PRECALL", "KW_NAMES", "IS_OP")
-_MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 
 class Untraceable(Exception):
@@ -90,9 +88,9 @@ def _lines(code: CodeType) -> dict[int, _Line] | None:
             line.names.update([] if skipped else [value])
             line.asks_type |= value in (_QUESTIONS if operation == "LOAD_GLOBAL" else ())
             line.asks_type |= value in _TYPE_TESTS
-            line.mutates |= value in _MUTATORS
+            line.mutates |= value in MUTATORS
             on_variable = before is not None and "LOAD_FAST" in before.opname
-            line.has_effect |= value in _EFFECTS or (value in _MUTATORS and not on_variable)
+            line.has_effect |= value in _EFFECTS or (value in MUTATORS and not on_variable)
         elif operation == "IS_OP" and before and before.argrepr != "None":
             line.asks_identity = True
         elif operation == "IS_OP" or operation.endswith("_NONE"):
@@ -124,10 +122,13 @@ def is_foreign(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] not in _TRUSTED
 
 
-def watcher(held: set[int], count: Callable[[], int]) -> Callable[..., Any]:
+def watcher(
+    held: set[int], count: Callable[[], int], codes: list[CodeType], outsiders: list[nn.Module]
+) -> Callable[..., Any]:
     """A function for `sys.settrace`.
 
-    `held` has the ids of the modules' attributes, and `count` gives the size of the graph.
+    `held` has the ids of the modules' attributes, and `count` gives the size of the graph. `codes`
+    gains the model's code as it runs, and `outsiders` the modules it calls that are not its own.
     """
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
@@ -135,6 +136,12 @@ def watcher(held: set[int], count: Callable[[], int]) -> Callable[..., Any]:
             raise Untraceable("it runs under a context manager")
         if _home(frame) == "random":
             raise Untraceable("it draws a random number")
+        if (_home(frame), frame.f_code.co_name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
+            raise Untraceable("it calls a compiled function")
+        if frame.f_code is _MODULE_CALL:
+            outsiders.append(module := frame.f_locals["self"])
+            if is_intricate(module) or has_hooks(module):
+                raise Untraceable(f"it calls a {type(module).__name__} from outside the model")
         if not is_foreign(_home(frame)):
             caller = frame.f_back
             sorts = _home(frame) in _SORTERS and caller and is_foreign(_home(caller))
@@ -143,6 +150,7 @@ def watcher(held: set[int], count: Callable[[], int]) -> Callable[..., Any]:
             return None
         if _lines(frame.f_code) is None:
             raise Untraceable(f"{_place(frame)} has a `with` or `try` block")
+        codes.append(frame.f_code)
         return on_line
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
@@ -167,31 +175,6 @@ def check_formatting(frame: FrameType) -> None:
     line = (_lines(frame.f_code) or {}).get(frame.f_lineno)
     if is_foreign(_home(frame)) and not (line and "_assert" in line.names):
         raise Untraceable(f"{_place(frame)} turns a traced value into text")
-
-
-@contextmanager
-def containers_unchanged(module: nn.Module) -> Iterator[None]:
-    """Undoes and refuses a change to a list, set or dict that a module holds, however made."""
-    held = [
-        (value, value.copy())
-        for inner in module.modules()
-        for name, value in vars(inner).items()
-        if name not in _MODULE_ATTRIBUTES and type(value) in (list, deque, set, dict)
-    ]
-    try:
-        yield
-    finally:
-        changed = [(now, then) for now, then in held if _members(now) != _members(then)]
-        for now, then in changed:
-            now.clear()
-            (now.update if isinstance(now, (set, dict)) else now.extend)(then)
-    if changed:
-        raise Untraceable("it changes a container that a module holds")
-
-
-def _members(container: Any) -> Any:
-    ids = map(id, container.values() if isinstance(container, dict) else container)
-    return set(ids) if isinstance(container, set) else list(ids)
 
 
 def _home(frame: FrameType) -> str:

@@ -17,7 +17,8 @@ from torch.nn.modules import module as all_modules
 
 from torchconv import config
 from torchconv.model import classes
-from torchconv.model.fusion import operations
+from torchconv.model.fusion import interception, operations, sources
+from torchconv.model.fusion.guards import Guard
 from torchconv.model.fusion.tracing import Trace
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -28,14 +29,20 @@ class Region:
 
     # Whether torch.compile is given the graph. Otherwise it does its own fusing on the Python.
     compiles = False
+    # A region that 0.1.0 pickled has none of these.
+    fragile: Sequence[Any] = ()  # the steps whose folded weights float16 would not hold
+    _guard: Guard | None = None
+    _check: sources.Check | None = None
 
-    def __init__(self, module: nn.Module, trace: Trace, outermost: bool) -> None:
+    def __init__(self, module: nn.Module, trace: Trace, outermost: bool, compiles: bool) -> None:
+        self.compiles = compiles
+        self.fragile = [node.target for node in trace.graph.nodes if node.meta.get("fragile")]
         self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
         self._module, self._inputs = module, trace.inputs
-        self._inlined = list(dict.fromkeys(trace.modules))
+        self._inlined = trace.modules
         self._parents = list(dict.fromkeys(p for m in self._inlined for p in _parents(m)))
         self._objects = SimpleNamespace()
-        for node in trace.graph.nodes:
+        for node in list(trace.graph.nodes):
             name = f"object_{len(vars(self._objects))}"
             # It would have the source register a name with every later tracer.
             node.meta.pop("is_wrapped", None)
@@ -43,6 +50,12 @@ class Region:
                 owner, attribute = node.meta["tensor"]
                 setattr(self._objects, name, owner)
                 node.target = f"{name}.{attribute}"
+                if not compiles and attribute in vars(owner).get("_fused_names", ()):
+                    # A module's attributes take a microsecond each.
+                    setattr(self._objects, name, owner._parameters)
+                    node.op, node.target = "call_function", operator.getitem
+                    with trace.graph.inserting_before(node):
+                        node.args = (trace.graph.create_node("get_attr", name), attribute)
             elif node.op == "call_function" and (
                 # fx would write `x += y`, which for a number changes what `x` means further down.
                 node.target in operations.AUGMENTED
@@ -59,8 +72,11 @@ class Region:
         }
         self._globals = {k: v for k, v in code.globals.items() if k not in self._imports}
 
-    def remember(self) -> None:
+    def remember(self, trace: Trace) -> None:
         """Notes the state that the graph was traced in."""
+        self._guard = Guard(self._inlined, trace.names)
+        if not self.compiles:
+            self._check = sources.Check({owner for owner, _ in trace.sources}, set(self._inlined))
         self._remembered = [{}, {}, *map(dict, self._state[2:])]
 
     @functools.cached_property
@@ -76,6 +92,13 @@ class Region:
         return state + [module._modules for module in self._parents]
 
     @functools.cached_property
+    def _split_state(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """Most are tables of hooks, and it is quicker to see that those are still empty."""
+        pairs = list(zip(self._state, self._remembered, strict=True))
+        filled = [now for now, then in pairs if then]
+        return [now for now, then in pairs if not then], filled, [*filter(None, self._remembered)]
+
+    @functools.cached_property
     def _run(self) -> Any:
         names: dict[str, Any] = {k: importlib.import_module(v) for k, v in self._imports.items()}
         names |= self._globals
@@ -83,7 +106,7 @@ class Region:
         return functools.partial(names["forward"], self._objects)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_state", "_run")}
+        return {k: v for k, v in vars(self).items() if k not in ("_state", "_split_state", "_run")}
 
     def operands(self, module: nn.Module, args: Any, kwargs: Any) -> Sequence[Tensor] | None:
         """The graph's arguments, or None if the call is not the one that was traced."""
@@ -96,22 +119,33 @@ class Region:
         # nn.DataParallel's replicas share this object with the module.
         if module is not self._module or not all(isinstance(value, Tensor) for value in args):
             return None
+        if self.fragile and _autocasts_to_half(args) and any(s.is_floating for s in self.fragile):
+            return None
         return args if self._is_ready() else None
 
     @config._constant
     def _is_ready(self) -> bool:
         """Dynamo runs this and does not trace it, so the graph's function is made here too."""
         try:
-            unchanged = self._state == self._remembered or all(
+            empty, filled, contents = self._split_state
+            unchanged = (not any(empty) and filled == contents) or all(
                 now == then or _unmarked(now) == _unmarked(then)
                 for now, then in zip(self._state, self._remembered, strict=True)
             )
+            unchanged = unchanged and (self._guard is None or self._guard.holds())
+            unchanged = unchanged and (self._check is None or self._check.holds())
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
             unchanged = False
         if not unchanged:
-            message = "runs unfused: a hook, attribute or layer in it has changed since `fuse`"
+            message = "runs unfused: a hook, attribute, tensor or layer has changed since `fuse`"
             warnings.warn(f"{type(self._module).__name__} {message}", stacklevel=3)
         return unchanged and self._run is not None
+
+
+def _autocasts_to_half(inputs: Sequence[Tensor]) -> bool:
+    kinds = [input.device.type for input in inputs] if torch._C._is_any_autocast_enabled() else []
+    casting = (kind for kind in kinds if kind != "meta" and torch.is_autocast_enabled(kind))
+    return any(torch.get_autocast_dtype(kind) == torch.float16 for kind in casting)
 
 
 def _unmarked(attributes: dict[Any, Any]) -> dict[Any, Any]:
@@ -148,6 +182,11 @@ class Fused:
                 return region._run(*operands)
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
+    def _apply(self: Any, fn: Any, recurse: bool = True) -> Any:
+        if self._region and self._region._check:
+            self._region._check.forget()
+        return super()._apply(fn, recurse)  # type: ignore[misc]
+
     def train(self, mode: bool = True) -> Any:
         if mode:
             raise RuntimeError(
@@ -161,16 +200,17 @@ class Fused:
 
 
 def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = False) -> None:
-    regions = [Region(*entry) for entry in found]
+    regions = [Region(*entry, compiles) for entry in found]
     for (module, _, _), region in zip(found, regions, strict=True):
         vars(module)["_region"] = region
         classes.set_class(module, classes.mix(classes.class_of(module), Fused))
-    for region in regions:
-        region.compiles = compiles
-        region.remember()
+    # While another thread traces, a function that a guard would follow may be a wrapper.
+    with interception.lock:
+        for (_, trace, _), region in zip(found, regions, strict=True):
+            region.remember(trace)
 
 
 def remove(module: Any) -> None:
     if isinstance(module, Fused):
         vars(module).pop("_region", None)
-        classes.set_class(module, classes.unmixed(classes.class_of(module)))  # type: ignore[arg-type]
+        classes.remove(module, Fused)  # type: ignore[arg-type]

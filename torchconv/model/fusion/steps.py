@@ -36,6 +36,11 @@ class Convolution:
     add: Callable[[Any, Any], Any] | None = None
     residual_first: bool = False
 
+    @property
+    def is_floating(self) -> bool:
+        """Whether autocast rounds its weight."""
+        return True
+
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
         if self.norms and input.dim() != weight.dim():
             raise RuntimeError(f"{self.name} needs a batch dimension, as it holds a batch norm")

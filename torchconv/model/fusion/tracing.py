@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 import operator
 import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,15 +19,18 @@ from torch.utils._pytree import tree_leaves
 from torchconv import config
 from torchconv.arguments import Arguments
 from torchconv.model import calls
-from torchconv.model.fusion import hazards, operations, padding
+from torchconv.model.fusion import hazards, interception, operations, padding
+from torchconv.model.fusion.effects import names_in
 from torchconv.model.fusion.hazards import Untraceable
+from torchconv.model.fusion.history import Snapshot
 from torchconv.model.fusion.steps import Convolution
 from torchconv.nn import _Configured as Layer
 from torchconv.problem import Activation
 
-__all__ = ["Layer", "Scope", "Trace", "trace"]
+__all__ = ["Layer", "Scope", "Trace", "trace_each"]
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_MODULE_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
 
 
 class Scope:
@@ -39,6 +41,7 @@ class Scope:
     ) -> None:
         self.options = options  # of each module that is not excluded
         self.promised = promised  # the layout that a layer was told to return, before `fuse`
+        self.changing: set[Hashable] = set()  # the memory of tensors that a call may change
         self.held = {id(value) for module in model.modules() for value in vars(module).values()}
         self.names = {module: name for name, module in model.named_modules()}
         self.owners = {
@@ -54,38 +57,33 @@ class Trace:
 
     graph: fx.Graph
     inputs: list[str]  # the parameters of `forward` that are the graph's. The rest had defaults.
-    modules: list[nn.Module] = field(default_factory=list)  # whose Python the graph replaces
+    modules: list[nn.Module]  # whose Python the graph replaces
+    names: frozenset[str]  # that this Python uses
+    sources: set[tuple[nn.Module, str]] = field(default_factory=set)  # of what was folded into it
 
     @property
     def convolutions(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if isinstance(node.target, Convolution)]
 
 
-def trace(module: nn.Module, scope: Scope) -> Trace:
-    if module.training or "forward" in vars(module):
-        raise Untraceable("it is in training mode, or its `forward` has been replaced")
-    parameters = [
-        parameter
-        for parameter in inspect.signature(module.forward).parameters.values()
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
-    inputs = [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
-    tracer = _Tracer(module, scope, len(inputs))
-    outer, collects = sys.gettrace(), gc.isenabled()
-    gc.disable()  # A finaliser would be watched as if the model had called it.
-    try:
-        with hazards.containers_unchanged(module), _NoRealTensors():
-            graph = tracer.trace(lambda *tensors: tracer.inline(module, tensors, {}))
-    except Exception as error:
-        raise Untraceable(str(error).partition("\n")[0]) from None
-    finally:
-        sys.settrace(outer)
-        if collects:
-            gc.enable()
-    for node in reversed(graph.find_nodes(op="call_function", target=getattr)):
-        if not node.users:
-            graph.erase_node(node)
-    return Trace(graph, inputs, tracer.inlined)
+def trace_each(modules: Sequence[nn.Module], scope: Scope) -> dict[nn.Module, Trace | Untraceable]:
+    """It leaves nn.Module alone, which torch.fx would patch under every other thread's feet."""
+    tracer = _Tracer(scope)
+    results: dict[nn.Module, Trace | Untraceable] = {}
+    with interception.of(scope.names, tracer.call, tracer.read) as tracer.wrap_math:
+        for module in modules:
+            try:
+                results[module] = tracer.run(module)
+            except Exception as error:
+                results[module] = Untraceable(str(error).partition("\n")[0])
+    return results
+
+
+def _snapshot(module: nn.Module) -> Snapshot:
+    """Not every change shows in the code that makes it. A trace cannot change a real tensor."""
+    attributes = (item for inner in module.modules() for item in vars(inner).items())
+    held = (value for name, value in attributes if name not in _MODULE_ATTRIBUTES)
+    return Snapshot(held, stop=lambda value: isinstance(value, (nn.Module, Tensor)))
 
 
 class _NoRealTensors(TorchFunctionMode):
@@ -142,25 +140,52 @@ def _is_undisturbed(node: fx.Node) -> bool:
 
 
 class _Tracer(fx.Tracer):
-    def __init__(self, root: nn.Module, scope: Scope, inputs: int) -> None:
-        super().__init__()
-        self.inlined: list[nn.Module] = []
-        self._scope, self._inputs = scope, inputs
-        self._stack = [root]
-        self._watcher = hazards.watcher(scope.held, lambda: len(self.graph.nodes))
-        # fx patches nn.Module for the whole process.
-        self._thread = threading.get_ident()
+    wrap_math: Callable[[dict[str, Any]], None]
 
-    def create_args_for_root(self, root_fn: Any, *_: Any) -> Any:  # type: ignore[override]
-        names = [f"input_{i}" for i in range(self._inputs)]
-        return root_fn, [self.create_proxy("placeholder", name, (), {}) for name in names]
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self._scope = scope
+        self._inlined: list[nn.Module] = []
+        self._stack: list[nn.Module] = []
+        self._codes: list[CodeType] = []
+        self._watcher = hazards.watcher(
+            scope.held, lambda: len(self.graph.nodes), self._codes, self._inlined
+        )
+
+    def run(self, module: nn.Module) -> Trace:
+        if module.training or "forward" in vars(module):
+            raise Untraceable("it is in training mode, or its `forward` has been replaced")
+        parameters = [
+            parameter
+            for parameter in inspect.signature(module.forward).parameters.values()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        inputs = [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
+        graph = self.graph = fx.Graph()
+        self._stack[:] = [module]
+        del self._inlined[:], self._codes[:]
+        outer, snapshot = sys.gettrace(), _snapshot(module)
+        try:
+            with _NoRealTensors():
+                names = (f"input_{i}" for i in range(len(inputs)))
+                tensors = [self.create_proxy("placeholder", name, (), {}) for name in names]
+                graph.output(self.create_arg(self.inline(module, tensors, {})))
+        finally:
+            sys.settrace(outer)
+            changed = snapshot.restore()
+        if changed:
+            raise Untraceable("it changes a container or an object that a module holds")
+        for node in reversed(graph.find_nodes(op="call_function", target=getattr)):
+            if not node.users:
+                graph.erase_node(node)
+        return Trace(graph, inputs, list(dict.fromkeys(self._inlined)), names_in(self._codes))
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
     def create_arg(self, value: Any) -> Any:
         if isinstance(value, Tensor) and id(value) in self._scope.owners:
-            return self._read(value).node
+            return self.read(value).node
         if isinstance(value, (fx.Proxy, *operations.LITERALS)) or type(value) in (
             tuple,
             list,
@@ -169,14 +194,10 @@ class _Tracer(fx.Tracer):
             return fx.proxy.TracerBase.create_arg(self, value)
         raise Untraceable(f"it passes on a {type(value).__name__}, which a graph cannot hold")
 
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        if isinstance(attr_val, Tensor) and threading.get_ident() == self._thread:
-            return self._read(attr_val)
-        return attr_val
-
-    def _read(self, tensor: Tensor) -> fx.Proxy:
+    def read(self, tensor: Tensor, place: tuple[nn.Module, str] | None = None) -> fx.Proxy:
         proxy = self.create_proxy("get_attr", "tensor", (), {})
-        proxy.node.meta["tensor"] = self._scope.owners[id(tensor)]
+        owner = self._scope.owners[id(tensor)]
+        proxy.node.meta |= {"tensor": owner, "read_from": place or owner}
         return proxy
 
     def create_proxy(
@@ -231,29 +252,25 @@ class _Tracer(fx.Tracer):
         name = self._scope.names.get(caller) or "convolution"
         return Convolution(name, steps, activation, options, promised), tensors
 
-    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return forward(*args, **kwargs)
-        watcher, size, count = sys.gettrace(), len(self.graph.nodes), len(self.inlined)
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        watcher, size = sys.gettrace(), len(self.graph.nodes)
+        modules, codes = len(self._inlined), len(self._codes)
         lists = any(isinstance(value, (list, dict)) for value in (*args, *kwargs.values()))
         try:
-            excluded = module in self._scope.names and module not in self._scope.options
-            if module.training and module in self._scope.names:
+            if module.training:
                 raise Untraceable("a module in it is in training mode")
-            if excluded or hazards.has_hooks(module):
+            if module not in self._scope.options or hazards.has_hooks(module):
                 raise Untraceable("a module in it is excluded, or has hooks")
             return self.inline(module, args, kwargs)
         except Exception:
             sys.settrace(None)
             # Around a call that stays a call, only nn.Sequential's Python is known not to care.
             in_sequence = all(type(outer).forward is nn.Sequential.forward for outer in self._stack)
-            if lists or module not in self._scope.names:
-                raise
-            if not in_sequence and hazards.may_have_effects(module):
+            if lists or (not in_sequence and hazards.may_have_effects(module)):
                 raise
             for node in reversed(list(self.graph.nodes)[size:]):
                 self.graph.erase_node(node)
-            del self.inlined[count:]
+            del self._inlined[modules:], self._codes[codes:]
             result = self._record("call_function", module, args, kwargs)
             result.node.meta["may_be_none"] = not isinstance(module, Layer)
             return result
@@ -263,8 +280,9 @@ class _Tracer(fx.Tracer):
     def inline(self, module: Any, args: Any, kwargs: Any) -> Any:
         if hazards.is_intricate(module):
             raise Untraceable(f"it is a {type(module).__name__}")
-        self.inlined.append(module)
+        self._inlined.append(module)
         self._stack.append(module)
+        self.wrap_math(getattr(module.forward, "__globals__", {}))
         watcher = sys.gettrace()
         sys.settrace(self._watcher)
         try:

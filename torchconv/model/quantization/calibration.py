@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import math
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
+from torchconv import config
+from torchconv.errors import UnsupportedError
+from torchconv.model.fusion import references
+from torchconv.model.fusion.constants import Place
+from torchconv.model.fusion.history import Snapshot
+from torchconv.model.fusion.sources import Sources
 from torchconv.model.quantization.scales import Statistics
-from torchconv.model.quantization.steps import Layer, Step, quantize
+from torchconv.model.quantization.steps import Layer, Quantized, Step, quantize
 from torchconv.model.quantization.weights import Weights
 
-_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
+_DEMANDS = ("algorithm", "precision", "accumulate", "tensor_cores", "workspace_limit")
 
 
 @dataclass
@@ -25,17 +31,54 @@ class Calibration:
     model: nn.Module
     steps: Sequence[Step]
     batches: Sequence[Any]
+    folded: Collection[Place]  # the tensors that the steps hold as constants
+    changing: set[Tensor]  # the parameters that a call may change
 
     def run(self, watcher: Callable[..., Any], batches: Sequence[Any]) -> None:
         """Has `watcher(step, *operands)` run each step."""
+        names: dict[nn.Module, list[str]] = defaultdict(list)
+        for module, name in self.folded:
+            names[module].append(name)
+        sources = {module: Sources(module, held) for module, held in names.items()}
         for step in self.steps:
             step.watcher = watcher
-        with _forgetting(self.model):
-            for batch in batches:
-                # A model may change its input, and each batch runs more than once.
-                self._call(tree_map_only(Tensor, Tensor.clone, batch))
+        snapshot = self._snapshot()
+        for batch in batches:
+            # A model may change its input, and each batch runs more than once.
+            self._call(detached(batch))
+            self._check(sources)
+        snapshot.restore()
         for step in self.steps:
             del step.watcher
+
+    def _snapshot(self) -> Snapshot:
+        """Without what hooks report to, or fixed parameters, which may take most of the memory."""
+        modules = self.model.modules()
+        hooks = {id(vars(module)[name]) for module in modules for name in references.HOOKS}
+
+        def stop(value: Any) -> bool:
+            is_fixed = isinstance(value, nn.Parameter) and value not in self.changing
+            return is_fixed or id(value) in hooks or isinstance(value, Weights)
+
+        return Snapshot([self.model], stop)
+
+    def _check(self, sources: Mapping[nn.Module, Sources]) -> None:
+        for path, module in self.model.named_modules():
+            if module in sources and (changed := sources[module].changed(module)):
+                raise RuntimeError(
+                    f"a call of the model changed `{changed[0]}` in {path or 'the model'}, which "
+                    "had been taken for a constant. Name that module in `exclude`."
+                )
+
+    def try_eight_bits(self) -> None:
+        """Takes out of 8 bits the layers that no plan can run, before a user's call meets one."""
+        layers = {step.weights for step in self.steps if isinstance(step, Layer)}
+        layers = set(filter(_may_be_refused, layers))
+        left = None
+        # One that leaves changes the operands of its neighbours.
+        while (count := sum(weights.dtype is not None for weights in layers)) not in (0, left):
+            left = count
+            self.run(_run_or_keep, self.batches[:1])
 
     def _call(self, batch: Any) -> None:
         if isinstance(batch, Mapping):
@@ -57,7 +100,7 @@ class Calibration:
         found: dict[Weights, dict[str, Statistics]] = defaultdict(dict)
 
         def watch(step: Step, *operands: Any) -> Any:
-            result = step.run(*operands)
+            result = _run_or_keep(step, *operands)
             if isinstance(step, Layer) and result.numel():
                 seen = found[step.weights]
                 for name, tensor in _rounded_operands(step, *operands).items():
@@ -75,7 +118,7 @@ class Calibration:
         squares: dict[Weights, Any] = defaultdict(float)
 
         def watch(step: Step, *operands: Any) -> Any:
-            result = step.run(*operands)
+            result = _run_or_keep(step, *operands)
             if isinstance(step, Layer) and step.weights.qdata is not None:
                 exact = result.float()
                 norms = torch.stack([(_simulate(step, *operands) - exact).norm(), exact.norm()])
@@ -89,25 +132,52 @@ class Calibration:
         }
 
 
-@contextlib.contextmanager
-def _forgetting(model: nn.Module) -> Iterator[None]:
-    """Undoes what calls leave in a model's attributes and buffers, such as a stream's history.
+def _may_be_refused(weights: Weights) -> bool:
+    """A CPU has a reference that takes everything."""
+    return weights.stored.is_cuda
 
-    It puts the same objects back, since a graph runs only while its modules hold those.
-    """
-    modules = [module for module in model.modules() if not isinstance(module, Weights)]
-    held = [value for module in modules for value in (vars(module), *vars(module).values())]
-    containers = [(value, value.copy()) for value in held if type(value) in _CONTAINERS]
-    held += [buffer for module in modules for buffer in module.buffers(recurse=False)]
-    dense = (value for value in held if type(value) is Tensor and value.layout == torch.strided)
-    tensors = [(tensor, tensor.clone()) for tensor in dense if not tensor.is_meta]
-    yield
-    for now, then in containers:
-        now.clear()
-        (now.update if isinstance(now, (set, dict)) else now.extend)(then)
-    for now, then in tensors:
-        if not torch.equal(now, then):
-            now.resize_(then.shape).copy_(then)
+
+def _run_or_keep(step: Step, *operands: Any) -> Any:
+    try:
+        return step.run(*operands)
+    except UnsupportedError as error:
+        return keep(step, error, *operands)
+
+
+def keep(step: Step, error: UnsupportedError, *operands: Any) -> Tensor:
+    """The result of a layer that was refused. If it was in 8 bits, it stays out of them."""
+    if not isinstance(step, Layer):
+        raise error
+    weights, cause = step.weights, " ".join(str(error).split())
+    if weights.dtype is not None:
+        weights.run_in(None)
+        weights.findings.reason = f"it cannot run in 8 bits: {cause}"
+    input, residual = (x.dequantize(step.rank) if isinstance(x, Quantized) else x for x in operands)
+    return _convolve(step, input, weights.weight, weights.bias, residual)
+
+
+def _convolve(step: Layer, *operands: Any) -> Tensor:
+    """An option that a layer cannot honour in the model's dtype may not bind it in 8 bits."""
+    try:
+        return step.convolution(*operands)
+    except UnsupportedError:
+        options = config.encode(dict.fromkeys(_DEMANDS, "auto"))
+        return replace(step.convolution, options=options)(*operands)
+
+
+def detached(batch: Any) -> Any:
+    """A copy that shares no tensor or array with it."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        held = references.reached([leaf], stop=lambda part: isinstance(part, nn.Module))
+        if callable(leaf) or not any(isinstance(v, Tensor) or references.is_array(v) for v in held):
+            return leaf
+        memo = {id(v): copied(v) for v in held if isinstance(v, (Tensor, *references.SHARED))}
+        return copy.deepcopy(leaf, memo)
+
+    return tree_map(copied, batch)
 
 
 def _rounded_operands(step: Layer, input: Tensor, residual: Any) -> dict[str, Tensor]:
@@ -123,4 +193,4 @@ def _simulate(step: Layer, input: Tensor, residual: Any) -> Tensor:
             operands[name] = torch.empty_like(tensor).copy_(rounded)
     weight = torch.empty_like(weights.weight).copy_(weights.dequantized(weights.scale))
     bias = weights.shift.to(weight.dtype)
-    return step.convolution(operands["input"], weight, bias, operands["residual"])
+    return _convolve(step, operands["input"], weight, bias, operands["residual"])

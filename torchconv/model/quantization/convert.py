@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from torchconv.config import Options
 from torchconv.model.convert import Model
-from torchconv.model.fusion import region, tracing
-from torchconv.model.fusion.fuse import fuse_with
+from torchconv.model.fusion import building, effects, region, tracing
+from torchconv.model.fusion.folding import Folder
+from torchconv.model.fusion.fuse import converted_copy
 from torchconv.model.quantization import rewriting, speed
-from torchconv.model.quantization.calibration import Calibration
+from torchconv.model.quantization.calibration import Calibration, detached
 from torchconv.model.quantization.rewriting import Rewritten
 from torchconv.model.quantization.steps import Layer
 from torchconv.model.quantization.weights import Weights
@@ -58,22 +59,28 @@ def convert(
     if not max_error >= 0:
         raise ValueError(f"max_error={max_error} must be 0 or more")
     batches = _listed(calibration_batches)
-
-    def finish(copy: nn.Module, scope: tracing.Scope, found: Sequence[Any]) -> None:
+    copy, selected, promised = converted_copy(model, exclude, overrides, options)
+    with torch.inference_mode(False), torch.no_grad():
+        building.evaluate_weights(copy, selected)
+        scope = tracing.Scope(copy, selected, promised)
+        # As `max_error` does, this judges a layer's result as a whole.
+        folder = Folder(copy, per_channel=False)
+        found = building.graphs(scope, folder, lone_layers=True)
         rewritten = rewriting.rewrite([trace for _, trace, _ in found], scope.options)
         for layer in copy.modules():
             if isinstance(layer, nn.modules.conv._ConvNd) and layer not in rewritten.weights:
                 vars(layer).update(_account(layer, scope, rewritten))
         region.install(found, compiles=True)
         if batches:
-            calibration = Calibration(copy, rewritten.steps, batches)
+            changing = {p for p in copy.parameters() if effects.memory(p) in scope.changing}
+            calibration = Calibration(copy, rewritten.steps, batches, folder.sources, changing)
             _calibrate(calibration, rewritten.weights, dtype, max_error)
             if only_if_faster:
                 speed.keep_only_faster(calibration)
+            calibration.try_eight_bits()
         for layer, weights in rewritten.weights.items():
             weights.settle(layer)
-
-    return fuse_with(finish, model, exclude, overrides, options)
+    return copy.requires_grad_(False)
 
 
 def _account(layer: nn.Module, scope: tracing.Scope, rewritten: Rewritten) -> dict[str, Any]:
@@ -97,7 +104,9 @@ def _listed(batches: Iterable[Any] | None) -> list[Any]:
             f"calibration_batches must be an iterable of batches, such as [images], and not "
             f"a {type(batches).__name__}"
         )
-    if not (listed := list(batches)):
+    # A loader may fill the same memory for each batch.
+    listed = list(batches if type(batches) in (list, tuple) else map(detached, batches))
+    if not listed:
         raise ValueError("calibration_batches is empty. To load a state_dict instead, pass None.")
     return listed
 

@@ -61,6 +61,8 @@ def _refusal(layer: nn.Module, nodes: list[Any]) -> str | None:
         reads = node.args[1:3]
         if any(read is not None and "tensor" not in getattr(read, "meta", ()) for read in reads):
             return "its bias is computed"
+        if not node.meta["fixed_bias"]:
+            return "its bias may change"
         uses.add((*(read and read.meta["tensor"] for read in reads), node.target.spelled[4:]))
     if len(uses) > 1:
         return "it runs with several weights, biases or batch norms"

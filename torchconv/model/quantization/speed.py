@@ -7,6 +7,7 @@ each timed with the operands that it gets under that choice.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from torchconv import config
 from torchconv.backends.protocol import Plan
-from torchconv.model.quantization.calibration import Calibration
+from torchconv.errors import UnsupportedError
+from torchconv.model.quantization.calibration import Calibration, keep
 from torchconv.model.quantization.steps import Layer, MaxPool, Quantized, Step
 from torchconv.model.quantization.weights import Weights
 from torchconv.policy import TorchFlags
@@ -24,6 +26,7 @@ from torchconv.tuning import measure
 # Tensor cores multiply 8-bit channels 16 or more at a time.
 _LEAST_CHANNELS = 16
 _ROUNDS, _CALLS = 3, 4
+_NEVER = 1.0  # the seconds counted for a layer that no plan can run, far more than any takes
 
 Seconds = dict[Weights | None, float]  # by layer. None has what belongs to no layer.
 
@@ -50,6 +53,10 @@ def _may_time(layer: Layer) -> bool:
     )
 
 
+class _Refused(Exception):
+    """A layer cannot run in 8 bits, so the search starts again without it."""
+
+
 class _Search:
     def __init__(self, calibration: Calibration, layers: list[Layer]) -> None:
         self._calibration = calibration
@@ -63,12 +70,18 @@ class _Search:
                 self._neighbours[member] += members
 
     def run(self) -> None:
+        while True:
+            with contextlib.suppress(_Refused):
+                return self._descend()
+
+    def _descend(self) -> None:
         chosen = list(self._dtypes)
         floating, current = self._time([]), self._time(chosen)
         while True:
             for weights in chosen:
                 weights.findings.quantized_us = current[weights] * 1e6
-                weights.findings.float_us = floating[weights] * 1e6
+                runs = floating[weights] < _NEVER
+                weights.findings.float_us = floating[weights] * 1e6 if runs else None
             for group in self._doubtful(chosen, current, floating):
                 rest = [weights for weights in chosen if weights not in group]
                 if sum((times := self._time(rest)).values()) < sum(current.values()):
@@ -109,10 +122,15 @@ class _Search:
         times: Seconds = defaultdict(float)
 
         def watch(step: Step, *operands: Any) -> Any:
-            result = step.run(*operands)
-            key = (_work(step), *map(_kind, (*operands, result)))
-            if key not in self._times:
-                self._times[key] = 0 if result is operands[0] else seconds(step, operands)
+            try:
+                result = step.run(*operands)
+                key = (_work(step), *map(_kind, (*operands, result)))
+                if key not in self._times:
+                    self._times[key] = 0 if result is operands[0] else seconds(step, operands)
+            except UnsupportedError as error:
+                result = keep(step, error, *operands)
+                times[step.weights] += _NEVER  # type: ignore[attr-defined]
+                return result
             # Pooling or quantizing for layers is part of what they cost.
             owners: Any = [step.weights] if isinstance(step, Layer) else dict(step.readers)
             for owner in owners or [None]:
@@ -121,6 +139,9 @@ class _Search:
 
         self._choose(set(chosen))
         self._calibration.run(watch, self._calibration.batches[:1])
+        if refused := [weights for weights in chosen if weights.dtype is None]:
+            self._dtypes = {w: dtype for w, dtype in self._dtypes.items() if w not in refused}
+            raise _Refused
         return times
 
 

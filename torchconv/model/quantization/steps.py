@@ -97,6 +97,10 @@ class Layer(Step):
         given = config.decode(convolution.options)
         self._options = {name: given[name] for name in _OPTIONS if name in given}
 
+    @property
+    def is_floating(self) -> bool:
+        return self.weights.dtype is None
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors count their versions anew."""
         return vars(self) | {"_kept": None}

@@ -251,6 +251,12 @@ class Quantizable:
             keeps = f"{prefix}weight" in state_dict
             self._parameters["weight"] = nn.Parameter(self.weight, False) if keeps else None
         super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[misc]
+        vars(self).pop("_replaced", None)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """A library that folds its own batch norms assigns a weight, which no graph would read."""
+        super().register_parameter(name, param)  # type: ignore[misc]
+        vars(self)["_replaced"] = True  # Any new attribute sends a call to the layer's Python.
 
 
 def attach(layer: Any, weights: Weights) -> None:
@@ -259,10 +265,10 @@ def attach(layer: Any, weights: Weights) -> None:
 
 
 def undo(module: Any) -> None:
-    for name in ("_not_quantized", "_tied_weights"):
+    for name in ("_not_quantized", "_tied_weights", "_replaced"):
         vars(module).pop(name, None)
     if isinstance(module, Quantizable):
         layer: Any = module
         layer._parameters["weight"] = nn.Parameter(layer.weight.detach(), False)
-        layer.__class__ = classes.unmixed(type(layer))
+        classes.remove(layer, Quantizable)
         del layer.quantized

@@ -1,0 +1,170 @@
+"""Follows the references that Python code could follow from an object, without running any."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import logging
+import numbers
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Set
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchconv.model.fusion.hazards import is_foreign
+
+SCALARS = (numbers.Number, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
+MUTABLE = (dict, list, set, deque)
+# These belong to the process, and deepcopy refuses most of them.
+SHARED = (ModuleType, io.IOBase, logging.Logger, threading.local)
+SHARED += (type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+_INDEXED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_NOT_HELD = (FunctionType, BuiltinMethodType, type, weakref.ref, *weakref.ProxyTypes, *SHARED)
+
+
+def reached(
+    roots: Iterable[Any], names: Set[str] | None = None, stop: Callable[[Any], bool] | None = None
+) -> list[Any]:
+    """What code that uses only these names of attributes and globals can get at.
+
+    Without names, it is all that the roots hold, as deepcopy sees it. It leaves out scalars, and
+    whatever `stop` is true of.
+    """
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) in found or isinstance(value, SCALARS) or (stop and stop(value)):
+            continue
+        found[id(value)] = value
+        if names is None and isinstance(value, _NOT_HELD):
+            continue
+        pending += members(value)
+        for space in namespaces(value, inherited=names is not None):
+            pending += space.values() if names is None else map(space.get, named(space, names))
+    return list(found.values())
+
+
+def named(space: Mapping[str, Any], names: Set[str]) -> list[str]:
+    if len(space) < len(names):
+        return [name for name in space if name in names]
+    return [name for name in names if name in space]
+
+
+def members(value: Any) -> Iterable[Any]:
+    """What it holds under no name."""
+    if type(value) in weakref.ProxyTypes:
+        return [referent(value)]
+    if isinstance(value, dict):
+        return (*dict.keys(value), *dict.values(value))
+    if isinstance(value, (*MUTABLE, tuple, frozenset)):
+        return tuple(value)
+    if isinstance(value, _INDEXED):
+        return (*value.children(), *value._parameters.values())
+    if isinstance(value, FunctionType):
+        return (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
+    if isinstance(value, (MethodType, BuiltinMethodType, staticmethod, classmethod)):
+        return (getattr(value, "__func__", None), getattr(value, "__self__", None))
+    if isinstance(value, functools.partial):
+        return (value.func, value.args, value.keywords)
+    if isinstance(value, property):
+        return (value.fget, value.fset)
+    return [referent(value)] if isinstance(value, (CellType, weakref.ref)) else ()
+
+
+def referent(reference: Any) -> Any:
+    """Of a closure's cell or a weak reference. None if it is empty."""
+    try:
+        if type(reference) in weakref.ProxyTypes:
+            return reference.__repr__.__self__
+        return reference.cell_contents if isinstance(reference, CellType) else reference()
+    except (ValueError, ReferenceError):
+        return None
+
+
+def namespaces(value: Any, inherited: bool = True) -> list[Any]:
+    """The mappings in which its attributes are found, or a function's globals."""
+    if isinstance(value, FunctionType):
+        return [value.__globals__] if is_foreign(value.__globals__.get("__name__")) else []
+    if isinstance(value, ModuleType):
+        return [vars(value)] if is_foreign(vars(value).get("__name__")) else []
+    if isinstance(value, (Tensor, logging.Logger, MethodType, *weakref.ProxyTypes)):
+        return []
+    bases = value.__mro__ if isinstance(value, type) else type(value).__mro__
+    of_classes = [vars(base) for base in bases if inherited and is_foreign(base.__module__)]
+    if isinstance(value, type):
+        return of_classes
+    if isinstance(value, nn.Module):
+        own = (vars(value), value._parameters, value._buffers, value._modules)
+        # A scripted module has views of its C++ object in their place.
+        return [*(space for space in own if isinstance(space, dict)), *of_classes]
+    if type(value).__module__.startswith("torchconv."):
+        return []
+    slots = [Slots(value)] if hasattr(type(value), "__slots__") else []
+    return [*([vars(value)] if type(value).__dictoffset__ else []), *slots, *of_classes]
+
+
+class Slots(MutableMapping[str, Any]):
+    """The attributes of an object that has `__slots__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._descriptors = {
+            name: member
+            for base in type(owner).__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, MemberDescriptorType)
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._descriptors[name].__get__(self._owner)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._descriptors[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._descriptors[name].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._descriptors if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, (dict, Slots)):
+        for key, value in contents.items():  # A Counter's `update` would add.
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def is_array(value: Any) -> bool:
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
