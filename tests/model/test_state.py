@@ -384,6 +384,17 @@ def test_state_that_nothing_changes_is_folded(duplicate):
     assert ran.names == ["run_pass", "clone"]
 
 
+@pytest.mark.filterwarnings("error:.*runs unfused")
+def test_a_scripts_variables_that_share_names_with_attributes_are_not_state(monkeypatch):
+    model, x = with_statistics(Block()), inputs()[0]
+    monkeypatch.setitem(globals(), "gain", 1.0)
+    monkeypatch.setitem(globals(), "numbers", results := [])
+    fused = torchconv.fuse(model)
+    monkeypatch.setitem(globals(), "gain", 2.0)
+    results.append(fused(x))
+    assert_same(fused(x), model(x))
+
+
 def writes_by_a_computed_name(net, value):
     operator.methodcaller("mul" + "_"[: bool(value)], value)(next(net.block.buffers()))
 

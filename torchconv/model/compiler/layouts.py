@@ -98,7 +98,8 @@ def _move(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
     if config.decode(spec.options).get("layout") != "nchw":
         # At the graph's edges there is no kernel to fold a copy into, and a plan may need none.
         if any(user.op != "output" for user in node.users):
-            node.args = (*node.args[:4], *spec._replace(result_layout="nhwc"))
+            spec = spec._replace(result_layout="nhwc")
+        node.args = (*node.args[:4], *spec._replace(options=config.moved(spec.options)))
         weights = () if spec.direction == "grad_weight" else (1,)
         for index in (0, 1, 3):
             operand: Any = node.args[index]

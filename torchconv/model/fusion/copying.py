@@ -99,7 +99,8 @@ class _Redirection:
         return False
 
     def _global_modules(self, function: FunctionType) -> dict[str, nn.Module]:
-        named = ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
+        names = references.global_names(function.__code__)
+        named = ((name, function.__globals__.get(name)) for name in names)
         modules = ((name, value) for name, value in named if isinstance(value, nn.Module))
         return {name: self._copies[id(m)] for name, m in modules if id(m) in self._copies}
 

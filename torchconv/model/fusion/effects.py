@@ -49,7 +49,7 @@ class _Code:
 
 @functools.lru_cache(maxsize=4096)
 def _read(code: CodeType) -> _Code:
-    steps = list(_instructions(code))
+    steps = list(references.instructions(code))
     constants = (step.argval for step in steps if step.opname in ("LOAD_CONST", "KW_NAMES"))
     parts = (part for value in constants for part in (value if type(value) is tuple else [value]))
     strings = {part for part in parts if isinstance(part, str) and part.isidentifier()}
@@ -78,13 +78,6 @@ def _read(code: CodeType) -> _Code:
     globals = {step.argval for step in steps if step.opname in _STORES and "GLOBAL" in step.opname}
     sets = (loaded | stored | strings, stored, globals, written)
     return _Code(*map(frozenset, sets), mutates)  # type: ignore[call-arg, arg-type]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
 
 
 def names_in(codes: Iterable[CodeType]) -> frozenset[str]:

@@ -46,6 +46,7 @@ class _View:
         self._readers: list[Callable[[], Any]] = []
         self._labels: list[str] = []
         own = {id(space) for module in modules for space in (vars(module), module._modules)}
+        self._watched: set[tuple[int, str]] = set()
         biases = ((module._parameters, "bias") for module in modules)
         tensors = [(home, name) for home, name in biases if home.get(name, True) is None]
         for value in references.reached(modules, names):
@@ -72,16 +73,17 @@ class _View:
         self._labels.append(label)
         self._readers.append(functools.partial(read, *operands))
 
-    def _watch_attributes(self, value: Any, names: Set[str], seen: set[int]) -> None:
+    def _watch_attributes(self, value: Any, names: Set[str], own: set[int]) -> None:
         for space in references.namespaces(value):
+            if id(space) in own:
+                continue
             is_code = isinstance(value, (FunctionType, ModuleType))
             is_code |= isinstance(space, MappingProxyType)  # a class's
-            if isinstance(space, dict):
-                if id(space) in seen:
-                    continue
-                seen.add(id(space))
-            for name in references.named(space, names):
-                if not is_code or _is_data(space[name]):
+            for name in references.named(space, references.usable(value, names)):
+                if (id(space), name) not in self._watched and (
+                    not is_code or _is_data(space[name])
+                ):
+                    self._watched.add((id(space), name))
                     self._watch(name, space.get, name)
             if not (is_code or isinstance(value, nn.Module)):
                 self._watch("names", _count, space, names)
@@ -143,7 +145,8 @@ def disturbs(effects: Effects, modules: Sequence[nn.Module], names: Set[str]) ->
     for value in references.reached(modules, names):
         if isinstance(value, FunctionType):
             spaces = references.namespaces(value)
-            if any(references.named(space, effects.globals & names) for space in spaces):
+            stored = references.usable(value, effects.globals & names)
+            if any(references.named(space, stored) for space in spaces):
                 return True
         elif id(value) not in shared:
             continue

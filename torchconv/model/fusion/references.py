@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import io
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from types import (
     BuiltinMethodType,
     CellType,
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -58,8 +60,27 @@ def reached(
             continue
         pending += members(value)
         for space in namespaces(value, inherited=names is not None):
-            pending += space.values() if names is None else map(space.get, named(space, names))
+            keys = space if names is None else named(space, usable(value, names))
+            pending += map(space.get, keys)
     return list(found.values())
+
+
+def usable(value: Any, names: Set[str]) -> Set[str]:
+    """A function that reads `self.features` does not get at its script's `features`."""
+    return names & global_names(value.__code__) if isinstance(value, FunctionType) else names
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in instructions(code) if "GLOBAL" in step.opname)
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions that it defines."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from instructions(inner)
 
 
 def named(space: Mapping[str, Any], names: Set[str]) -> list[str]:

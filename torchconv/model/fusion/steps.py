@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from torchconv import activations, arguments, fingerprints, kernels, ops
+from torchconv import activations, arguments, config, fingerprints, kernels, ops
 from torchconv.backends import transfer
 from torchconv.dispatch import Spelled, convolve
 from torchconv.errors import Refusal
@@ -44,11 +44,10 @@ class Convolution:
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
         if self.norms and input.dim() != weight.dim():
             raise RuntimeError(f"{self.name} needs a batch dimension, as it holds a batch norm")
+        options = config.moved(self.options)
         if self.add is None or self._fits(input, weight, residual):
-            return convolve(
-                input, weight, bias, residual, self.spelled, self.activation, self.options
-            )
-        result = convolve(input, weight, bias, None, self.spelled, None, self.options)
+            return convolve(input, weight, bias, residual, self.spelled, self.activation, options)
+        result = convolve(input, weight, bias, None, self.spelled, None, options)
         return self._finish(result, residual)
 
     def _finish(self, result: Tensor, residual: Any) -> Tensor:
@@ -91,7 +90,7 @@ class ScaledConvolution(Convolution):
         batched = input.dim() == weight.dim()
         if (batched and not torch._C._is_any_autocast_enabled()) or (self.norms and not batched):
             return super().__call__(input, weight, bias, residual)
-        result = convolve(input, weight, bias, None, self.spelled, None, self.options)
+        result = convolve(input, weight, bias, None, self.spelled, None, config.moved(self.options))
         result = result.to(torch.promote_types(result.dtype, weight.dtype))
         return self._finish(result[None] if self.constant_rank > result.dim() else result, residual)
 
