@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from torchconv.tuning import measure, verify
+from torchconv.tuning import measure, precision, verify
 
 _lock: Any = contextlib.nullcontext()
 
@@ -20,7 +20,8 @@ def join(lock: Any) -> None:
     global _lock
     _lock = lock
     measure.rank = turn()(measure.rank)
-    verify.check = turn()(verify.check)
+    verify.check, verify.spot_check = turn()(verify.check), turn()(verify.spot_check)
+    precision.rounds = turn()(precision.rounds)
 
 
 @contextlib.contextmanager

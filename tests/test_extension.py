@@ -110,6 +110,16 @@ def test_a_gpu_problem_without_the_extension_says_how_to_get_it(monkeypatch):
     Survey(replace(problem, device=torch.device("cpu")), policy)
 
 
+def test_a_cpu_convolution_does_without_triton(request):
+    pytest.importorskip("triton")
+    code = (
+        "import sys, torch, torchconv; from torchconv import versions;"
+        "torchconv.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 1)); found = versions.triton();"
+        "assert 'triton' not in sys.modules; import triton; assert found == triton.__version__"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=request.config.rootpath, check=True)
+
+
 def test_importing_is_light(request):
     code = (
         "import sys, torch; before = set(sys.modules); import torchconv;"

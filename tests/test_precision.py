@@ -1,14 +1,17 @@
 """With `precision="auto"`, no pass is less precise than PyTorch's own."""
 
+import copy
+import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torchconv
-from tests.kernels.offline import problem_on_gpu
-from tests.reference import Case, relative_error, round_to_tf32
+from tests.kernels.offline import GPU, problem_on_gpu
+from tests.reference import Case, in_layout, relative_error, round_to_tf32
 from torchconv import memo, target
 from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
@@ -92,6 +95,52 @@ def test_local_variances_of_a_bright_image():
     exact = variance(F.conv2d, image.double())
     ours, theirs = (variance(library.conv2d, image) for library in (torchconv, F))
     assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["convert", "fuse", "compile"])
+@torch.no_grad()
+def test_a_model_that_is_moved_to_channels_last_rounds_only_where_the_original_does(way):
+    def rounds(layer, x):
+        return relative_error(layer(x), copy.deepcopy(layer).double()(x.double())) > 1e-4
+
+    x = torch.randn(2, 64, 14, 14, device="cuda")
+    shapes = itertools.product((4, 8, 16, 32, 64), (8, 16, 64), (3, 1))
+    layers = (torch.nn.Conv2d(*shape, device="cuda") for shape in shapes)
+    inputs = ((layer, x[:, : layer.in_channels].contiguous()) for layer in layers)
+    layer, x = next(
+        pair for pair in inputs if not rounds(*pair) and rounds(pair[0], in_layout(pair[1], "nhwc"))
+    )
+    model = torch.nn.Sequential(layer, torch.nn.ReLU(), torch.nn.Upsample(scale_factor=2)).eval()
+    exact = copy.deepcopy(model).double()(x.double())
+    if way == "compile":
+        torch.compiler.reset()
+        moved = torch.compile(model, backend="torchconv")
+    else:
+        moved = torchconv.fuse(model) if way == "fuse" else torchconv.convert(model, layout="nhwc")
+    with torchconv.record() as calls:
+        assert relative_error(moved(in_layout(x, "nhwc") if way == "convert" else x), exact) < 1e-6
+    assert [call.precision for call in calls] == ["float32"]
+
+
+@pytest.mark.parametrize("way", ["fuse", "compile"])
+@torch.no_grad()
+def test_what_moves_a_pass_says_so(way):
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3), torch.nn.ReLU()).eval()
+    torch.compiler.reset()
+    moved = torchconv.fuse(model) if way == "fuse" else torch.compile(model, backend="torchconv")
+    with mock.patch.object(Policy, "resolve", wraps=Policy.resolve) as resolve:
+        moved(torch.randn(1, 4, 8, 8))
+    options, problem, flags = resolve.call_args.args
+    assert Policy.resolve(options, replace(problem, device=GPU), flags).moved
+
+
+@pytest.mark.gpu
+def test_output_padding_that_pytorch_keeps_from_cudnn_does_not_round():
+    case = Case((16, 128, 28, 28), (128, 128, 3, 3), dilation=2, output_padding=1)
+    tensors = case.tensors("cuda")
+    result, _ = run(case, "forward", tensors, search="heuristic")
+    assert relative_error(result, case.exact("forward", tensors)) < 2e-6
 
 
 @pytest.mark.gpu

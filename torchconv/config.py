@@ -103,6 +103,17 @@ def merge(weaker: str, stronger: str) -> str:
     return _dump(merged)
 
 
+@_constant
+def moved(text: str) -> str:
+    """Notes beside the options that a pass may have lost the layout that its model gave it."""
+    return _moved(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(text: str) -> str:
+    return merge(text, _dump({"moved": True}))
+
+
 def inherit(text: str) -> str:
     """Fills what `text` leaves open from this thread's options, then from the process's."""
     return merge(merge(process_options, thread.options), text)

@@ -48,6 +48,8 @@ class BehindPytorch(Refusal):
 
 def cudnn_refusal(error: Exception) -> Refusal:
     """Puts cuDNN's status into words, and keeps its last-error text. Other text is left as is."""
+    if isinstance(error, Refusal):
+        return error
     message = " ".join(str(error).split())
     match = re.fullmatch(r"CUDNN_STATUS_(\w+)(.*)", message)
     if match is None:

@@ -24,6 +24,7 @@ from torchconv.problem import Activation, Layout, Shape
 # there, which nothing reads, keeps an upgrade from running the graphs of the release before.
 CALL_SCHEMA = f'{arguments.SCHEMA}, *, str release=""'
 _SCHEMA = f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {CALL_SCHEMA}) -> Tensor"
+_IN_FLOAT32 = config.encode({"precision": "float32"})
 _WITHOUT_STRIDES = ("lazy", "xla")
 
 
@@ -98,6 +99,11 @@ def _rewrite(
 
     extras = zip(call.output_padding or (), call.stride, strict=True)
     within = call._replace(output_padding=tuple(extra % step for extra, step in extras))
+    options = config.decode(call.options)
+    asked = any(options.get(name, "auto") != "auto" for name in ("precision", "tensor_cores"))
+    if input.dtype == torch.float32 and not (asked or "algorithm" in options):
+        # PyTorch does this without cuDNN, and so without TF32.
+        within = within._replace(options=config.merge(call.options, _IN_FLOAT32))
     return convolve(pad_ends(input, _overhang(call)), weight, bias, residual, within)
 
 
@@ -138,7 +144,7 @@ def _needs_pytorch(tensor: Tensor, input: Tensor, call: Arguments) -> bool:
 
 def pytorch_honours(call: Arguments) -> bool:
     """Whether no option is set that PyTorch's own convolution would ignore."""
-    return config.decode(call.options).keys() <= {"search"}
+    return config.decode(call.options).keys() <= {"search", "moved"}
 
 
 def with_pytorch(

@@ -127,7 +127,8 @@ class Site:
         choice = could_need_less and tuning.choose_again(problem, policy, operands)
         if not choice:
             raise torch.OutOfMemoryError(failure)
-        self._call, self._run = _describe(problem, policy, choice), choice.plan.run
+        self._call = _describe(problem, policy, choice)
+        self._run = None if choice.unproven else choice.plan.run
         return choice.plan.run(*operands)
 
     def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:

@@ -51,6 +51,8 @@ class Policy:
     torch_flags: TorchFlags  # what `aten` will obey
     # Whether PyTorch's own precision is the one to match. Tuning then settles if "tf32" stays.
     auto_precision: bool
+    # Whether the user's own call to PyTorch may have been in the other layout.
+    moved: bool
 
     @staticmethod
     def resolve(options: Mapping[str, Any], problem: Problem, flags: TorchFlags) -> Policy:
@@ -77,6 +79,7 @@ class Policy:
             deterministic=flags.deterministic if deterministic is None else deterministic,
             torch_flags=flags,
             auto_precision=chosen("precision") is None,
+            moved=problem.on_gpu and bool(options.get("moved") or chosen("layout")),
         )
 
     @property

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,15 @@ def cudnn() -> int:
 
 
 def triton() -> str:
-    """From the module, since its package goes by several names."""
-    found = importlib.util.find_spec("triton")
-    return importlib.import_module("triton").__version__ if found else "absent"
+    """From the module, since its package goes by several names. A CPU is spared its import."""
+    return getattr(sys.modules.get("triton"), "__version__", None) or _triton_on_disk()
+
+
+@functools.cache
+def _triton_on_disk() -> str:
+    origin = getattr(importlib.util.find_spec("triton"), "origin", None)
+    found = origin and re.search(rb"__version__ = .([^'\"]+)", Path(origin).read_bytes())
+    return found[1].decode() if found else "absent"
 
 
 @functools.cache

@@ -67,6 +67,8 @@ def test_a_banned_engine_is_never_built_though_cudnn_suggests_it_first(monkeypat
     assert (banned.effort, other.effort) == (Effort.EXHAUSTIVE, Effort.HEURISTIC)
     with pytest.raises(Refusal, match="PyTorch bans it"):
         banned.build()
+    pytorchs = graph.Graph(problem, policy, "nhwc", fused=False).pytorchs_on_tensor_cores()
+    assert pytorchs.name == other.name == "cudnn:eng7"
 
 
 @pytest.mark.gpu

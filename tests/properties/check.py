@@ -269,7 +269,7 @@ def _is_caught(problem, policy, choice):
     if choice.plan.own_kernels or not problem.on_gpu:
         return False
     try:
-        verify.check(problem, policy, choice)
+        verify.spot_check(problem, policy, choice)
     except (Refusal, RuntimeWarning):
         return True
     return False

@@ -45,10 +45,6 @@ class Draw:
     def leads(self):
         return self.number % BLOCK == 0
 
-    @property
-    def is_unrelated(self):
-        return self.number % 4 == 1
-
 
 def draw(seed, number):
     rng = random.Random(f"{seed} {number}")

@@ -75,7 +75,7 @@ def test_pytorchs_time_is_of_the_same_computation(name, direction):
         lambda: case.run(torchconv, direction, tensors, epilogue)
     )[-1]
     with torch.no_grad():
-        result = timing.pytorch_plan(task.problem).run(*operands)
+        result = aten.stock(task.problem).run(*operands)
     torch.testing.assert_close(result, case.run(F, direction, tensors, epilogue))
 
 

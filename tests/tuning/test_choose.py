@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.tuning.fake import FakeBackend, chosen
-from torchconv.backends.protocol import Effort
+from torchconv.backends import aten
+from torchconv.backends.protocol import Effort, Plan
 from torchconv.errors import WrongResultWarning
-from torchconv.tuning import float_data, measure, survey
+from torchconv.tuning import bounds, float_data, measure, survey, verify
 
 
 @pytest.mark.parametrize(
@@ -196,6 +198,26 @@ def test_with_no_room_for_test_data_a_plan_is_checked_on_the_callers(backend, mo
     backend.add("wrong", Effort.QUICK, 1e-6, FAULTS["border"])
     with pytest.warns(WrongResultWarning, match="fake:wrong"):
         assert chosen() == "fast"
+
+
+def test_zeros_prove_nothing_so_the_next_call_checks_again(backend, monkeypatch):
+    monkeypatch.setattr(float_data, "operands", lambda *_: run_out_of_memory(_))
+    backend.add("wrong", Effort.QUICK, 1e-6, FAULTS["border"])
+    assert not torchconv.conv2d(torch.zeros(2, 4, 9, 9), torch.randn(8, 4, 3, 3)).any()
+    with pytest.warns(WrongResultWarning, match="fake:wrong"):
+        assert chosen() == "fast"
+
+
+def test_where_nothing_is_as_precise_as_pytorch_a_direct_sums_error_will_do(backend, monkeypatch):
+    monkeypatch.setattr(bounds, "_FLOAT32_NOISE", 0)
+    monkeypatch.setattr(aten, "stock", lambda *_: Plan(in_float64, None))
+    with mock.patch.object(verify, "BehindPytorch", wraps=verify.BehindPytorch) as behind:
+        assert chosen() == "fast"
+    assert behind.call_count == len(backend.offered)
+
+
+def in_float64(x, w, *_):
+    return F.conv2d(x.double(), w.double())
 
 
 def test_an_imprecise_plan_is_passed_over(backend):

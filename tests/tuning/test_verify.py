@@ -99,9 +99,12 @@ def weight_gradient(dropped, grad, input):
     return (grad[:, :kept] @ input[:, :kept].T)[..., None]
 
 
+@pytest.mark.parametrize("expanded", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_a_spot_check_sees_16_terms_dropped_from_262_144(dtype):
+def test_a_spot_check_sees_16_terms_dropped_from_262_144(dtype, expanded):
     problem = pose(LONG_SUM, dtype, "grad_weight")
+    if expanded:
+        problem = replace(problem, first=replace(problem.first, strides=(0, 0, 0)))
     judge(verify.spot_check, problem, partial(weight_gradient, 0))
     with pytest.raises((Refusal, WrongResultWarning), match="relative error"):
         judge(verify.spot_check, problem, partial(weight_gradient, 16))
@@ -114,7 +117,7 @@ def test_a_plan_is_held_to_pytorchs_own_error_where_that_is_the_smaller(monkeypa
     def off_by(share):
         return lambda grad, input, *_: (exact(grad, input) * (1 + share)).float()
 
-    monkeypatch.setattr(aten, "own_call", lambda _: Plan(off_by(2e-6), 0))
+    monkeypatch.setattr(aten, "stock", lambda *_: Plan(off_by(2e-6), 0))
     judge(verify.check, problem, off_by(3.5e-6))
     with pytest.raises(BehindPytorch, match=r"is 4.5e-06, and PyTorch's is 2.0e-06"):
         judge(verify.check, problem, off_by(4.5e-6))

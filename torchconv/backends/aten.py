@@ -9,11 +9,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchconv import activations
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan, Run
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
-from torchconv.problem import Activation, Geometry, Layout, Operand, Problem, Shape
+from torchconv.problem import (
+    LAYOUTS,
+    Activation,
+    Geometry,
+    Layout,
+    Operand,
+    Problem,
+    Shape,
+    user_direction,
+)
 
 NAME = "aten"
 
@@ -39,7 +49,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
             # In another layout than its own it reaches only engines that `cudnn` offers too.
             needed = Effort.EXHAUSTIVE if own in layouts and layout != own else Effort.QUICK
         build = partial(_staged, problem, policy, layout)
-        if layout == own or not problem.on_gpu:
+        if (layout == own and not policy.moved) or not problem.on_gpu:
             build = partial(own_call, problem)
         yield Candidate(NAME, layout, needed, build)
 
@@ -51,12 +61,41 @@ def own_call(problem: Problem) -> Plan:
     return Plan(staging.around(problem, inner, run).run, None, is_pytorchs=True)
 
 
+def stock(problem: Problem, layout: Layout | None = None) -> Plan:
+    """What a stock model runs, with a step for each part of the epilogue.
+
+    With a `layout`, it runs on copies in that one, and its result stays there.
+    """
+    posed = problem
+    if layout:
+        posed = staging.inner_problem(problem, layout, problem.first.dtype, fused=True)
+    convolve, device = _pass(posed, posed.geometry, posed.result), problem.device
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        if layout:
+            first = posed.first.empty(device).copy_(first)
+            second = posed.second.empty(device).copy_(second)
+        result = convolve(first, second, bias, None)
+        if residual is not None:
+            result += residual
+        return activations.apply(problem.activation, result, inplace=True)
+
+    return Plan(run, None)
+
+
+def users_calls(problem: Problem, policy: Policy) -> list[Plan]:
+    """What the user's model would have run without torchconv is one of these."""
+    others = [layout for layout in LAYOUTS if policy.moved and layout != own_layout(problem)]
+    return [stock(problem, layout) for layout in (None, *others)]
+
+
 def own_layout(problem: Problem) -> Layout:
     """The layout that PyTorch computes in on a GPU: channels-last if the input or the weight is."""
+    direction = user_direction(problem.direction, problem.transposed)
     input, weight = problem.first, problem.second
-    if problem.direction == "grad_weight":
-        input, weight = problem.second, problem.result
-    elif problem.direction == "grad_input" and not problem.transposed:
+    if direction == "grad_weight":
+        input, weight = problem.first if problem.transposed else problem.second, problem.result
+    elif direction == "grad_input":
         input = problem.result
     tensors = [(input.shape, input.strides), (weight.shape, weight.strides)]
     if problem.geometry.rank == 1:
@@ -102,7 +141,9 @@ def _staged(problem: Problem, policy: Policy, layout: Layout) -> Plan:
         inner = replace(inner, bias=None)
     delivered = problem.result if inner.result.serves_as(problem.result) else inner.result
     run = _conforming(_convolution(inner, layout), delivered)
-    return Plan(staging.around(problem, inner, run).run, None)
+    # PyTorch's own may truncate too, so the check has to measure that before it refuses this.
+    truncates = policy.precision == "tf32"
+    return Plan(staging.around(problem, inner, run).run, None, may_truncate=truncates)
 
 
 def _convolution(problem: Problem, layout: Layout) -> Run:
@@ -120,25 +161,22 @@ def _convolution(problem: Problem, layout: Layout) -> Run:
 
 def _pass(problem: Problem, geometry: Geometry, stand_in: Operand) -> Run:
     steps = (geometry.stride, geometry.padding, geometry.dilation)
-    plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
-    if problem.direction == "forward":
-        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *plain)
-
-    if problem.direction == "grad_input" and problem.transposed:
-        axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
-        unread = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
-        transposed = (*steps, True, unread, geometry.groups)
-        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *transposed)
+    axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
+    unread = [(n + 2 * p - d * (k - 1) - 1) % s * problem.transposed for n, k, s, p, d in axes]
+    layer = (*steps, problem.transposed, unread, geometry.groups)
+    direction = user_direction(problem.direction, problem.transposed)
+    if direction == "forward":
+        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *layer)
 
     # The operand whose gradient is wanted lends only its shape and layout.
-    backward = torch.ops.aten.convolution_backward.default
-    device = problem.device
-    if problem.direction == "grad_input":
+    backward, device = torch.ops.aten.convolution_backward.default, problem.device
+    if direction == "grad_input":
         return lambda grad, weight, *_: backward(
-            grad, stand_in.empty(device), weight, None, *plain, (True, False, False)
+            grad, stand_in.empty(device), weight, None, *layer, (True, False, False)
         )[0]
-    return lambda grad, input, *_: backward(
-        grad, input, stand_in.empty(device), None, *plain, (False, True, False)
+    order = -1 if problem.transposed else 1  # Then the first operand is the layer's input.
+    return lambda first, second, *_: backward(
+        *(first, second)[::order], stand_in.empty(device), None, *layer, (False, True, False)
     )[1]
 
 

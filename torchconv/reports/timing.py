@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from torchconv import activations, tuning
-from torchconv.backends import rules
+from torchconv import tuning
+from torchconv.backends import aten, rules
 from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
 from torchconv.problem import Problem
@@ -53,7 +52,7 @@ def pytorch_us(task: Task, sets: Sequence[Operands]) -> float | None:
     if problem.quantized or pytorch_may_fault(problem, task.policy):
         return None
     try:
-        return steady(pytorch_plan(problem), sets).device * 1e6
+        return steady(aten.stock(problem), sets).device * 1e6
     except RuntimeError:
         return None
 
@@ -61,30 +60,3 @@ def pytorch_us(task: Task, sets: Sequence[Operands]) -> float | None:
 def pytorch_may_fault(problem: Problem, policy: Policy) -> bool:
     """It has read out of bounds on huge tensors, after which a process cannot use the GPU."""
     return problem.on_gpu and rules.is_large(problem, policy)
-
-
-def pytorch_plan(problem: Problem) -> Plan:
-    """What a stock model runs. The `aten` backend is not that: it fuses the epilogue."""
-    geometry = problem.geometry
-    steps = (geometry.stride, geometry.padding, geometry.dilation)
-    axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
-    unread = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
-    plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
-    backward = torch.ops.aten.convolution_backward.default
-
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        if problem.direction == "forward":
-            result = torch.convolution(first, second, bias, *plain)
-        elif problem.direction == "grad_weight":
-            weight = problem.result.empty(problem.device)
-            result = backward(first, second, weight, None, *plain, (False, True, False))[1]
-        elif problem.transposed:
-            result = torch.convolution(first, second, bias, *steps, True, unread, geometry.groups)
-        else:
-            input = problem.result.empty(problem.device)
-            result = backward(first, input, second, None, *plain, (True, False, False))[0]
-        if residual is not None:
-            result += residual
-        return activations.apply(problem.activation, result, inplace=True)
-
-    return Plan(run, None)

@@ -41,7 +41,7 @@ _FLOAT32_NOISE = 1e-6
 class Error(NamedTuple):
     """What a plan did on one kind of data. Sizes are relative to that of the result."""
 
-    kind: Kind
+    kind: Kind | None  # None: the caller's data, which may be of one sign
     size: float  # NaN if any element of the result is not finite
     # The root of the sum of the squared terms: 1 for random signs, and more where terms cancel.
     terms: float
@@ -65,6 +65,7 @@ def of(problem: Problem, policy: Policy, plan: Plan, error: Error) -> Bounds:
 
     formats = policy.precision, str(problem.result.dtype).removeprefix("torch.")
     coarsest = max(formats, key=_ROUNDING.__getitem__)
+    one_sign = error.kind in (Kind.ONE_SIGN, None)
     partial_sums = max(error.terms, 1)
     result = max(_ROUNDING[name] for name in formats if name != "tf32")
     operands = _ROUNDING["tf32"] * error.terms if policy.precision == "tf32" else 0
@@ -75,18 +76,21 @@ def of(problem: Problem, policy: Policy, plan: Plan, error: Error) -> Bounds:
     # PyTorch rounds again for each step of an epilogue.
     factor = 3.2 if problem.has_epilogue else 1.8
     direct = factor * math.hypot(result, operands, summing)
-    if problem.on_gpu and policy.accumulate == "float32":
-        direct += _truncation(policy, plan, error.kind, count) * partial_sums
-    certain = math.hypot(factor * result, 1.8 * operands, _FLOAT32_NOISE * partial_sums)
     if plan.may_truncate:
         direct = max(direct, _TRUNCATED_TF32 * partial_sums)
+    if problem.on_gpu and policy.accumulate == "float32":
+        direct += _truncation(policy, plan, one_sign, count) * partial_sums
+    certain = math.hypot(factor * result, 1.8 * operands, _FLOAT32_NOISE * partial_sums)
     loose = max(_TRANSFORM_BOUNDS[coarsest] * partial_sums, direct)
+    if one_sign and policy.accumulate == "float32":
+        # In a long float32 sum, the smaller terms come to leave no trace.
+        loose += min(0.1 * (count * 2**-24) ** 2, 0.05)
     return Bounds(min(certain, direct), direct, loose)
 
 
-def _truncation(policy: Policy, plan: Plan, kind: Kind, count: int) -> float:
+def _truncation(policy: Policy, plan: Plan, one_sign: bool, count: int) -> float:
     """Tensor cores truncate as they add, so their error grows with the length of the sum itself."""
     if policy.may_use_tensor_cores:
-        return min(2**-30 * count, _MOST_TRUNCATION) * (16 if kind is Kind.ONE_SIGN else 1)
+        return min(2**-30 * count, _MOST_TRUNCATION) * (16 if one_sign else 1)
     # Products of split operands leave the tensor cores after a few dozen terms.
     return 2**-22 if plan.tensor_cores else 0

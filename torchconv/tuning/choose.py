@@ -44,10 +44,11 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     # A thread that has waited here finds the other's choice, so both run what is remembered.
     with measure.lock:
         choice = _choices.get(key) or _decide(problem, precision.settle(*key), operands)
-        _choices.put(key, choice)
+        if not choice.unproven:
+            _choices.put(key, choice)
     seconds = time.perf_counter() - began
     _logger.debug("chose %s in %s for %s in %.3f s", choice.name, choice.layout, problem, seconds)
-    return choice, True
+    return choice, not choice.unproven
 
 
 def choose_again(problem: Problem, policy: Policy, operands: measure.Operands) -> Choice | None:
@@ -55,7 +56,7 @@ def choose_again(problem: Problem, policy: Policy, operands: measure.Operands) -
     if policy.algorithm or policy.deterministic or trials.capturing(problem):
         return None
     choice = _search(problem, precision.settle(problem, policy), operands, lasting=False)
-    return _choices.put((problem, policy), choice)
+    return choice if choice.unproven else _choices.put((problem, policy), choice)
 
 
 def reconsider() -> None:
@@ -73,28 +74,28 @@ def _recall(problem: Problem, policy: Policy, operands: measure.Operands | None)
     for entry, checked in store.leads(entries.Question.of(problem, policy), policy):
         survey = Survey(problem, policy)
         choice = survey.rebuild(entry.algorithm, entry.layout)
-        if choice and _is_still_right(survey, choice, operands, entry, checked):
+        if choice := choice and _checked_again(survey, choice, operands, entry, checked):
             return choice
         _logger.debug("passed over %s for %s: %s", entry.algorithm, problem, survey.refusals)
     return None
 
 
-def _is_still_right(
+def _checked_again(
     survey: Survey,
     choice: Choice,
     operands: measure.Operands | None,
     entry: entries.Entry,
     checked: bool,
-) -> bool:
+) -> Choice | None:
     own = choice.plan.own_kernels
     # Our kernels take other paths by what divides a size, so each such kind is checked once.
     divisors = [math.gcd(size, ALIGNMENT) for size in survey.problem.geometry.input if own]
     kind = entry.key, entry.algorithm, entry.layout, survey.policy, *divisors
     if checked or _passed.get(kind):
         # A library picks its kernel anew for each size, and in each process.
-        return own or _is_right(survey, choice, operands, verify.spot_check)
-    right = _is_right(survey, choice, operands, verify.check)
-    _passed.put(kind, right and not survey.out_of_memory)
+        return choice if own else _checked(survey, choice, operands, verify.spot_check)
+    right = _checked(survey, choice, operands, verify.check)
+    _passed.put(kind, bool(right) and not survey.out_of_memory)
     return right
 
 
@@ -142,21 +143,21 @@ def _fastest(survey: Survey, limit: float, operands: measure.Operands) -> Iterat
 def _first_right(
     survey: Survey, ranking: Iterator[Choice], operands: measure.Operands | None
 ) -> Choice | None:
-    return next((one for one in ranking if _is_right(survey, one, operands, verify.check)), None)
+    return next(filter(None, (_checked(survey, c, operands, verify.check) for c in ranking)), None)
 
 
-def _is_right(
+def _checked(
     survey: Survey, choice: Choice, operands: measure.Operands | None, check: Check
-) -> bool:
+) -> Choice | None:
     with survey.trying(choice):
         try:
             check(survey.problem, survey.policy, choice)
-            return True
+            return choice
         except torch.OutOfMemoryError as error:
             if operands is None:
                 raise
             survey.out_of_memory = str(error)
         # Outside the handler, whose traceback holds on to the test data.
-        verify.check_on(operands, survey.problem, survey.policy, choice)
-        return True
-    return False
+        proven = verify.check_on(operands, survey.problem, survey.policy, choice)
+        return replace(choice, unproven=not proven)
+    return None

@@ -35,11 +35,17 @@ def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Ope
     # An expanded operand repeats a value through the sum, which must not overflow float16.
     repeats = max(map(_repeats, (problem.first, problem.second)))
     far = _FAR / math.sqrt(repeats)
+    summed = problem.direction == "grad_weight"  # over samples and positions
+    # A few terms that are dropped from the end of a long sum would hide in its rounding.
+    plain = (t for t in (problem.first, problem.second) if _repeats(t) == 1)
+    heavy = next(plain, None) if summed and kind is Kind.SIGNS else None
 
     def generate(operand: Operand, spread: float, shape: Callable[[Tensor], object]) -> Tensor:
         tensor = trials.memory(operand, problem.device, dtype)
         trials.span(tensor).normal_(0, spread, generator=generator)
         shape(tensor)
+        if operand is heavy:
+            tensor.movedim(1, -1)[(-1,) * (tensor.dim() - 1)].mul_(max(math.sqrt(terms) / 4, 1))
         if dtype == operand.dtype:
             return tensor
         cast = trials.memory(operand, problem.device)
@@ -59,16 +65,11 @@ def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Ope
         """A weight, or the output's gradient, which a weight gradient slides over the input."""
         if kind is Kind.ONE_SIGN:
             trials.span(filter).abs_()
-        elif problem.direction == "grad_weight":
-            if kind is Kind.SIGNS and repeats == 1:
-                # A few terms that are dropped from the end of a long sum would hide in rounding.
-                last = filter.movedim(1, -1)[(-1,) * (filter.dim() - 1)]
-                last.mul_(max(math.sqrt(terms) / 4, 1))
-        elif kind is Kind.LARGE_MEAN and problem.second.layouts and terms > 1:
+        elif kind is Kind.LARGE_MEAN and not summed and problem.second.layouts and terms > 1:
             taps = list(range(2, filter.dim())) if math.prod(filter.shape[2:]) > 1 else None
             filter.sub_(filter.mean(taps or [int(problem.direction == "forward")], keepdim=True))
 
-    shapes = (shape_image, shape_filter)[:: -1 if problem.direction == "grad_weight" else 1]
+    shapes = (shape_image, shape_filter)[:: -1 if summed else 1]
     first, second = (
         generate(operand, spread, shape)
         for operand, shape in zip((problem.first, problem.second), shapes, strict=True)

@@ -12,14 +12,14 @@ from dataclasses import replace
 
 import torch
 
-from torchconv import target
-from torchconv.backends import aten, rules
+from torchconv import extension, target
+from torchconv.backends import aten, rules, staging
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal
 from torchconv.memo import Memo
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import LAYOUTS, Layout, Problem
 from torchconv.tuning import trials
 
 # Just short of halfway to TF32's next value, so that rounding and truncating both leave 1.
@@ -45,12 +45,6 @@ def as_permitted(problem: Problem, policy: Policy) -> Policy | None:
     return None
 
 
-def is_depthwise(problem: Problem) -> bool:
-    """Such a layer never rounds unless it is asked to, whatever PyTorch does."""
-    outputs, inputs = problem.geometry.weight[:2]
-    return inputs == 1 and (problem.geometry.groups > 1 or outputs == 1)
-
-
 def rounds(problem: Problem, plan: Plan) -> bool:
     """Whether a float32 plan without an epilogue drops the bits that TF32 lacks.
 
@@ -65,8 +59,7 @@ def rounds(problem: Problem, plan: Plan) -> bool:
         single[(0, 0, *(size // 2 for size in single.shape[2:]))].fill_(1)
         product = plan.run(first, second, None, None).amax().item()
     # An expanded operand repeats its 1, and so the product.
-    terms = round(product)
-    return 0 < terms < 256 and abs(product / terms - _PROBE) > 2**-13
+    return 0.5 < product < 256 and abs(product / round(product) - _PROBE) > 2**-13
 
 
 def _settle(problem: Problem, policy: Policy) -> Policy:
@@ -75,30 +68,37 @@ def _settle(problem: Problem, policy: Policy) -> Policy:
         return full
     if not policy.auto_precision:
         return policy
-    if is_depthwise(problem):
-        return full
+    outputs, inputs = problem.geometry.weight[:2]
+    if inputs == 1 and (problem.geometry.groups > 1 or outputs == 1):
+        return full  # It is depthwise.
     return policy if _pytorch_rounds(problem.without_epilogue(), policy) else full
 
 
 def _pytorch_rounds(problem: Problem, policy: Policy) -> bool:
     if trials.may_call_pytorch(problem, policy):
         with contextlib.suppress(torch.OutOfMemoryError):
-            return rounds(problem, aten.own_call(problem))
-    return policy.torch_flags.cudnn and _pytorchs_engine_rounds(problem, policy)
+            return all(rounds(problem, plan) for plan in aten.users_calls(problem, policy))
+    layouts = LAYOUTS if policy.moved else (aten.own_layout(problem),)
+    return policy.torch_flags.cudnn and all(_engine_rounds(problem, policy, way) for way in layouts)
 
 
-def _pytorchs_engine_rounds(problem: Problem, policy: Policy) -> bool:
+def _engine_rounds(problem: Problem, policy: Policy, layout: Layout) -> bool:
     """Asks cuDNN what it would suggest to PyTorch."""
+    problem = staging.inner_problem(problem, layout, torch.float32, fused=False)
     stock = Policy.resolve({}, problem, policy.torch_flags)
-    graph = Graph(problem, stock, aten.own_layout(problem), fused=False)
-    candidate = graph.pytorchs_on_tensor_cores()
+    candidate = Graph(problem, stock, layout, fused=False).pytorchs_on_tensor_cores()
     if candidate is None or max(problem.geometry.filter) > 1:
         return candidate is not None
     # For a 1x1 filter it leaves the choice of kernel to cuBLAS, which may not use tensor cores.
+    if rules.is_large(problem, policy):
+        return False
     limit = math.inf if policy.workspace_limit is None else policy.workspace_limit
     try:
         plan = candidate.build()
-        fits = (plan.workspace_bytes or 0) <= limit and not rules.is_large(problem, policy)
-        return fits and rounds(problem, plan)
-    except Refusal:
+        return (plan.workspace_bytes or 0) <= limit and rounds(problem, plan)
+    except torch.OutOfMemoryError:
+        if policy.deterministic:
+            raise  # Another precision would give other bits.
+        return False
+    except (Refusal, extension.load().LibraryError):
         return False

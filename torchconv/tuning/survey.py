@@ -32,6 +32,8 @@ class Choice:
     plan: Plan
     loses_precision: bool
     precision: str  # the policy's, once it was settled
+    # Test data did not fit, and the caller's could show nothing. It serves that one call.
+    unproven: bool = False
 
 
 class Offer(NamedTuple):

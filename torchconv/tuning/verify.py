@@ -10,7 +10,6 @@ import math
 import warnings
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,18 +46,22 @@ def spot_check(problem: Problem, policy: Policy, choice: Choice) -> None:
     _check(problem, policy, choice, [Kind.SIGNS], _SPOT)
 
 
-def check_on(operands: Sequence[Any], problem: Problem, policy: Policy, choice: Choice) -> None:
-    """For when test data does not fit. The caller's shows a wrong plan, but not a sloppy one."""
+def check_on(operands: Sequence[Any], problem: Problem, policy: Policy, choice: Choice) -> bool:
+    """For when test data does not fit. The caller's shows a wrong plan, but not a sloppy one.
+
+    Returns False if it could show nothing, as zeros and infinities can't.
+    """
     with trials.apart(problem):
         positions = _positions(problem, _SPOT, 0)
         exact, terms = oracle.values(problem, operands, positions)
         found = choice.plan.run(*operands)[tuple(positions)].double()
-    errors = _beyond_rounding(found, exact, problem) if problem.quantized else found - exact
     # Real data can cancel, so the error is set against the size that the terms have.
-    scale = (exact.norm() + (0 if problem.quantized else terms.norm())).item()
-    if 0 < scale < math.inf and not found.isinf().any():
-        error = Error(Kind.SIGNS, errors.norm().item() / scale, 1.0, len(exact))
-        _judge(problem, policy, replace(choice, loses_precision=True), error)
+    scale = max(exact.norm().item(), 0 if problem.quantized else terms.norm().item())
+    if not (0 < scale < math.inf and terms.any()) or found.isinf().any():
+        return False
+    size = _beyond_rounding(found, exact, problem).norm().item() / scale
+    _judge_roughly(problem, policy, choice, Error(None, size, 1.0, len(exact)))
+    return True
 
 
 def relative_error(problem: Problem, policy: Policy, choice: Choice) -> float:
@@ -82,9 +85,10 @@ def _check(
             trial = _Trial(problem, policy, choice, kind, effort)
             error = trial.error(choice.plan)
             certain = _judge(problem, policy, choice, error)
-            if comparable and not certain and error.samples >= _THOROUGH[0]:
-                theirs = trial.error(aten.own_call(problem)).size
-                if error.size > 2 * theirs:
+            for plan in aten.users_calls(problem, policy) if comparable and not certain else ():
+                theirs = trial.error(plan).size
+                # A false alarm in a spot check would cost a search.
+                if error.size > 2 * theirs * (_chance(error) if effort == _SPOT else 1):
                     raise BehindPytorch(f"{_words(error)}, and PyTorch's is {theirs:.1e}")
             del trial
 
@@ -98,14 +102,14 @@ def _kinds(problem: Problem, policy: Policy, choice: Choice) -> list[Kind]:
 
 def _check_pytorchs(problem: Problem, policy: Policy, choice: Choice) -> None:
     """Its own call is taken as it is, but where we know that it can be far off."""
-    may_round = precision.is_depthwise(problem) and precision.as_permitted(problem, policy)
     pointwise = problem.direction == "grad_weight" and max(problem.geometry.filter) == 1
     may_drop_terms = pointwise and problem.on_gpu and policy.dtype.itemsize == 2
-    if may_round or (may_drop_terms and not policy.algorithm):
+    if precision.as_permitted(problem, policy) or (may_drop_terms and not policy.algorithm):
         with trials.apart(problem):
             trial = _Trial(problem, policy, choice, Kind.SIGNS, (_THOROUGH[0], _SPOT[1]))
             error = trial.error(choice.plan)
-        if not error.size <= bounds.of(problem, policy, choice.plan, error).loose:
+        _, direct, loose = bounds.of(problem, policy, choice.plan, error)
+        if not error.size <= (loose if policy.algorithm else min(4 * direct, loose)):
             raise Refusal(_words(error))
 
 
@@ -118,8 +122,24 @@ def _is_held_to_pytorch(problem: Problem, policy: Policy) -> bool:
 def _judge(problem: Problem, policy: Policy, choice: Choice, error: Error) -> bool:
     """Raises Refusal, or returns whether the error is surely within twice PyTorch's."""
     certain, direct, loose = bounds.of(problem, policy, choice.plan, error)
-    wrong = 10 * loose if policy.precision != "float32" else max(10 * loose, _LEAST_WRONG)
-    if not error.size <= wrong:
+    # A pin asks for the algorithm as it is, with whatever hard data does to it.
+    hard = error.kind is not Kind.SIGNS and not problem.quantized
+    as_it_is = choice.loses_precision or (
+        policy.algorithm and (hard or choice.backend == aten.NAME)
+    )
+    _require(problem, choice, error, loose if as_it_is else direct * _chance(error), loose)
+    return error.size <= certain
+
+
+def _judge_roughly(problem: Problem, policy: Policy, choice: Choice, error: Error) -> None:
+    """The caller's data may be harder than ours, and its operands may have to be rounded."""
+    _, direct, loose = bounds.of(problem, policy, choice.plan, error)
+    asked = choice.loses_precision or policy.algorithm or not policy.auto_precision
+    _require(problem, choice, error, loose if asked else 3 * direct, loose)
+
+
+def _require(problem: Problem, choice: Choice, error: Error, bound: float, loose: float) -> None:
+    if not error.size <= max(10 * loose, _LEAST_WRONG * (choice.precision == "float32")):
         warnings.warn(
             f"torchconv will not use {choice.name} in {choice.layout} for {problem}: "
             + _words(error),
@@ -127,20 +147,18 @@ def _judge(problem: Problem, policy: Policy, choice: Choice, error: Error) -> bo
             stacklevel=2,
         )
         raise Refusal(f"it gave a wrong result: {_words(error)}")
-    bound = direct
-    if error.samples < _ENOUGH_SAMPLES:
-        bound = min(direct * (1 + 4 / math.sqrt(error.samples)), loose)
-    # A pin asks for the algorithm as it is, with whatever hard data does to it.
-    hard = error.kind is not Kind.SIGNS and not problem.quantized
-    if choice.loses_precision or (policy.algorithm and (hard or choice.backend == aten.NAME)):
-        bound = loose
-    if error.size > bound:
-        raise Refusal(f"{_words(error)}, and {bound:.1e} is allowed")
-    return error.size <= certain
+    if error.size > min(bound, loose):
+        raise Refusal(f"{_words(error)}, and {min(bound, loose):.1e} is allowed")
+
+
+def _chance(error: Error) -> float:
+    """By what factor an error may be overstated, for lack of samples."""
+    return 1 + 4 / math.sqrt(error.samples) if error.samples < _ENOUGH_SAMPLES else 1
 
 
 def _words(error: Error) -> str:
-    return f"its relative error on test data with {error.kind.value} is {error.size:.1e}"
+    data = f"test data with {error.kind.value}" if error.kind else "your tensors"
+    return f"its relative error on {data} is {error.size:.1e}"
 
 
 class _Trial:

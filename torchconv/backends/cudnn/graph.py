@@ -163,7 +163,7 @@ class Graph:
         """Mode A's first suggestion that PyTorch's flags allow, which is as precise as PyTorch."""
         for config in self._mode_a:
             with contextlib.suppress(Refusal):
-                if not (self.policy.deterministic and self._notes_of(config).nondeterministic):
+                if not (self._notes_of(config).nondeterministic and self.policy.deterministic):
                     return config
         return None
 
