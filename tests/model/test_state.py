@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import operator
 import threading
 import types
@@ -196,6 +197,69 @@ def test_a_hook_still_reports_to_a_watcher_outside_the_model():
     torchconv.fuse(model)(x)
     assert calls == 3
     assert_same((watcher.output, *seen), (model[0].forward(x),) * 2)
+
+
+class Probe:
+    def __init__(self, layer):
+        self.layer, self.calls, self.seen = layer, 0, []
+        self.handle = layer.register_forward_hook(self.see)
+
+    def see(self, module, args, output):
+        self.calls += module is self.layer
+        self.seen.append((module, output))
+
+    def __del__(self):
+        self.handle.remove()
+
+
+def test_a_watcher_that_uses_the_model_still_hears_from_the_copy():
+    model, x = with_statistics(stage()), inputs()[0]
+    probe = Probe(model[0])
+    model(x)
+    fused = torchconv.fuse(model)
+    fused(x)
+    assert [module for module, _ in probe.seen] == [model[0], fused[0]]
+    probe.seen = []
+    fused(x), torchconv.fuse(fused)(x), pickled(fused)(x)
+    assert (probe.calls, len(probe.seen), probe.layer) == (4, 2, model[0])
+    del fused
+    gc.collect()
+    assert model[0]._forward_hooks
+
+
+def by_module(seen):
+    def hook(module, args, output):
+        seen[module] = output
+
+    return hook
+
+
+def note(seen, module, args, output):
+    seen.append((module, output))
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (dict, by_module),
+        (list, lambda seen: lambda module, *_: seen.append(module)),
+        (set, lambda seen: lambda module, args, output, to=seen: to.add(module)),
+        (list, lambda seen: functools.partial(note, seen)),
+    ],
+)
+def test_a_record_of_the_originals_modules_is_added_to(kind, make):
+    model, seen, x = with_statistics(stage()), kind(), inputs()[0]
+    model[0].register_forward_hook(make(seen))
+    model(x), torchconv.fuse(model)(x)
+    assert len(seen) == 2
+
+
+def test_a_hook_still_assigns_to_its_scripts_variables():
+    scope = {"__name__": "script", "model": with_statistics(stage())}
+    exec("def hook(*call):\n global size\n size = len(model)", scope)
+    scope["model"].register_forward_hook(scope["hook"])
+    torchconv.fuse(scope["model"])(inputs()[0])
+    assert scope["size"] == 3
 
 
 def test_a_hook_is_removed_from_the_copy_by_the_copys_handle():

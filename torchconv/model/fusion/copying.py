@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from torchconv.model.convert import Model
 from torchconv.model.fusion import references
-from torchconv.model.fusion.effects import Effects
+from torchconv.model.fusion.effects import Effects, stored_globals
 
 _WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, tuple, weakref.ref)
 _WRAPPERS += weakref.ProxyTypes  # type: ignore[assignment]
@@ -48,6 +48,8 @@ class _Redirection:
         self._copies, self._buffers = copies, {id(buffer) for buffer in model.buffers()}
         self._new = {id(value) for value in copies.values()}
         self._rebuilt: dict[int, Any] = {}
+        # What hooks report to. Earlier calls may have left the original's modules in there.
+        self._records: set[int] = set()
 
     def mend(self) -> None:
         for value in self._copies.values():
@@ -65,13 +67,16 @@ class _Redirection:
         value = self._copies.get(id(value), value)
         if type(value) not in _WRAPPERS and (
             id(value) in self._new
+            or id(value) in self._records
             or isinstance(value, (*references.SCALARS, *references.SHARED, Tensor, type))
         ):
             return value
         if id(value) in self._rebuilt:
             return self._rebuilt[id(value)][1]
         if names is None and callable(value):
-            names = Effects([value]).names
+            effects = Effects([value])
+            names = effects.names
+            self._records |= set(map(id, effects.containers())) - self._copies.keys()
         if type(value) in _WRAPPERS:
             return self._rewrap(value, names)
         if names is None or not self._leads_back(value, names):
@@ -83,9 +88,8 @@ class _Redirection:
     def _leads_back(self, value: Any, names: Set[str]) -> bool:
         def stop(part: Any) -> bool:
             is_plain_function = isinstance(part, FunctionType) and not any(references.members(part))
-            return (
-                id(part) in self._new or isinstance(part, (type, ModuleType)) or is_plain_function
-            )
+            is_settled = id(part) in self._new or id(part) in self._records
+            return is_settled or is_plain_function or isinstance(part, (type, ModuleType))
 
         if isinstance(value, FunctionType) and self._global_modules(value):
             return True
@@ -99,6 +103,8 @@ class _Redirection:
         return False
 
     def _global_modules(self, function: FunctionType) -> dict[str, nn.Module]:
+        if stored_globals(function.__code__):
+            return {}  # Given globals of its own, it would assign to those.
         names = references.global_names(function.__code__)
         named = ((name, function.__globals__.get(name)) for name in names)
         modules = ((name, value) for name, value in named if isinstance(value, nn.Module))
@@ -141,9 +147,16 @@ class _Redirection:
         return new
 
     def _holder(self, old: Any, names: Set[str]) -> Any:
-        """A shallow copy, with only the entries that lead back replaced."""
+        """A view or a shallow copy, with only the entries that lead back replaced."""
         if isinstance(old, (tuple, frozenset)):
             return getattr(old, "_make", type(old))(self._follow(part, names) for part in old)
+        if cls := _viewable_class(old):
+            state = _state(old)
+            own = [n for n in references.named(state, names) if self._leads_back(state[n], names)]
+            view = self._keep(old, object.__new__(_view_class(cls, *own)))
+            object.__setattr__(view, "__dict__", vars(old))
+            references.Slots(view).update({name: self._follow(state[name], names) for name in own})
+            return view
         new = self._keep(old, copy.copy(old))
         if isinstance(old, dict):
             new.clear()
@@ -163,6 +176,30 @@ class _Redirection:
         self._rebuilt[id(old)] = old, new
         self._new.add(id(new))
         return new
+
+
+def _viewable_class(value: Any) -> Any:
+    """None unless it is an ordinary object, all of whose state is in its `__dict__`."""
+    cls = vars(type(value)).get("_viewed", type(value))
+    special = ("__new__", "__slots__", "__init_subclass__")
+    is_special = any(vars(base).get(name) for base in cls.__mro__[:-1] for name in special)
+    return cls if cls.__dictoffset__ and not (is_special or issubclass(cls, nn.Module)) else None
+
+
+@functools.cache
+def _view_class(cls: type, *own: str) -> type:
+    """For an object that shares another's `__dict__`, but for these attributes.
+
+    A watcher that refers to the model thus sees the copy, and still reports to its owner.
+    """
+    members = {"__slots__": own, "__module__": cls.__module__, "_viewed": cls}
+    members["__reduce_ex__"] = lambda view, _: (object.__new__, (cls,), _state(view))
+    members["__del__"] = lambda view: None  # A watcher's tends to remove the original's hooks.
+    return type(cls.__name__, (cls,), members)
+
+
+def _state(view: Any) -> dict[str, Any]:
+    return vars(view) | dict(references.Slots(view))
 
 
 class _Globals(dict[str, Any]):

@@ -31,6 +31,7 @@ _BY_NAME = {*_SETTERS, *references.REGISTRIES, "getattr", "hasattr", "attrgetter
 _BY_NAME |= {"get_buffer", "get_parameter", "get_submodule"}
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_DEREF"}
+_FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "is_cuda", "requires_grad"}
 _TENSOR_LISTS = {"parameters", "buffers", "named_parameters", "named_buffers", "state_dict"}
 _MODULE_LISTS = {"modules", "children", "named_modules", "named_children", "get_submodule", "apply"}
@@ -44,6 +45,7 @@ class _Code:
     stored: frozenset[str]  # attributes and globals that it binds
     globals: frozenset[str]  # the globals among those
     written: frozenset[str]  # attributes whose tensors it may change in place
+    filled: frozenset[str]  # variables and attributes whose containers it adds to
     mutates: bool  # a container, an array or a variable of a closure
 
 
@@ -76,13 +78,25 @@ def _read(code: CodeType) -> _Code:
         written -= _TENSOR_LISTS | (set() if stored else _MODULE_LISTS)
     mutates = in_place or bool(loaded & (hazards.MUTATORS | {"add", "fill", "next"}))
     globals = {step.argval for step in steps if step.opname in _STORES and "GLOBAL" in step.opname}
-    sets = (loaded | stored | strings, stored, globals, written)
+    sets = (loaded | stored | strings, stored, globals, written, _filled(steps))
     return _Code(*map(frozenset, sets), mutates)  # type: ignore[call-arg, arg-type]
+
+
+def _filled(steps: list[dis.Instruction]) -> Iterator[str]:
+    """The `seen` of `seen.append(...)` and of `seen[key] = ...`."""
+    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        is_method = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _FILLERS
+        if isinstance(first.argval, str) and (is_method or third.opname == "STORE_SUBSCR"):
+            yield first.argval
 
 
 def names_in(codes: Iterable[CodeType]) -> frozenset[str]:
     """All that this code looks up by name, and the names by which it was found itself."""
     return frozenset().union(*(_read(code).names | {code.co_name} for code in set(codes)))
+
+
+def stored_globals(code: CodeType) -> frozenset[str]:
+    return _read(code).globals
 
 
 class Effects:
@@ -105,6 +119,14 @@ class Effects:
         self.stored = frozenset().union(*(code.stored for code in self._codes.values()))
         self.globals = frozenset().union(*(code.globals for code in self._codes.values()))
         self.mutates = any(code.mutates for code in self._codes.values())
+
+    def containers(self) -> Iterator[Any]:
+        """Those that the code adds to under their own names."""
+        names = frozenset().union(*(code.filled for code in self._codes.values()))
+        for value in self.reached:
+            for space in (*references.namespaces(value), references.variables(value)):
+                found = (space[name] for name in references.named(space, names))
+                yield from (part for part in found if isinstance(part, references.MUTABLE))
 
     def tensors(self) -> Iterator[Tensor]:
         """Those that may be changed in place, or have another put in their place."""

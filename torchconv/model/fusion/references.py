@@ -110,6 +110,18 @@ def members(value: Any) -> Iterable[Any]:
     return [referent(value)] if isinstance(value, (CellType, weakref.ref)) else ()
 
 
+def variables(value: Any) -> dict[str, Any]:
+    """Those that a function or a partial has values for before it is called."""
+    if isinstance(value, functools.partial) and type(value.func) is FunctionType:
+        return dict(zip(value.func.__code__.co_varnames, value.args, strict=False)) | value.keywords
+    if type(value) is not FunctionType:
+        return {}
+    code = value.__code__
+    cells = zip(code.co_freevars, map(referent, value.__closure__ or ()), strict=True)
+    last = code.co_varnames[: code.co_argcount][::-1]
+    return dict(cells) | dict(zip(last, reversed(value.__defaults__ or ()), strict=False))
+
+
 def referent(reference: Any) -> Any:
     """Of a closure's cell or a weak reference. None if it is empty."""
     try:
