@@ -117,6 +117,7 @@ def test_state_dicts_go_both_ways(name, gamma):
         fused.load_state_dict(saved)
         assert_fused_and_same(fused, source, x)
         assert list(fused.state_dict()) == list(state)
+        assert not any(parameter.requires_grad for parameter in fused.parameters())
     assert list(torchconv.revert(fused).state_dict()) == list(state)
     assert_same(fused(x), other(x))
 
@@ -156,6 +157,14 @@ def test_a_load_keeps_the_options_and_what_is_excluded():
     with torchconv.record() as calls:
         fused(images())
     assert [call.layout for call in calls] == ["nchw"]
+
+
+def test_a_head_that_was_added_to_the_copy_still_trains_after_a_load():
+    fused = torchconv.fuse(trained(Unit))
+    fused.head = nn.Linear(4, 2)
+    fused.load_state_dict(fused.state_dict())
+    trains = [name for name, parameter in fused.named_parameters() if parameter.requires_grad]
+    assert trains == ["head.weight", "head.bias"]
 
 
 def test_a_state_dict_that_does_not_fit_leaves_the_copy_fused():

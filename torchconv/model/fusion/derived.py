@@ -53,6 +53,8 @@ def evaluate(layer: nn.Module) -> Derivation:
         for table, entries in before.items()
     }
     names = [name for name in layer._parameters if name not in before["_parameters"]]
+    for name in names:
+        layer.get_parameter(name).requires_grad_(False)
     return Derivation(names, taken)
 
 

@@ -156,7 +156,7 @@ class Folder:
             # A CUDA graph that was captured before a load still reads the earlier one.
             if (spare := self._spare.get(place)) is not None and _is_like(spare, tensor):
                 tensor = spare
-            owner.register_parameter(place[1], nn.Parameter(tensor.copy_(value)))
+            owner.register_parameter(place[1], nn.Parameter(tensor.copy_(value), False))
         vars(owner)["_fused_names"] = (
             *vars(owner).get("_fused_names", ()),
             *(n for _, n in places),

@@ -31,6 +31,7 @@ def fuse(
     and activations stay channels-last from layer to layer. Print the copy to see what was fused.
     """
     fused, selected, promised = converted_copy(model, exclude, overrides, options)
+    fused.requires_grad_(False)
     rebuilding.build(fused, {m: (selected.get(m), promised.get(m)) for m in fused.modules()})
     return fused
 

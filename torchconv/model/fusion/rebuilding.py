@@ -29,7 +29,6 @@ def build(
         vars(module)["_fused_with"] = choice
     with torch.inference_mode(False), torch.no_grad():
         building.build(model, options, promised, spare)
-    model.requires_grad_(False)
     for module in choices:
         if (own := vars(module).get("_region")) and own.fragile:
             classes.set_class(module, classes.mix(classes.class_of(module), Recasting))
