@@ -8,12 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 from timm.layers import BatchNormAct2d, StdConv2d
+from timm.models.repghost import RepGhostModule
+from timm.utils import reparameterize_model
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import torchconv
 from tests.data.stored_models import Branches
-from tests.model.checks import Operators, assert_same, pickled, with_statistics
+from tests.model.checks import Operators, assert_same, fusions, pickled, with_statistics
 from tests.model.quantization.nets import error
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs unfused", "ignore::FutureWarning")
@@ -259,6 +261,25 @@ def test_a_librarys_own_folding(fold):
     assert len(calls) == 2
     torch.testing.assert_close(dict(fused.state_dict()), dict(model.state_dict()))
     assert_same(copy.deepcopy(fused)(x), expected)
+
+
+@pytest.mark.usefixtures("may_run_unfused")
+def test_a_librarys_own_folding_that_asks_for_the_norms_class():
+    model, x = trained(lambda: nn.Sequential(RepGhostModule(4, 4))), images()
+    fused = torchconv.fuse(model)
+    assert fusions(fused)[0] == "0.primary_conv.0 + 0.primary_conv.1 + relu"
+    assert_same(reparameterize_model(fused)(x), model(x))
+
+
+@pytest.mark.usefixtures("may_run_unfused")
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, BatchNormAct2d])
+def test_a_folded_norm_adapts_to_new_data(norm):
+    model, x = trained(lambda: nn.Sequential(nn.Conv2d(4, 4, 1), norm(4))), images()
+    fused = torchconv.fuse(model)
+    fused(x)
+    for method in ("train", "eval", "reset_running_stats"):
+        getattr(fused[1], method)(), getattr(model[1], method)()
+        assert_same(fused(x), model(x))
 
 
 @pytest.mark.usefixtures("may_run_unfused")

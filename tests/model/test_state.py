@@ -564,6 +564,34 @@ def test_a_parent_that_changes_the_parts_of_a_normalised_weight(kind):
     check(build, kind)
 
 
+class Picking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.tail = stage(), stage()
+
+    def forward(self, x):
+        for layer in self.head if x.numel() else ():
+            x = -layer(x) if isinstance(layer, nn.BatchNorm2d) else layer(x)
+        return self.tail(x)
+
+
+class Adapting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.tail = stage(), stage()
+
+    def forward(self, x):
+        self.head[1].train()
+        y = self.head(x)
+        self.head[1].eval()
+        return self.tail(y + self.head(x))
+
+
+@pytest.mark.parametrize("build", [Picking, Adapting])
+def test_a_parent_that_treats_its_norms_apart(build):
+    check(build, "fuse")
+
+
 def test_calibration_leaves_no_state_in_helpers_or_parameters():
     def change(net, value):
         net.block.slotted.factor += 1

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -97,6 +98,23 @@ def names_in(codes: Iterable[CodeType]) -> frozenset[str]:
 
 def stored_globals(code: CodeType) -> frozenset[str]:
     return _read(code).globals
+
+
+def asks_for(modules: Iterable[nn.Module], word: str) -> bool:
+    """Whether a method of theirs, other than a constructor, has it in a name or a string."""
+    classes = {cls for module in modules for cls in type(module).__mro__}
+    own = (vars(cls) for cls in classes if hazards.is_foreign(cls.__module__))
+    members = (member for space in own for name, member in space.items() if name != "__init__")
+    functions = (value for member in members for value in (member, *references.members(member)))
+    inner = (inspect.unwrap(value) for value in functions if type(value) is FunctionType)
+    return any(_mentions(f.__code__, word) for f in inner if type(f) is FunctionType)
+
+
+def _mentions(code: CodeType, word: str) -> bool:
+    texts = (part for part in (*code.co_names, *code.co_consts) if isinstance(part, str))
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    named = any(word in text and text.isidentifier() for text in texts)
+    return named or any(_mentions(part, word) for part in inner)
 
 
 class Effects:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from torchconv import config
 from torchconv.model import classes, scaling
-from torchconv.model.fusion import affine, epilogues, operations, steps
+from torchconv.model.fusion import affine, effects, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.fusion.tracing import NORMS, Layer, Trace
@@ -176,7 +177,7 @@ class Folder:
                 layer.register_buffer(f"{_PREFIX}scale", folded.scale)
                 vars(layer)["_weight_strides"] = layer.weight.stride()
                 layer._parameters["weight"] = None
-        for norm in self._norms:
+        for norm in () if effects.asks_for(self._names, "BatchNorm") else self._norms:
             if type(norm) in NORMS:
                 vars(norm)["_unfolded_class"], norm.__class__ = type(norm), FoldedNorm
 
@@ -215,8 +216,15 @@ class FoldedNorm(nn.Module):
     """Stands where a batch norm was, for code that calls it outside a graph."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
+        if self.training:
+            return self._unfolded_class.forward(self, input)
         tensors = (self.running_mean, self.running_var, self.weight, self.bias)
         return F.batch_norm(input, *tensors, training=False, eps=self.eps)
+
+    def __getattr__(self, name: str) -> Any:
+        """It has the methods of the class that it had."""
+        method = getattr(vars(self).get("_unfolded_class"), name, None)
+        return method.__get__(self) if inspect.isfunction(method) else super().__getattr__(name)
 
 
 def undo(module: Any) -> None:

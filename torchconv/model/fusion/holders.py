@@ -41,6 +41,12 @@ class Holder:
         sources.note(self, unchanged)
         return self
 
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode:
+            # Batch norm is about to update its statistics, which does not count as a version.
+            torch.autograd.graph.increment_version(list(self.buffers(recurse=False)))
+        return super().train(mode)  # type: ignore[misc]
+
     def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         lends = issubclass(type(self), Lender)
