@@ -1,5 +1,7 @@
 """Copies give the original's results for models with hooks, helper objects and changing state."""
 
+import collections
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -318,11 +320,13 @@ class Block(nn.Module):
         self.helper, self.slotted = types.SimpleNamespace(factor=1.0), Slotted()
         self.array, self.child = np.ones(1), nn.Identity()
         self.child.factor = 1.0
+        self.settings = collections.UserDict(layers=collections.ChainMap({"factor": 1.0}))
 
     def forward(self, x):
         factor = self.number * self.numbers[-1] * self.table["inner"][0] * self.helper.factor
         factor = factor * self.slotted.factor * float(self.array[0]) * self.child.factor
         factor = factor * self.shared_factor * SETTINGS["factor"] * LEVEL
+        factor = factor * self.settings["layers"]["factor"]
         extra = vars(self.helper).get("extra", 0)
         y = self.norm(self.conv(x)) * self.gain * self.gamma * factor + extra
         return y if self.offset is None else y + self.offset
@@ -365,6 +369,10 @@ def writes_an_item(net, value):
     net.block.norm.running_mean[:8] = value
 
 
+def rebinds_data_to_a_view(net, value):
+    net.block.gamma.data = torch.tensor(value).expand(16, 1, 1)
+
+
 def gives_a_bias(net, value):
     net.block.conv.bias = nn.Parameter(torch.full((16,), value))
 
@@ -388,6 +396,7 @@ CHANGES = {
         rebinds_a_buffer,
         rebinds_a_parameter,
         rebinds_data,
+        rebinds_data_to_a_view,
         writes_through_data,
         writes_an_item,
         gives_a_bias,
@@ -402,6 +411,8 @@ CHANGES = {
     "list": lambda net, value: net.block.numbers.append(value),
     "nested": lambda net, value: net.block.table["inner"].insert(0, value),
     "array": lambda net, value: net.block.array.fill(value),
+    "mapping": lambda net, value: net.block.settings["layers"].update(factor=value),
+    "initialiser": lambda net, value: nn.init.constant_(net.block.norm.weight, value),
     "class": lambda net, value: setattr(Block, "shared_factor", value),
     "global_container": lambda net, value: SETTINGS.update(factor=value),
     "norm_eps": sets("norm.eps"),
@@ -424,8 +435,11 @@ def test_state_that_a_parent_changes(name, kind):
 
 
 @pytest.mark.parametrize("kind", ["fuse", "quantize"])
-def test_a_parent_that_changes_every_parameter(kind):
-    (model, twin), batches = twins(lambda: Parent(writes_to_every_parameter)), inputs()
+@pytest.mark.parametrize(
+    "change", [writes_to_every_parameter, lambda net, _: torch._foreach_neg_([*net.parameters()])]
+)
+def test_a_parent_that_changes_every_parameter(change, kind):
+    (model, twin), batches = twins(lambda: Parent(change)), inputs()
     made = torchconv.fuse(model) if kind == "fuse" else quantize(model, batches)
     for x in batches:
         assert_same(made(x), twin(x))
@@ -562,6 +576,26 @@ def test_a_parent_that_changes_the_parts_of_a_normalised_weight(kind):
         return net
 
     check(build, kind)
+
+
+LOCAL, VARIABLE = threading.local(), contextvars.ContextVar("factor", default=1.0)
+LOCAL.factor = 1.0
+
+
+class Setting(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.inner, self.tail = Stateful(read), stage()
+
+    def forward(self, x):
+        VARIABLE.set(float(x.std()))
+        LOCAL.factor = float(x.std())
+        return self.tail(self.inner(x))
+
+
+@pytest.mark.parametrize("read", [lambda _: LOCAL.factor, lambda _: VARIABLE.get()])
+def test_state_that_each_thread_has_to_itself(read):
+    check(lambda: Setting(read), "fuse")
 
 
 class Picking(nn.Module):

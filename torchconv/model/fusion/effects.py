@@ -36,8 +36,9 @@ _FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdef
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "is_cuda", "requires_grad"}
 _TENSOR_LISTS = {"parameters", "buffers", "named_parameters", "named_buffers", "state_dict"}
 _MODULE_LISTS = {"modules", "children", "named_modules", "named_children", "get_submodule", "apply"}
-_IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.endswith("__")}
-_IN_PLACE -= {"requires_grad_"}
+# Such as `mul_`, `constant_` of nn.init, and `_foreach_lerp_`.
+_IN_PLACE = {name for home in (Tensor, torch, nn.init) for name in dir(home) if name.endswith("_")}
+_IN_PLACE -= {"requires_grad_", *(name for name in _IN_PLACE if name.endswith("__"))}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ import dis
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
@@ -192,8 +194,11 @@ def _hazard(line: _Line, frame: FrameType, held: set[int]) -> str | None:
         return "has a side effect"
     if state := line.names & _STATE:
         return f"reads {min(state)}, which can change"
-    if any(map(_is_numpy_generator, _named(line, frame, values))):
+    named = _named(line, frame, values)
+    if any(map(_is_numpy_generator, named)):
         return "draws a random number"
+    if any(isinstance(value, (threading.local, ContextVar)) for value in named):
+        return "reads a variable that each thread has to itself"
     hands_on_test = line.names & _TYPE_TESTS and line.names & {"map", "filter"}
     if line.asks_type and (stand_ins or line.indexes or (hands_on_test and _stand_ins(values))):
         return "asks for a value's type"

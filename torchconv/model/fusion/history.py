@@ -36,7 +36,7 @@ class Snapshot:
         for now, then in arrays:
             now[...] = then
         for now, then in tensors:
-            if now.shape != then.shape:
+            if now.shape != then.shape or 0 in now.stride():  # It cannot be written to if expanded.
                 now.data = then
             now.copy_(then)
         return bool(containers or arrays or tensors)

@@ -11,7 +11,7 @@ import numbers
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Set
 from types import (
     BuiltinMethodType,
@@ -97,6 +97,8 @@ def members(value: Any) -> Iterable[Any]:
         return (*dict.keys(value), *dict.values(value))
     if isinstance(value, (*MUTABLE, tuple, frozenset)):
         return tuple(value)
+    if issubclass(type(value), (UserDict, UserList, ChainMap)):
+        return (vars(value).get("data"), vars(value).get("maps"))
     if isinstance(value, _INDEXED):
         return (*value.children(), *value._parameters.values())
     if isinstance(value, FunctionType):
