@@ -101,6 +101,20 @@ def test_a_channel_that_is_all_but_switched_off_does_not_stop_a_fold():
     assert not scaling.may_fold(torch.float16, scaling.Fold(weight, scale, torch.full((2,), 1e5)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_rule_at_every_size_of_scale(dtype):
+    weight, info = torch.randn(1, 256) ** 5, torch.finfo(dtype)
+    for edge in (info.tiny, info.max):
+        verdicts = set()
+        for power in range(-14, 6):
+            scale = torch.tensor([edge * 2.0**power], dtype=torch.float64)
+            exact = weight * scale
+            fits = bool((exact.to(dtype) - exact).norm() <= info.eps * exact.norm())
+            assert scaling.may_fold(dtype, scaling.Fold(weight, scale, torch.zeros(1))) == fits
+            verdicts.add(fits)
+        assert verdicts == {False, True}
+
+
 @pytest.mark.parametrize("name", ["underflow", "one_channel", "overflow"])
 def test_compiled_float16_follows_a_later_change_to_its_scale(name):
     model, x = case(name)

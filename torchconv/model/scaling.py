@@ -29,15 +29,22 @@ def may_fold(dtype: torch.dtype, fold: Fold | None, per_channel: bool = True) ->
         return info.tiny <= torch.finfo(torch.float32).tiny
     if fold.weight.is_meta:
         return True
-    weight, scale, shift = ((t.cpu() if t.is_mps else t).double() for t in fold)
-    exact = weight * scale[:, None]
+    weight, scale, shift = (t.cpu() if t.is_mps else t for t in fold)
+    if not shift.to(dtype).isfinite().all():
+        return False
+    if per_channel and weight.numel():
+        # Most rows pass by their largest element, beside which all subnormal numbers are small.
+        peak = torch.maximum(weight.amax(1), -weight.amin(1)).double() * scale.abs()
+        doubtful = ~((peak >= info.tiny * weight.shape[1] ** 0.5) & (peak <= info.max))
+        weight, scale, shift = weight[doubtful], scale[doubtful], shift[doubtful]
+    exact = weight.double() * scale[:, None]
     rounded = exact.to(dtype)
-    if not (rounded.isfinite().all() and shift.to(dtype).isfinite().all()):
+    if not rounded.isfinite().all():
         return False
     lost, size = (rounded - exact).norm(dim=1), exact.norm(dim=1)
     if not per_channel:
         return bool(lost.norm() <= info.eps * size.norm())
-    return bool((lost <= info.eps * (size + shift.abs() / _TYPICAL_INPUT)).all())
+    return bool((lost <= info.eps * (size + shift.double().abs() / _TYPICAL_INPUT)).all())
 
 
 def rows(weight: Tensor, groups: int, transposed: bool) -> Tensor:

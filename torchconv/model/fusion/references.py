@@ -38,6 +38,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INDEXED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_PLAIN = {str, int, float, bool, type(None)}  # quicker to tell than SCALARS, for a vocabulary
 _NOT_HELD = (FunctionType, BuiltinMethodType, type, weakref.ref, *weakref.ProxyTypes, *SHARED)
 
 
@@ -53,7 +54,9 @@ def reached(
     pending = list(roots)
     while pending:
         value = pending.pop()
-        if id(value) in found or isinstance(value, SCALARS) or (stop and stop(value)):
+        if type(value) in _PLAIN or id(value) in found:
+            continue
+        if isinstance(value, SCALARS) or (stop and stop(value)):
             continue
         found[id(value)] = value
         if names is None and isinstance(value, _NOT_HELD):
@@ -136,6 +139,8 @@ def referent(reference: Any) -> Any:
 
 def namespaces(value: Any, inherited: bool = True) -> list[Any]:
     """The mappings in which its attributes are found, or a function's globals."""
+    if type(value) in MUTABLE or type(value) is tuple:
+        return []
     if isinstance(value, FunctionType):
         return [value.__globals__] if is_foreign(value.__globals__.get("__name__")) else []
     if isinstance(value, ModuleType):
