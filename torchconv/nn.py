@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchconv import activations, config, scripting
 from torchconv.arguments import Sizes
 from torchconv.dispatch import convolve
+from torchconv.model import subclasses
 from torchconv.problem import Activation
 
 
@@ -41,6 +42,11 @@ class _Configured(nn.modules.conv._ConvNd):
         name, slope = activations.parse(activation)
         self._activation = (name, slope)
         self._options = self._own_options = config.encode(options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in subclasses.METHODS:
+            subclasses.reroute_if_patched(self)
 
     def _convolve(
         self,

@@ -218,6 +218,28 @@ def test_a_layer_that_was_patched_gets_our_convolution(patch, kind):
         torch.testing.assert_close(model(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+@pytest.mark.parametrize("make", [torchconv.convert, torchconv.fuse])
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_layer_that_is_patched_later_gets_our_convolution(patch, make):
+    layer, x = layer_and_input(nn.Conv2d)
+    model = with_statistics(nn.Sequential(layer, nn.BatchNorm2d(4)))
+    ours = make(copy.deepcopy(model))
+    for one in (model, ours):
+        setattr(one[0], *PATCHES[patch](one[0]))
+    with torchconv.record() as calls:
+        torch.testing.assert_close(ours(x), model(x))
+    assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_hook_that_assigns_the_weight_compiles():
+    layer, x = layer_and_input(nn.Conv2d)
+    expected = nn.utils.weight_norm(layer)(x)
+    model = torchconv.convert(nn.Sequential(layer))
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
+
+
 def test_a_patch_of_pytorchs_class_is_not_overridden(monkeypatch):
     monkeypatch.setattr(nn.Conv2d, "_conv_forward", wrapped_around)
     layer, x = layer_and_input(nn.Conv2d)

@@ -13,13 +13,13 @@ from torchconv.dispatch import convolve
 from torchconv.model import calls, classes
 from torchconv.problem import Activation
 
-_METHODS = ("forward", "_conv_forward")
+METHODS = ("forward", "_conv_forward")
 
 
 def converted(subclass: type[nn.Module], ours: type[nn.Module]) -> type[nn.Module]:
     """`subclass` with `ours` between it and PyTorch's layer, which is where `super()` leads."""
     own = [cls for cls in subclass.__mro__ if cls not in ours.__mro__]
-    methods = [vars(cls).get(name) for cls in own for name in _METHODS]
+    methods = [vars(cls).get(name) for cls in own for name in METHODS]
     inherits = all(_leaves_it_to_its_base(method) for method in methods if method)
     return classes.mix(subclass, None if inherits else Rerouting, ours)
 
@@ -45,7 +45,8 @@ class Patched(Rerouting):
 
 
 def reroute_if_patched(layer: nn.Module) -> None:
-    if any(name in vars(layer) for name in _METHODS) and not isinstance(layer, Rerouting):
+    is_patched = any(name in vars(layer) for name in METHODS)
+    if is_patched and not isinstance(layer, (Rerouting, Reverted)):
         classes.set_class(layer, classes.mix(classes.class_of(layer), Patched))
 
 
