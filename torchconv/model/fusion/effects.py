@@ -33,6 +33,7 @@ _BY_NAME |= {"get_buffer", "get_parameter", "get_submodule"}
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_DEREF"}
 _FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+_CLASS_TESTS = {"isinstance", "issubclass", "type", "__class__"}
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "is_cuda", "requires_grad"}
 _TENSOR_LISTS = {"parameters", "buffers", "named_parameters", "named_buffers", "state_dict"}
 _MODULE_LISTS = {"modules", "children", "named_modules", "named_children", "get_submodule", "apply"}
@@ -102,20 +103,20 @@ def stored_globals(code: CodeType) -> frozenset[str]:
 
 
 def asks_for(modules: Iterable[nn.Module], word: str) -> bool:
-    """Whether a method of theirs, other than a constructor, has it in a name or a string."""
+    """Whether a method of theirs, other than a constructor, tests for a class with such a name."""
     classes = {cls for module in modules for cls in type(module).__mro__}
     own = (vars(cls) for cls in classes if hazards.is_foreign(cls.__module__))
     members = (member for space in own for name, member in space.items() if name != "__init__")
     functions = (value for member in members for value in (member, *references.members(member)))
     inner = (inspect.unwrap(value) for value in functions if type(value) is FunctionType)
-    return any(_mentions(f.__code__, word) for f in inner if type(f) is FunctionType)
+    return any(_tests_for(f.__code__, word) for f in inner if type(f) is FunctionType)
 
 
-def _mentions(code: CodeType, word: str) -> bool:
+def _tests_for(code: CodeType, word: str) -> bool:
     texts = (part for part in (*code.co_names, *code.co_consts) if isinstance(part, str))
-    inner = (part for part in code.co_consts if isinstance(part, CodeType))
-    named = any(word in text and text.isidentifier() for text in texts)
-    return named or any(_mentions(part, word) for part in inner)
+    if _CLASS_TESTS & {*code.co_names} and any(word in t and t.isidentifier() for t in texts):
+        return True
+    return any(_tests_for(part, word) for part in code.co_consts if isinstance(part, CodeType))
 
 
 class Effects:
