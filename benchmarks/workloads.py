@@ -19,8 +19,9 @@ PEAK_FLOPS, PEAK_BYTES_PER_SECOND = 800e12, 3e12
 # "bias_relu" is a forward pass with both; "backward" computes the input and weight gradients.
 MODES = ("forward", "backward", "bias_relu")
 
-# "more" holds shapes from other models, and "hard" those on which PyTorch is known to be slow.
-SUITES = ("main", "more", "hard")
+# "more" holds shapes from other models, "hard" those on which PyTorch is known to be slow, and
+# "float32" those that it may well not round to TF32.
+SUITES = ("main", "more", "hard", "float32")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def load() -> dict[str, Workload]:
         **read("workloads.json", "main"),
         **read("more_workloads.json", "more"),
         **read("hard_cases.json", "hard", kind="slow"),
+        **read("float32_workloads.json", "float32"),
     }
 
 

@@ -22,6 +22,12 @@ GEOMETRIES = {
     "depthwise": Geometry((2, 32, 16, 16), (32, 1, 3, 3), (1, 1), (1, 1), (1, 1), 32),
 }
 
+SPLIT = {
+    "thin": Geometry((2, 3, 8, 8), (16, 3, 3, 3), (1, 1), (1, 1), (1, 1), 1),
+    "grouped": Geometry((2, 32, 8, 8), (32, 4, 3, 3), (1, 1), (1, 1), (1, 1), 8),
+    "depthwise": Geometry((2, 3, 10, 20), (3, 1, 5, 13), (1, 1), (0, 0), (1, 1), 3),
+}
+
 
 @pytest.fixture
 def may_spread(request):
@@ -52,7 +58,18 @@ def direct(geometry, direction, first, second):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_each_candidate_of_a_quick_search(device, geometry, direction, may_spread):
-    geometry = GEOMETRIES[geometry]
+    ran = check(device, GEOMETRIES[geometry], direction, torch.float16, may_spread)
+    assert device.type == "cpu" or geometry in ran or geometry in ("dense", "patches")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("family", SPLIT)
+def test_split_operands(kernel_device, family, direction, may_spread):
+    assert check(kernel_device, SPLIT[family], direction, torch.float32, may_spread, family)
+
+
+def check(device, geometry, direction, dtype, may_spread, backend=None):
+    """The backends that ran."""
     *shapes, result_shape = geometry.shapes(direction)
     # Positive, so that infinities neither cancel nor meet a zero.
     first, second = (torch.rand(shape, dtype=torch.float64) + 0.5 for shape in shapes)
@@ -60,14 +77,20 @@ def test_each_candidate_of_a_quick_search(device, geometry, direction, may_sprea
     expected = direct(geometry, direction, first, second)
     assert expected.isnan().any() and expected.isinf().any() and expected.isfinite().any()
 
-    operands = [t.to(device, torch.float16) for t in (first, second)] + [None, None]
+    operands = [t.to(device, dtype) for t in (first, second)] + [None, None]
     steps = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
     problem = Pass(direction, False, result_shape, "nchw", *steps, "none", 0.0, "").problem(
         *operands
     )
-    survey = Survey(problem, Policy.resolve({}, problem, TorchFlags.read()))
+    survey = Survey(
+        problem,
+        Policy.resolve(
+            {"precision": str(dtype).removeprefix("torch.")}, problem, TorchFlags.read()
+        ),
+    )
     results = {}
-    for choice in survey.build_all(next(survey.rounds(Effort.QUICK))):
+    offers = [one for one in next(survey.rounds(Effort.QUICK)) if backend in (None, one.backend)]
+    for choice in survey.build_all(offers):
         with survey.trying(choice):
             results[choice.name, choice.layout] = choice.plan.run(*operands).cpu()
 
@@ -82,3 +105,4 @@ def test_each_candidate_of_a_quick_search(device, geometry, direction, may_sprea
         and not (result.isnan().equal(expected.isnan()) and result.isinf().equal(expected.isinf()))
     ]
     assert not lost and not spread, f"{lost=} {spread=}"
+    return {name.partition(":")[0] for name, _ in results}

@@ -3,22 +3,28 @@
 A result's error is its distance from float64, relative to the result's norm. It may be twice
 PyTorch's own at that precision. A few wrong elements hide in a norm, so the largest error is held
 against PyTorch's largest too.
+
+A library may refuse some of its candidates. Those that run our own kernels all have to run, and
+expected.py says which have to be there.
 """
 
 import contextlib
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 import torchconv
+from tests.backends import expected
+from tests.kernels import tensor_cores
 from tests.reference import in_layout, round_to_tf32
-from torchconv import memo, tuning
+from torchconv import kernels, memo, tuning
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.problem import LAYOUTS, user_direction
-from torchconv.tuning import advice
+from torchconv.tuning import advice, verify
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 5
 
@@ -79,22 +85,53 @@ def terse_errors():
     return mock.patch.object(advice, "unsupported", lambda _: torchconv.UnsupportedError())
 
 
+def pinned(name, *operands, **options):
+    """conv2d, which on a CPU would otherwise pass over a pin that it cannot honour."""
+    with torchconv.record() as calls:
+        result = torchconv.conv2d(*operands, algorithm=name, **options)
+    assert [call.algorithm for call in calls] == [name]
+    return result
+
+
+class _Posed(Exception):
+    """Holds a problem and its policy."""
+
+
 def offered(backend, direction, call):
     """The backend's candidates for the problem that `call` poses in `direction`."""
-    with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
-        memo.clear_all()
-        with contextlib.suppress(torchconv.UnsupportedError):
-            call("auto")
-    for problem, policy, _ in (made.args for made in choose.call_args_list):
+    choose = tuning.choose
+
+    def stop_there(problem, policy, operands):
         if user_direction(problem.direction, problem.transposed) == direction:
-            with contextlib.suppress(Refusal):
-                unpinned = replace(policy, algorithm=None)
-                return list(backend.candidates(problem, unpinned, Effort.EXHAUSTIVE))
-    return []
+            raise _Posed(problem, replace(policy, algorithm=None))
+        return choose(problem, policy, operands)
+
+    memo.clear_all()
+    with mock.patch.object(tuning, "choose", stop_there), pytest.raises(_Posed) as posed:
+        call("auto")
+    (problem, policy), found = posed.value.args, []
+    with contextlib.suppress(Refusal):
+        found = list(backend.candidates(problem, policy, Effort.EXHAUSTIVE))
+    if problem.on_gpu or kernels.interpreted():
+        expected.check(backend.NAME, problem, policy, [one.name for one in found])
+    return found
 
 
-def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), **options):
-    """Asserts that every supported candidate is right, and returns their names."""
+@contextlib.contextmanager
+def interpreting():
+    """The interpreter adds as tensor cores do, and is spared the tuner's own slow runs."""
+    with contextlib.ExitStack() as stack:
+        if kernels.interpreted():
+            stack.enter_context(tensor_cores.simulated())
+            stack.enter_context(mock.patch.object(verify, "check"))
+        yield
+
+
+def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), only=list, **options):
+    """Asserts that every supported candidate is right, and returns their names.
+
+    `only` picks the names to run from those on offer. Nothing is returned only if nothing is.
+    """
     arithmetic = ARITHMETICS[arithmetic_name]
     tf32 = arithmetic_name == "tf32" and tensors[0].is_cuda
     exact = case.exact(direction, tensors, epilogue)
@@ -114,15 +151,19 @@ def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), **opt
             **options,
         )
 
-    found, transforms = {}, set()
-    with terse_errors(), torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
-        candidates = offered(backend, direction, call)
+    found, refusals = {}, {}
+    with interpreting(), torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        with terse_errors():
+            candidates = offered(backend, direction, call)
         transforms = {candidate.name for candidate in candidates if candidate.loses_precision}
-        for name in dict.fromkeys(candidate.name for candidate in candidates):
+        names = only([*dict.fromkeys(candidate.name for candidate in candidates)])
+        for name in names:
+            errors_in_words = contextlib.nullcontext() if expected.is_ours(name) else terse_errors()
             try:
-                with torchconv.record() as calls:
+                with errors_in_words, torchconv.record() as calls:
                     result = call(name)
-            except torchconv.UnsupportedError:
+            except torchconv.UnsupportedError as error:
+                refusals[name] = str(error)
                 continue
             ran = calls[-1]
             if ran.algorithm != name and not result.is_cuda:
@@ -131,6 +172,12 @@ def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), **opt
             assert (result.shape, result.dtype) == (exact.shape, arithmetic.dtype)
             found[name] = errors(result, exact)
 
+    lost = {
+        name: refusals.get(name) for name in filter(expected.is_ours, names) if name not in found
+    }
+    assert not lost, f"these were refused: {lost}"
+    # cuDNN has true half for only some shapes.
+    assert found or not names or arithmetic_name == "true_half", f"none of {names} ran"
     assert all(map(torch.equal, tensors, originals)), "an operand was written to"
     wrong = {}
     for name, (norm, largest) in ((name, error.tolist()) for name, error in found.items()):

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -58,17 +56,26 @@ CASES = {
 }
 
 
-def check(kind, name, direction, device, layout="nchw", arithmetic="float16", epilogue=EPILOGUE):
+def check(
+    kind,
+    name,
+    direction,
+    device,
+    layout="nchw",
+    arithmetic="float16",
+    epilogue=EPILOGUE,
+    one_sign=False,
+):
     """Judges the candidates of one kind: the first alone in the interpreter, which is slow."""
 
-    def of_kind(*arguments):
-        found = [c for c in depthwise.candidates(*arguments) if f":{kind}_" in c.name]
+    def of_kind(names):
+        found = [name for name in names if f":{kind}_" in name]
         return found if device.type == "cuda" else found[:1]
 
-    backend = SimpleNamespace(NAME=depthwise.NAME, candidates=of_kind)
     tensors = CASES[name].tensors(device, conformance.ARITHMETICS[arithmetic].dtype, layout)
+    tensors = [t.abs() for t in tensors] if one_sign else tensors
     assert conformance.check(
-        backend, CASES[name], direction, arithmetic, tensors, epilogue, layout=layout
+        depthwise, CASES[name], direction, arithmetic, tensors, epilogue, of_kind, layout=layout
     )
 
 
@@ -140,6 +147,22 @@ def test_filters_of_one_column(kernel_device, poisoned, name, direction):
 )
 def test_other_arithmetic(kernel_device, poisoned, kind, name, layout, arithmetic, direction):
     check(kind, name, direction, kernel_device, layout, arithmetic, epilogue=())
+
+
+@pytest.mark.parametrize("one_sign", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "name", "direction"),
+    [
+        *(("banded", "wide", direction) for direction in DIRECTIONS),
+        ("banded", "longest_1d", "forward"),
+        ("stacked", "wide", "forward"),
+        ("stacked", "longest_1d", "grad_input"),
+        on_gpu("banded", "31x31", "forward"),
+        on_gpu("banded", "31x31", "grad_weight"),
+    ],
+)
+def test_split_operands(kernel_device, poisoned, kind, name, direction, one_sign):
+    check(kind, name, direction, kernel_device, "nchw", "float32", epilogue=(), one_sign=one_sign)
 
 
 @pytest.mark.gpu

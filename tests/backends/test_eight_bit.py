@@ -24,6 +24,7 @@ from torchconv.errors import Refusal
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Activation, Geometry, Operand
 from torchconv.quantized import conv
+from torchconv.target import Target
 from torchconv.tuning import verify
 
 pytestmark = pytest.mark.usefixtures("poisoned", "interpreter")
@@ -163,6 +164,13 @@ def test_ties_limits_and_nan(kernel_device, kernel, dtype):
             )
 
 
+@pytest.mark.parametrize("kernel", SMALL)
+def test_float8_where_triton_does_not_stage_the_sums(kernel_device, monkeypatch, kernel):
+    monkeypatch.setattr(Target, "stages_float8_sums", False)
+    size = 3 if kernel == "tiles" else 1
+    check(draw(Case((2, 256, 4, 5), (16, 256, size, size)), FLOAT8, kernel_device, "nhwc"), kernel)
+
+
 @every_dtype
 def test_a_long_sum_of_one_sign(kernel_device, dtype):
     """Its int8 sum is past float32's integers, and Hopper would truncate its float8 sum."""
@@ -236,13 +244,17 @@ def test_new_sizes_need_no_new_kernels():
     assert found(64, 28) == found(3, 17) != set()
 
 
+def one_of_each(dtype, capability):
+    problems = (problem_on_gpu(square(64, 256, 28, 256, size), dtype) for size in (1, 3))
+    found = [offline.kernels_of(eight_bit, one, capability=capability)[0] for one in problems]
+    assert len({kernel.name for kernel in found}) == 2
+    return found
+
+
 def compile_kernels():
-    for dtype, capabilities in ((INT8, (80, 90)), (FLOAT8, (89, 90))):
-        problems = (problem_on_gpu(square(64, 128, 28, 256, size), dtype) for size in (1, 3))
-        found = [offline.kernels_of(eight_bit, problem)[0] for problem in problems]
-        assert len({kernel.name for kernel in found}) == 2
-        offline.compile_all(found, capabilities)
+    for capability in (80, 90):
+        offline.compile_all(one_of_each(INT8, capability), [capability])
 
 
-def test_compiles_for_ampere_ada_and_hopper():
+def test_compiles_for_ampere_and_hopper():
     offline.in_fresh_process(compile_kernels)

@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
+from torchconv import target
 from torchconv.backends import grouped
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
@@ -69,13 +70,11 @@ SLABS = {
     ],
 )
 def test_slabs_are_right(kernel_device, case, direction, layout, arithmetic):
-    def slabs(*arguments):
-        return [c for c in grouped.candidates(*arguments) if ":slabs" in c.name]
+    def slabs(names):
+        return [name for name in names if ":slabs" in name]
 
-    backend = SimpleNamespace(NAME=grouped.NAME, candidates=slabs)
-    tensors = SLABS[case].tensors(kernel_device, ARITHMETICS[arithmetic].dtype, layout)
     epilogue = ("bias", "residual", "relu")
-    assert conformance.check(backend, SLABS[case], direction, arithmetic, tensors, epilogue)
+    assert check(SLABS[case], kernel_device, direction, arithmetic, layout, epilogue, only=slabs)
 
 
 @pytest.mark.parametrize("direction", ["forward", "grad_input"])
@@ -115,6 +114,30 @@ def test_other_precisions(kernel_device, case, arithmetic, direction):
     assert {"folded", "rows"} & check(CASES[case], kernel_device, direction, arithmetic)
 
 
+@pytest.mark.parametrize("one_sign", [False, True])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", ["small_groups", "long_1d"])
+def test_split_operands(kernel_device, case, direction, one_sign):
+    tensors = CASES[case].tensors(kernel_device, torch.float32, "nhwc")
+    tensors = [t.abs() for t in tensors] if one_sign else tensors
+    ran = conformance.check(grouped, CASES[case], direction, "float32", tensors, ("bias",))
+    assert {"grouped:folded", "grouped:rows"} & {*ran}
+
+
+@pytest.mark.parametrize(
+    ("case", "direction", "name"),
+    [
+        ("dense_3d", "forward", "rows"),
+        ("dilated", "forward", "wide"),
+        ("long_1d", "grad_weight", "folded"),
+    ],
+)
+def test_tilings_that_have_shrunk(kernel_device, monkeypatch, case, direction, name):
+    gpu = replace(target.of(kernel_device), shared_bytes=24 * 1024)
+    monkeypatch.setattr(target, "of", lambda _: gpu)
+    assert name in check(CASES[case], kernel_device, direction, only=lambda _: [f"grouped:{name}"])
+
+
 @pytest.mark.parametrize(("case", "name"), [("small_groups", "rows"), ("long_1d", "folded")])
 def test_epilogue(kernel_device, case, name):
     epilogue = ("bias", "residual", "silu")
@@ -126,9 +149,14 @@ def test_transposed_with_epilogue(kernel_device):
     assert check(case, kernel_device, "forward", epilogue=("bias", "relu"))
 
 
+def set_multiprocessors(monkeypatch, device, count):
+    gpu = replace(target.of(device), multiprocessors=count)
+    monkeypatch.setattr(target, "of", lambda _: gpu)
+
+
 @pytest.mark.parametrize("direction", ["forward", "grad_input"])
 def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
-    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 24)
+    set_multiprocessors(monkeypatch, kernel_device, 24)
     case = Case((3, 64, 6, 17), (64, 64, 3, 3), padding=(4, 1), dilation=(4, 1))
     assert "split" in check(case, kernel_device, direction, epilogue=("bias", "residual", "relu"))
 
@@ -142,7 +170,7 @@ def test_a_split_skips_rows_of_padding(kernel_device, monkeypatch, direction):
     ids=["dilated", "strided"],
 )
 def test_a_weight_gradient_skips_padding(kernel_device, monkeypatch, case):
-    monkeypatch.setattr(grouped.kernels, "multiprocessors", lambda device: 24)
+    set_multiprocessors(monkeypatch, kernel_device, 24)
     assert "tiles" in check(case, kernel_device, "grad_weight")
 
 

@@ -69,6 +69,14 @@ def test_views_rows_of_patches_as_channels(kernel_device, direction, layout):
     assert "patch_grouped" in check(case, kernel_device, direction, "float16", layout, EPILOGUE)
 
 
+@pytest.mark.parametrize("one_sign", [False, True])
+def test_pads_for_split_operands(kernel_device, one_sign):
+    tensors = CASES["pad"].tensors(kernel_device, torch.float32, "nhwc")
+    tensors = [t.abs() for t in tensors] if one_sign else tensors
+    ran = conformance.check(rewrite, CASES["pad"], "forward", "float32", tensors, EPILOGUE)
+    assert "rewrite:pad_grouped" in ran
+
+
 def test_refuses_what_it_cannot_improve(device):
     assert not check(Case((1, 128, 4, 4), (128, 128, 3, 3)), device, "forward", "float32")
 

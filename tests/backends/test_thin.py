@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.backends import conformance
-from tests.backends.conformance import ARITHMETICS
+from tests.backends.conformance import ARITHMETICS, pinned
 from tests.kernels import offline
 from tests.reference import Case, in_layout
 from torchconv.backends import thin
@@ -44,9 +44,10 @@ LARGER_SLIDING_CASES = {
 EPILOGUE = ("bias", "residual", "relu")
 
 
-def check(device, case, layout, direction, arithmetic="float16"):
+def check(device, case, layout, direction, arithmetic="float16", one_sign=False):
     """The names of the candidates that ran. All of them were right."""
     tensors = case.tensors(device, ARITHMETICS[arithmetic].dtype, layout)
+    tensors = [t.abs() for t in tensors] if one_sign else tensors
     epilogue = EPILOGUE if direction == "forward" else ()
     ran = conformance.check(thin, case, direction, arithmetic, tensors, epilogue, layout=layout)
     return {name.removeprefix("thin:") for name in ran}
@@ -70,6 +71,14 @@ def test_blocks_that_take_many_tiles(kernel_device, case, direction):
 @pytest.mark.parametrize(("case", "arithmetic"), [("stem", "tf32"), ("to_rgb", "bfloat16")])
 def test_other_precisions(kernel_device, case, arithmetic, direction):
     assert check(kernel_device, *CASES[case], direction, arithmetic) & {"padded", "strips"}
+
+
+@pytest.mark.parametrize("one_sign", [False, True])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", ["stem", "to_rgb"])
+def test_split_operands(kernel_device, case, direction, one_sign):
+    ran = check(kernel_device, *CASES[case], direction, "float32", one_sign)
+    assert ran & {"padded", "strips"}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +116,7 @@ def test_nan_above_a_sliding_window_stays_out(kernel_device, channels):
     case = Case((1, channels, 5, 5), (9, channels, 3, 3), stride=2)
     input, weight, *_ = case.tensors(kernel_device, torch.float16, "nhwc")
     input[:, :, 1] = float("nan")
-    result = torchconv.conv2d(input, weight, stride=2, algorithm="thin:sliding")
+    result = pinned("thin:sliding", input, weight, stride=2)
     assert result[:, :, 0].isnan().all()
     assert result[:, :, 1].isfinite().all()
 
@@ -133,7 +142,7 @@ def test_nan_stays_within_the_filters_reach(kernel_device):
     input, weight, *_ = CASES["to_rgb"][0].tensors(kernel_device, torch.float16)
     input = in_layout(input.repeat(1, 1, 3, 1)[..., :8], "nchw")
     input[0, 5, 2, 4] = float("nan")
-    result = torchconv.conv2d(input, weight, padding=1, algorithm="thin:strips")
+    result = pinned("thin:strips", input, weight, padding=1)
     expected = F.conv2d(input.double().cpu(), weight.double().cpu(), padding=1)
     assert torch.equal(result.isnan().cpu(), expected.isnan())
 
@@ -183,7 +192,7 @@ def test_operands_are_read_in_the_precision_asked_for(weight, direction):
 def test_float32_tensors_in_half_precision(kernel_device, name):
     input = torch.randint(-3, 4, (2, 3, 8, 8), device=kernel_device).float()
     weight = torch.randint(-3, 4, (16, 3, 3, 3), device=kernel_device).float()
-    result = torchconv.conv2d(input, weight, precision="float16", algorithm=f"thin:{name}")
+    result = pinned(f"thin:{name}", input, weight, precision="float16")
     assert torch.equal(result.cpu(), F.conv2d(input.cpu(), weight.cpu()))
 
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import torchconv
+from tests.kernels.offline import TARGETS
 from tests.quantized.reference import EVERYTHING, FLOAT8, INT8, assert_right, draw
 from tests.reference import Case
+from torchconv import target
 from torchconv.quantized import checks, conv
 
 CASE = Case((2, 16, 6, 6), (32, 16, 3, 3))
@@ -99,7 +101,7 @@ def test_no_input_channels():
 
 
 def test_float8_needs_a_gpu_that_has_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setattr(target, "of", lambda _: TARGETS[86])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A10")
     checks.require_hardware(INT8, torch.device("cuda", 0))
     with pytest.raises(torchconv.UnsupportedError, match=r"8\.9 or later, and A10 has 8\.6"):
@@ -109,7 +111,7 @@ def test_float8_needs_a_gpu_that_has_it(monkeypatch):
 @pytest.mark.gpu
 def test_a_call_asks_whether_the_gpu_has_float8(monkeypatch):
     call = draw(CASE, FLOAT8, "cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr(target, "of", lambda _: TARGETS[80])
     with pytest.raises(torchconv.UnsupportedError, match="Use int8"):
         conv(**call)
 

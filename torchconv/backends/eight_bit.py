@@ -103,6 +103,7 @@ def _build_gemm(problem: Problem, inner: Problem, sweep: Sweep, tiling: gemm.Til
 def _bundling(problem: Problem, inner: Problem, sweep: Sweep, launch: Callable[..., None]) -> Plan:
     """A plan around a kernel that takes the weight of the bundles."""
     from torchconv.kernels.grouped import weights
+    from torchconv.kernels.products import Form
 
     rules.require_32_bit_indexes(inner)
     groups, device = problem.geometry.groups, problem.device
@@ -116,7 +117,7 @@ def _bundling(problem: Problem, inner: Problem, sweep: Sweep, launch: Callable[.
     bundled = Operand.packed((bundle * given.numel,), "nchw", given.dtype)
     if bundled.numel > rules.MOST_ELEMENTS:
         raise Refusal("its indexes have 32 bits")
-    rewrite = weights.prepare(device, given, groups, bundle, mirror=False, tf32=False)
+    rewrite = weights.prepare(device, given, groups, bundle, mirror=False, form=Form())
 
     def bundle_and_launch(first: Tensor, second: Tensor, *others: Tensor | None) -> None:
         weight = bundled.empty(device)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv import kernels
+from torchconv import kernels, target
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.backends.staging import Routine
@@ -27,6 +27,7 @@ from torchconv.problem import Layout, Operand, Problem
 if TYPE_CHECKING:
     from torchconv.kernels.depthwise import strips
     from torchconv.kernels.grouped import gemm, grad_weight, rows
+    from torchconv.kernels.products import Form
 
 NAME = "grouped"
 
@@ -77,7 +78,7 @@ def _check(problem: Problem, policy: Policy) -> None:
     sweep = _sweep(problem)
     if sweep.inputs % 2 or (problem.direction == "grad_weight" and sweep.outputs % 2):
         raise Refusal("it reads channels in pairs, and their number is odd")
-    rules.require_arithmetic(problem, policy, tensor_cores=True)
+    rules.require_own_products(problem, policy)
     rules.require_32_bit_indexes(problem)
     kernels.require(problem.device)
 
@@ -88,6 +89,20 @@ def _sweep(problem: Problem, channels: int = _NARROW) -> Sweep:
     sides = geometry.weight[0] // geometry.groups, geometry.weight[1]
     fitting = [n for n in range(1, max(channels // max(sides), 1) + 1) if geometry.groups % n == 0]
     return Sweep.of(problem, max(fitting, key=lambda n: (math.gcd(n * math.gcd(*sides), 8), n)))
+
+
+def _form(problem: Problem, policy: Policy) -> Form:
+    from torchconv.kernels.products import Form
+
+    return Form.of(problem, policy.precision)
+
+
+def _widest(problem: Problem, policy: Policy, columns: int) -> int:
+    """`columns`, if a block can have so many."""
+    # A tile's sums may pass through shared memory all at once, on their way out.
+    cramped = target.of(problem.device).shared_bytes < 128 * 256 * 4
+    # Split operands need a second set of sums, in registers or in tensor memory.
+    return 128 if cramped or policy.precision == "float32" else columns
 
 
 def _suits_cudnn(problem: Problem, multiple: int) -> bool:
@@ -117,21 +132,24 @@ def _slab_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
 
 
 def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
-    from torchconv.kernels.grouped.rows import Tiling
+    from torchconv.kernels.grouped.rows import Tiling, fitted
 
     if not _walks_rows(problem):
         return
     sweep = _sweep(problem, _THIN)
-    build = partial(_build_rows, problem, policy)
-    if sweep.taps * sweep.inputs > 9 * _NARROW:
-        # Without a pipeline two blocks fit in shared memory, and prefetching stands in for it.
-        yield _Offer("rows", partial(build, sweep, Tiling(stages=1, blocks=2, ahead=3), "nhwc"))
-        return
-    yield _Offer("rows", partial(build, sweep, Tiling(blocks=7), "nhwc"))
+    tilings: dict[Layout, Tiling] = {"nhwc": Tiling(blocks=7)}
     # Changes of layout would take a large tensor's memory twice more.
     large = "nhwc" not in problem.first.layouts and problem.first.nbytes > 2**28
-    if large or "nhwc" not in policy.layouts(problem):
-        yield _Offer("rows", partial(build, sweep, Tiling(), "nchw"), layout="nchw")
+    if sweep.taps * sweep.inputs > 9 * _NARROW:
+        # Without a pipeline two blocks fit in shared memory, and prefetching stands in for it.
+        tilings["nhwc"] = Tiling(stages=1, blocks=2, ahead=3)
+    elif large or "nhwc" not in policy.layouts(problem):
+        tilings["nchw"] = Tiling()
+    form, gpu = _form(problem, policy), target.of(problem.device)
+    for layout, wanted in tilings.items():
+        if tiling := fitted(wanted, sweep, policy.dtype.itemsize, form, gpu):
+            build = partial(_build_rows, problem, policy, sweep, tiling, layout)
+            yield _Offer("rows", build, layout=layout)
 
 
 def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
@@ -142,25 +160,27 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     # Unlike cuDNN's fast kernels, these write a channels-first result without a further pass.
     likely = not _suits_cudnn(problem, 8) or "nhwc" not in problem.result.layouts
     # A window of one step leaves nothing to pipeline, so small blocks overlap with each other.
-    short = Tiling(64, 256, step_bytes=64, stages=2)
+    widest = _widest(problem, policy, 256)
+    short = Tiling(64, widest, step_bytes=64, stages=2)
     plain = short if sweep.taps * sweep.inputs <= _NARROW else Tiling()
     if sweep.taps == 1 and {*sweep.stride, *sweep.spread} == {1} and not any(sweep.padding):
         planar = "nhwc" not in problem.first.layouts
         yield _Offer("tiles", partial(build, plain, 1, "nchw"), planar, "nchw")
 
-    fold = min(sweep.filter[2] - 1, 4)
+    fold = min(sweep.filter[2] - 1, widest // sweep.outputs, 4)
     long = sweep.filter[2] >= 7 and sweep.outputs <= 64
     narrow = sweep.outputs <= _NARROW and not _walks_rows(problem)
     if fold > 1 and sweep.dilation[2] == sweep.spread[2] == 1 and (long or narrow):
-        yield _Offer("folded", partial(build, Tiling(columns=256, fold=fold, stages=4)))
+        yield _Offer("folded", partial(build, Tiling(columns=widest, fold=fold, stages=4)))
 
-    wide = Tiling(columns=256, stages=4)
-    processors, steps = kernels.multiprocessors(problem.device), sweep.taps * sweep.inputs // 64
+    wide = Tiling(columns=widest, stages=4)
+    processors, steps = target.of(problem.device).multiprocessors, sweep.taps * sweep.inputs // 64
     if sweep.batch * math.prod(sweep.target) <= 512:
         tiling = Tiling(64, 64, stages=4)
         splits = min(processors // blocks(sweep, tiling), steps // 4)
     else:
-        tiling, waves = (wide, 2) if sweep.outputs > 128 else (Tiling(), 4)
+        tiling = wide if sweep.outputs > 128 else Tiling()
+        waves = 512 // tiling.columns
         # Large tiles of partial sums take many steps to pay for.
         splits = min(waves * processors // blocks(sweep, tiling), steps // 24)
     split = splits > 1 and sweep.taps > 1 and max(sweep.spread) == 1
@@ -169,7 +189,7 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
 
     yield _Offer("tiles", partial(build, plain), likely)
     if sweep.outputs > 128 and sweep.taps > 1 and not split:
-        yield _Offer("wide", partial(build, wide), likely)
+        yield _Offer("wide", partial(build, wide), likely and widest > plain.columns)
 
 
 def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
@@ -178,11 +198,16 @@ def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     sweep = _sweep(problem)
     build = partial(_build_grad_weight, problem, policy, sweep)
     likely = not _suits_cudnn(problem, 64) and (sweep.taps > 1 or problem.geometry.groups > 1)
-    fold = min(288 // sweep.outputs, sweep.filter[2], 4)
+    fold = min(
+        max(_widest(problem, policy, 288) // sweep.outputs, 2),
+        288 // sweep.outputs,
+        sweep.filter[2],
+        4,
+    )
     if fold > 1 and sweep.stride[2] == 1:
         window = math.prod(sweep.filter[:2]) * -(-sweep.filter[2] // fold) * sweep.inputs
         if fold * sweep.outputs > 128:
-            tiling, resident = Tiling(columns=512, fold=fold, stages=4), 1
+            tiling, resident = Tiling(columns=_widest(problem, policy, 512), fold=fold, stages=4), 1
         elif -window % 128 >= 64:
             tiling, resident = Tiling(rows=64, fold=fold), 3
         else:
@@ -190,7 +215,8 @@ def _weight_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
         yield _Offer("folded", partial(build, tiling, resident), likely)
     yield _Offer("tiles", partial(build, Tiling(), 2), likely)
     if sweep.outputs > 128 and sweep.taps > 1:
-        yield _Offer("wide", partial(build, Tiling(columns=256, stages=4), 1), likely)
+        wide = Tiling(columns=_widest(problem, policy, 256), stages=4)
+        yield _Offer("wide", partial(build, wide, 1), likely and wide.columns > Tiling().columns)
 
 
 def _build_slabs(problem: Problem, policy: Policy, shape: strips.Shape) -> Plan:
@@ -214,7 +240,7 @@ def _build_rows(
     from torchconv.kernels.grouped import rows
 
     inner = _inner_problem(problem, policy, layout, problem.result.layouts[-1])
-    routine = rows.prepare(inner, sweep, tiling, policy.precision == "tf32")
+    routine = rows.prepare(inner, sweep, tiling, _form(problem, policy))
     return _bundling(problem, inner, policy, sweep, routine, 0)
 
 
@@ -231,7 +257,7 @@ def _build_gemm(
     in_order = tiling.fold == splits == max(sweep.spread) == 1
     written = problem.result.layouts[-1] if in_order else "nhwc"
     inner = _inner_problem(problem, policy, layout, written)
-    routine = gemm.prepare(inner, sweep, tiling, splits, policy.precision == "tf32")
+    routine = gemm.prepare(inner, sweep, tiling, splits, _form(problem, policy))
     return _bundling(problem, inner, policy, sweep, *_adding(inner, routine, splits))
 
 
@@ -241,13 +267,13 @@ def _build_grad_weight(
     """`resident` is how many blocks a multiprocessor runs at once."""
     from torchconv.kernels.grouped import grad_weight
 
-    room = resident * kernels.multiprocessors(problem.device) // grad_weight.blocks(sweep, tiling)
+    room = resident * target.of(problem.device).multiprocessors // grad_weight.blocks(sweep, tiling)
     splits = max(min(room, grad_weight.steps(sweep) // 4), 1)
     inner = staging.inner_problem(problem, "nhwc", policy.dtype, fused=False)
     if problem.result.numel < 2**18:
         # Scattered writes cost a small weight less than another launch would.
         inner = replace(inner, result=replace(problem.result, dtype=policy.dtype))
-    launch = grad_weight.prepare(inner, sweep, tiling, splits, policy.precision == "tf32")
+    launch = grad_weight.prepare(inner, sweep, tiling, splits, _form(problem, policy))
     return _plan(problem, inner, *_adding(inner, _without_epilogue(launch), splits))
 
 
@@ -293,16 +319,16 @@ def _bundling(
 
     groups, device = problem.geometry.groups, problem.device
     bundle = groups // sweep.bundles
-    mirror, tf32 = problem.direction == "grad_input", policy.precision == "tf32"
-    if bundle == 1 and not mirror and not tf32:
+    mirror, form = problem.direction == "grad_input", _form(problem, policy)
+    if bundle == 1 and not mirror and policy.dtype != torch.float32:
         as_read = Operand.packed(problem.second.shape, "nhwc", policy.dtype)
         return _plan(problem, replace(inner, second=as_read), multiply, scratch)
 
     given = Operand.packed(problem.second.shape, (*problem.second.layouts, "nhwc")[0], policy.dtype)
-    bundled = Operand.packed((bundle * given.numel,), "nchw", policy.dtype)
+    bundled = Operand.packed((bundle * form.parts * given.numel,), "nchw", policy.dtype)
     if bundled.numel > 2**30:
         raise Refusal("its indexes have 32 bits")
-    rewrite = weights.prepare(device, given, groups, bundle, mirror, tf32)
+    rewrite = weights.prepare(device, given, groups, bundle, mirror, form)
 
     def routine(
         first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor

@@ -31,11 +31,15 @@ def require_arithmetic(problem: Problem, policy: Policy, tensor_cores: bool) -> 
 
     `tensor_cores` says whether it multiplies on them. They round float32 operands to TF32.
     """
-    if policy.dtype not in kernels.DTYPES or not problem.first.dtype.is_floating_point:
-        raise Refusal(f"it has no {policy.precision} form")
-    if policy.accumulate != "float32":
-        raise Refusal("it accumulates in float32")
+    _require_floats(problem, policy)
     _require_cores(problem, policy, tensor_cores)
+
+
+def require_own_products(problem: Problem, policy: Policy) -> None:
+    """For our kernels on tensor cores, which keep float32's precision by splitting operands."""
+    _require_floats(problem, policy)
+    if policy.tensor_cores is False:
+        raise Refusal("it uses tensor cores")
 
 
 def require_eight_bit_arithmetic(problem: Problem, policy: Policy, tensor_cores: bool) -> None:
@@ -53,6 +57,13 @@ def require_own_precision(problem: Problem, policy: Policy) -> None:
     accumulate = default_accumulate(precision)
     if (policy.precision, policy.accumulate) != (precision, accumulate):
         raise Refusal(f"{precision} is multiplied in {precision} and accumulated in {accumulate}")
+
+
+def _require_floats(problem: Problem, policy: Policy) -> None:
+    if policy.dtype not in kernels.DTYPES or not problem.first.dtype.is_floating_point:
+        raise Refusal(f"it has no {policy.precision} form")
+    if policy.accumulate != "float32":
+        raise Refusal("it accumulates in float32")
 
 
 def _require_cores(problem: Problem, policy: Policy, tensor_cores: bool) -> None:

@@ -33,7 +33,7 @@ Prepare = Callable[[], tuple[staging.Routine, int]]
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     if problem.geometry.groups > 1:
         raise Refusal("it is for one group")
-    rules.require_arithmetic(problem, policy, tensor_cores=True)
+    rules.require_own_products(problem, policy)
     rules.require_32_bit_indexes(problem)
     sliding = list(_sliding(problem, policy))
     try:
@@ -62,7 +62,7 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     from torchconv.kernels.thin import slide, tilings
     from torchconv.kernels.thin.layer import Layer
 
-    layouts, tf32 = policy.layouts(problem), policy.precision == "tf32"
+    layouts = policy.layouts(problem)
     given = _inner_problem(problem, policy, layouts[0], wide=2)
     offers: dict[str, tuple[Layout, Problem]] = {"sliding": (layouts[0], given)}
     # Only channels-last loads vectors, which can repay a copy.
@@ -71,7 +71,7 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
         offers["sliding_copy"] = "nhwc", replace(given, first=copy)
     for name, (layout, inner) in offers.items():
         operands = inner.first, inner.second, inner.result
-        layer = Layer.of(inner, *operands, mirrored=mirrored, tf32=tf32)
+        layer = Layer.of(inner, *operands, mirrored=mirrored, precision=policy.precision)
         with contextlib.suppress(Refusal):
             prepare = partial(slide.prepare, layer, inner, tilings.for_slide(layer))
             build = partial(_build, problem, inner, prepare)
@@ -94,7 +94,7 @@ def _flattened(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     layout = policy.layouts(problem)[0]
     places = _PLACES[problem.direction][:: -1 if mirrored else 1]
     inner = _inner_problem(problem, policy, layout, wide=places[2])
-    for name, prepare in _routines(inner, places, mirrored, policy.precision == "tf32").items():
+    for name, prepare in _routines(inner, places, mirrored, policy.precision).items():
         build = partial(_build, problem, inner, prepare)
         yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
 
@@ -122,14 +122,14 @@ def _inner_problem(problem: Problem, policy: Policy, layout: Layout, wide: int) 
 
 
 def _routines(
-    problem: Problem, places: tuple[int, ...], mirrored: bool, tf32: bool
+    problem: Problem, places: tuple[int, ...], mirrored: bool, precision: str
 ) -> dict[str, Prepare]:
     """`places` says where the thin tensor, the weight and the wide tensor are."""
     from torchconv.kernels.thin import contract, correlate, expand, tilings
     from torchconv.kernels.thin.layer import Layer
 
     thin, weight, wide = ((problem.first, problem.second, problem.result)[at] for at in places)
-    layer = Layer.of(problem, thin, weight, wide, mirrored=mirrored, tf32=tf32)
+    layer = Layer.of(problem, thin, weight, wide, mirrored=mirrored, precision=precision)
     if problem.direction == "grad_weight":
         return {
             name: partial(correlate.prepare, layer, problem, tiling, thin_first=mirrored)

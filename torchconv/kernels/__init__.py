@@ -7,15 +7,16 @@ import os
 
 import torch
 
+from torchconv import target
 from torchconv.errors import Refusal
 from torchconv.problem import EIGHT_BIT
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def can_copy(source: torch.dtype, target: torch.dtype) -> bool:
+def can_copy(source: torch.dtype, result: torch.dtype) -> bool:
     """8-bit values are moved, but not converted."""
-    return {source, target} <= {*DTYPES} or source == target in EIGHT_BIT
+    return {source, result} <= {*DTYPES} or source == result in EIGHT_BIT
 
 
 def interpreted() -> bool:
@@ -31,14 +32,5 @@ def require(device: torch.device) -> None:
         return
     if device.type != "cuda" or torch.version.hip or interpreted():
         raise Refusal("it needs an NVIDIA GPU, and TRITON_INTERPRET unset")
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if not target.of(device).has_async_copies:
         raise Refusal("it needs a GPU of compute capability 8.0 or later")
-
-
-def multiprocessors(device: torch.device) -> int:
-    """How many blocks it takes to give every multiprocessor one. The interpreter gets a few."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 2
-    )

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import kernels
+from torchconv import kernels, target
 from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
@@ -56,7 +56,7 @@ def _measure(
         row = start + offset
         mask = (row < positions) & (channel < CHANNELS)[None, :]
         x = tl.load(input + row * CHANNELS + channel[None, :], mask).to(tl.float32)
-        tiles += 1
+        tiles += 1  # noqa: SIM113 (Triton has no enumerate)
         difference = tl.where(mask, x - means, 0.0)
         weight = 1.0 / tiles
         means += difference * weight
@@ -148,7 +148,7 @@ def prepare(
         raise Refusal("its indexes have 32 bits")
 
     across, down = triton.cdiv(channels, _COLUMNS), triton.cdiv(positions, _ROWS)
-    runs = min(triton.cdiv(8 * kernels.multiprocessors(device), batch * across), down, _MOST_RUNS)
+    runs = min(triton.cdiv(8 * target.of(device).multiprocessors, batch * across), down, _MOST_RUNS)
     group, sizes, wide = channels // groups, {"positions": positions}, torch.float32
     tile = {"CHANNELS": channels, "ROWS": _ROWS, "COLUMNS": _COLUMNS}
     tensors = {"input": dtype, "partials": wide}

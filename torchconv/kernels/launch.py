@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchconv import extension, kernels
+from torchconv import extension, kernels, target
 from torchconv.errors import Refusal
 from torchconv.kernels import cache, miscompiles
 from torchconv.problem import ALIGNMENT
@@ -178,9 +178,9 @@ def parameter_count(compiled: Any) -> int:
 
 @functools.cache
 def _load(specialisation: Specialisation, device_index: int) -> Any:
-    properties: Any = torch.cuda.get_device_properties(device_index)
-    binary = specialisation.binary(10 * properties.major + properties.minor)
-    if binary.shared_bytes > properties.shared_memory_per_block_optin:
+    gpu = target.of(torch.device("cuda", device_index))
+    binary = specialisation.binary(gpu.capability)
+    if binary.shared_bytes > gpu.shared_bytes:
         raise Refusal(
             f"it needs {binary.shared_bytes:,} bytes of shared memory, more than the GPU has"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchconv import arguments
+from torchconv import arguments, target
 from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
 from torchconv.errors import UnsupportedError
@@ -110,11 +110,11 @@ def check_scale_values(coefficients: Coefficients) -> None:
 
 def require_hardware(dtype: torch.dtype, device: torch.device) -> None:
     """For an NVIDIA GPU."""
-    capability = torch.cuda.get_device_capability(device)
-    if dtype == torch.float8_e4m3fn and capability < (8, 9):
+    gpu = target.of(device)
+    if dtype == torch.float8_e4m3fn and not gpu.has_float8:
         raise UnsupportedError(
             f"float8 needs a GPU of compute capability 8.9 or later, and "
-            f"{torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}. Use int8."
+            f"{torch.cuda.get_device_name(device)} has {gpu.capability / 10}. Use int8."
         )
 
 

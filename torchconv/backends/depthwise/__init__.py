@@ -9,9 +9,8 @@ With layout="nhwc", a large filter still gets these two, on a copy with a plane 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torchconv import kernels
@@ -24,8 +23,11 @@ from torchconv.problem import Layout, Problem
 if TYPE_CHECKING:
     from torchconv.kernels.depthwise.bands import Tile
     from torchconv.kernels.depthwise.strips import Shape
+    from torchconv.kernels.products import Form
 
 NAME = "depthwise"
+
+Prepare = Callable[..., tuple[staging.Routine, int]]
 
 _QUICK_KERNELS = 2  # Triton parses them one at a time, since that holds the GIL.
 
@@ -36,11 +38,13 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         raise Refusal("it needs one input channel in each group")
     if geometry.weight[0] > geometry.groups == 1:
         raise Refusal("with one input channel it needs one output channel")
-    rules.require_arithmetic(problem, policy, tensor_cores=bool(policy.tensor_cores))
+    _require_arithmetic(problem, policy, tensor_cores=bool(policy.tensor_cores))
     kernels.require(problem.device)
     rules.require_32_bit_indexes(problem)
     from torchconv.backends.depthwise import configurations
+    from torchconv.kernels.products import Form
 
+    form = Form.of(problem, policy.precision)
     large = math.prod(geometry.filter) > configurations.LARGE
     layouts = policy.layouts(problem)
     # The layout that a candidate serves, and the one that its kernel reads.
@@ -50,11 +54,11 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     allowed, refusal = [], Refusal("it has no kernel for this filter in this layout")
     for layout, read in ways:
         inner = staging.inner_problem(problem, read, policy.dtype, fused=True)
-        for configuration in configurations.likeliest_first(inner, read):
+        for configuration in configurations.likeliest_first(inner, read, form):
             if read != layout and configuration.kind == "direct":
                 continue
             try:
-                rules.require_arithmetic(problem, policy, configuration.kind != "direct")
+                _require_arithmetic(problem, policy, configuration.kind != "direct")
             except Refusal as error:
                 refusal = error
             else:
@@ -68,16 +72,23 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         likely = layout == allowed[0][0] or (configuration.kind != "direct" and large)
         if likely and configuration.kernel not in compiled:
             compiled.append(configuration.kernel)
-        quick = configuration.kernel in compiled[:_QUICK_KERNELS]
+        quick = configuration.kernel in compiled[: _QUICK_KERNELS + (large and form.split > 0)]
         yield Candidate(
             f"{NAME}:{configuration.kind}_{configuration}",
             layout,
             Effort.QUICK if quick else Effort.EXHAUSTIVE,
-            partial(_build, problem, inner, configuration),
+            partial(_build, problem, inner, configuration, form),
         )
 
 
-def _build(problem: Problem, inner: Problem, configuration: Shape | Tile) -> Plan:
+def _require_arithmetic(problem: Problem, policy: Policy, tensor_cores: bool) -> None:
+    if tensor_cores:
+        rules.require_own_products(problem, policy)
+    else:
+        rules.require_arithmetic(problem, policy, tensor_cores=False)
+
+
+def _build(problem: Problem, inner: Problem, configuration: Shape | Tile, form: Form) -> Plan:
     from torchconv.kernels.depthwise import (
         banded,
         banded_grad_weight,
@@ -87,13 +98,16 @@ def _build(problem: Problem, inner: Problem, configuration: Shape | Tile) -> Pla
         stacked_grad_weight,
     )
 
-    modules: dict[str, tuple[ModuleType, ModuleType]] = {
-        "direct": (direct, direct_grad_weight),
-        "stacked": (stacked, stacked_grad_weight),
-        "banded": (banded, banded_grad_weight),
+    prepares: dict[str, tuple[Prepare, Prepare]] = {
+        "direct": (direct.prepare, direct_grad_weight.prepare),
+        "stacked": (partial(stacked.prepare, form=form), stacked_grad_weight.prepare),
+        "banded": (
+            partial(banded.prepare, form=form),
+            partial(banded_grad_weight.prepare, form=form),
+        ),
     }
-    module = modules[configuration.kind][problem.direction == "grad_weight"]
-    routine, workspace_bytes = module.prepare(inner, configuration)
+    prepare = prepares[configuration.kind][problem.direction == "grad_weight"]
+    routine, workspace_bytes = prepare(inner, configuration)
     return staging.plan(
         problem,
         inner,

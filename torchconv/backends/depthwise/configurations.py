@@ -11,13 +11,14 @@ from torchconv.kernels.depthwise import strips
 from torchconv.kernels.depthwise.bands import Tile
 from torchconv.kernels.depthwise.strips import Shape
 from torchconv.kernels.launch import divisor
+from torchconv.kernels.products import Form
 from torchconv.problem import Layout, Problem
 
 _SMALL = 9  # taps, up to which FMAs keep up with memory
 LARGE = 49  # taps, beyond which a banded matrix is full enough for large tiles
 
 
-def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
+def likeliest_first(problem: Problem, layout: Layout, form: Form) -> list[Shape | Tile]:
     """For a problem whose tensors are packed in `layout`."""
     shapes = _nhwc(problem) if layout == "nhwc" else _nchw(problem)
     fitting = [shape for shape in dict.fromkeys(shapes) if strips.fits(problem, shape)]
@@ -32,10 +33,14 @@ def likeliest_first(problem: Problem, layout: Layout) -> list[Shape | Tile]:
     banded = _banded(problem)
     if problem.direction == "grad_weight" and problem.first.dtype == torch.float32:
         stacked = []  # Its window of rows would take twice the registers.
+    # In 1D these are two cuts for one kernel.
+    cuts = stacked[: 2 if problem.geometry.rank == 1 else 1]
+    if form.split:
+        # Three products of a band that is mostly zeros take longer than FMAs, where those fit.
+        return [*direct[:1], *banded[:1], *cuts, *banded[1:]]
     if problem.direction == "grad_weight" and problem.geometry.rank == 1:
         return [*banded, *direct[:1], *stacked[:1]]
-    # In 1D these are two cuts for one kernel.
-    return [*stacked[: 2 if problem.geometry.rank == 1 else 1], *banded, *direct[:1]]
+    return [*cuts, *banded, *direct[:1]]
 
 
 def _nhwc(problem: Problem) -> list[Shape]:

@@ -12,10 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchconv import target
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
+from torchconv.kernels import launch, products
 from torchconv.kernels.depthwise import bands
 from torchconv.kernels.epilogue import activate
+from torchconv.kernels.pipeline import Loop
+from torchconv.kernels.products import Form, product, rounded
 from torchconv.problem import Problem
 
 _BLOCK = 1024
@@ -31,8 +34,9 @@ def _shift(
     SPAN: tl.constexpr,
     FLIP: tl.constexpr,
     BLOCK: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    """`shifted` is [channels, FILTER_ROWS, 8, SPAN]."""
+    """`shifted` is [parts, channels, FILTER_ROWS, 8, SPAN]."""
     TAPS: tl.constexpr = FILTER_ROWS * FILTER_COLUMNS
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row, column = index // (8 * SPAN), index % SPAN - index // SPAN % 8
@@ -41,7 +45,7 @@ def _shift(
         tap = -tap + (TAPS - 1)
     mask = (index < size) & (column >= 0) & (column < FILTER_COLUMNS)
     value = tl.load(weight + row // FILTER_ROWS * TAPS + tap, mask, 0.0)
-    tl.store(shifted + index, bands.rounded(value), index < size)
+    products.store(shifted + index, value, index < size, size, FORM)
 
 
 @triton.jit
@@ -69,6 +73,7 @@ def _convolve(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     SPAN: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -86,6 +91,7 @@ def _convolve(
     start = column - column_padding
     along = first_column + tl.arange(0, CHUNK)[:, None] - (start >> 3) * 8
     band = shifted + (((channel * FILTER_ROWS - row) * 8 + (start & 7)) * SPAN + along)
+    size = channels * (FILTER_ROWS * 8 * SPAN)
 
     last = tl.minimum(first + PATCHES, patches) - 1
     begin = tl.maximum(row_padding - last // abreast * ROWS, 0)
@@ -98,8 +104,8 @@ def _convolve(
         x = tl.load(window + (down * source_columns + right), mask, 0.0)
         in_band = (down - row >= 0) & (down - row < FILTER_ROWS)
         in_band &= (along + right >= 0) & (along + right < SPAN)
-        w = tl.load(band + (down * (8 * SPAN) + right), in_band, 0.0)
-        total = tl.dot(bands.rounded(x), w, total, input_precision="tf32")
+        w = products.load(band + (down * (8 * SPAN) + right), in_band, size, 0, FORM)
+        total = product(rounded(x, FORM), w, total)
 
     index = (plane * target_rows + top + row) * target_columns + left + column
     inside = (patch < patches) & (top + row < target_rows) & (left + column < target_columns)
@@ -110,14 +116,25 @@ def _convolve(
     tl.store(target + index, activate(total, ACTIVATION, SLOPE), inside)
 
 
-def prepare(problem: Problem, tile: bands.Tile) -> tuple[Callable[..., None], int]:
+def _fitted(tile: bands.Tile, problem: Problem, form: Form) -> bands.Tile:
+    if form.split:
+        # Lower patches leave registers for the second set of sums.
+        tile = tile._replace(rows=max(tile.rows // 2, 1), chunk=min(tile.chunk, form.split))
+    sides = tile.patches, tile.rows * tile.columns, tile.chunk
+    loop = Loop(*sides, tile.stages, problem.first.dtype.itemsize, form, stored=True)
+    loop = loop.fitted(target.of(problem.device))
+    return tile._replace(chunk=loop.depth, stages=loop.stages)
+
+
+def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Callable[..., None], int]:
     """A function of (first, weight, bias, residual, result) in NCHW, and its scratch bytes."""
+    tile = _fitted(tile, problem, form)
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
     device, dtype = problem.device, problem.second.dtype
     span = triton.cdiv(filter_columns + 7, 8) * 8
     size = channels * filter_rows * 8 * span
-    if size > 2**30:
+    if form.parts * size > 2**30:
         raise Refusal("its indexes have 32 bits")
     shift = launch.prepare(
         _shift,
@@ -131,6 +148,7 @@ def prepare(problem: Problem, tile: bands.Tile) -> tuple[Callable[..., None], in
             "SPAN": span,
             "FLIP": problem.direction == "grad_input",
             "BLOCK": _BLOCK,
+            "FORM": form,
         },
         divisors={"size": 16},
     )
@@ -148,7 +166,13 @@ def prepare(problem: Problem, tile: bands.Tile) -> tuple[Callable[..., None], in
         [channels * triton.cdiv(scalars["patches"], tile.patches)],
         {name: operand and operand.dtype for name, operand in operands.items()},
         scalars,
-        {**constants, "SPAN": span, "ACTIVATION": activation.name, "SLOPE": activation.slope},
+        {
+            **constants,
+            "SPAN": span,
+            "FORM": form,
+            "ACTIVATION": activation.name,
+            "SLOPE": activation.slope,
+        },
         divisors=divisors,
         warps=tile.warps,
         stages=tile.stages,
@@ -157,8 +181,8 @@ def prepare(problem: Problem, tile: bands.Tile) -> tuple[Callable[..., None], in
     def routine(
         first: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
     ) -> None:
-        shifted = torch.empty(size, dtype=dtype, device=device)
+        shifted = torch.empty(form.parts * size, dtype=dtype, device=device)
         shift(weight, shifted)
         convolve(first, shifted, bias, residual, result)
 
-    return routine, size * dtype.itemsize
+    return routine, form.parts * size * dtype.itemsize

@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import kernels
+from torchconv import target
 from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.depthwise import bands, partial_sums
+from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
 
 _PRODUCT_ROWS = 128
@@ -45,6 +46,7 @@ def _correlate(
     FILTER_COLUMNS: tl.constexpr,
     DIAGONALS: tl.constexpr,
     WINDOW_ROWS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = (FILTER_ROWS + ROWS + WINDOW_ROWS - 2) // WINDOW_ROWS
     block = tl.program_id(0)
@@ -74,7 +76,7 @@ def _correlate(
         inside = (patch < end) & (top + row < target_rows) & (left + column < target_columns)
         offset = (plane * target_rows + top) * target_columns + left
         g = tl.load(grad + (offset + (row * target_columns + column)), inside, 0.0)
-        total = tl.dot(bands.rounded(x).T, bands.rounded(g), total, input_precision="tf32")
+        total = product(rounded(x, FORM).T, operand(rounded(g, FORM), FORM), total)
 
     window_row = tl.arange(0, WINDOW_ROWS * DIAGONALS)[:, None] // DIAGONALS
     filter_column = tl.arange(0, WINDOW_ROWS * DIAGONALS)[:, None] % DIAGONALS
@@ -91,7 +93,7 @@ def _correlate(
     tl.store(partials + tap * channels + channel, sums, is_tap)
 
 
-def prepare(problem: Problem, tile: bands.Tile) -> partial_sums.TwoPasses:
+def prepare(problem: Problem, tile: bands.Tile, form: Form) -> partial_sums.TwoPasses:
     """For an output gradient and an input that are packed in NCHW."""
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
@@ -100,7 +102,7 @@ def prepare(problem: Problem, tile: bands.Tile) -> partial_sums.TwoPasses:
     if window_rows * diagonals > 2 * _PRODUCT_ROWS:
         raise Refusal("its filter has too many diagonals for a block's registers")
     blocks = channels * constants["CHUNKS"] * triton.cdiv(filter_rows + tile.rows - 1, window_rows)
-    wanted = 8 * kernels.multiprocessors(problem.device) // blocks
+    wanted = 8 * target.of(problem.device).multiprocessors // blocks
     shares = max(min(wanted, scalars["patches"] // (8 * tile.patches)), 1)
     first_pass = launch.prepare(
         _correlate,
@@ -113,6 +115,7 @@ def prepare(problem: Problem, tile: bands.Tile) -> partial_sums.TwoPasses:
             "FILTER_COLUMNS": filter_columns,
             "DIAGONALS": diagonals,
             "WINDOW_ROWS": window_rows,
+            "FORM": form,
         },
         divisors=divisors,
         warps=tile.warps,

@@ -118,12 +118,3 @@ def _divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
     """n // d where n * d < 2 ** 31, in one instruction once the reciprocal is known."""
     reciprocal = (0x7FFFFFFF // d).to(tl.uint32) + 1
     return tl.umulhi(n.to(tl.uint32) * 2, reciprocal).to(tl.int32)
-
-
-@triton.jit
-def rounded(x: tl.tensor) -> tl.tensor:
-    """Rounds float32 to the nearest TF32 value, where tensor cores would truncate it."""
-    if x.dtype == tl.float32:
-        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
-    return x

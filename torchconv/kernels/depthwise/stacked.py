@@ -10,19 +10,23 @@ infinity in the source spreads across the strip.
 # mypy: disable-error-code="assignment"
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import triton
 import triton.language as tl
 
+from torchconv import target
 from torchconv.kernels import launch
 from torchconv.kernels.depthwise import rows, strips
-from torchconv.kernels.depthwise.bands import rounded
 from torchconv.kernels.epilogue import activate
+from torchconv.kernels.pipeline import RESERVE
+from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
+from torchconv.target import Target
 
 
 @triton.jit
-def _load_bands(weight: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
+def _load_bands(weight: tl.tensor, STRIP: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """For each row of the filter, the matrix that takes a strip's sources to its targets."""
     source = tl.arange(0, STRIP.source_runs[0][1])[:, None] + STRIP.source_runs[0][0]
     target = tl.arange(0, STRIP.target_columns)[None, :]
@@ -35,22 +39,23 @@ def _load_bands(weight: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
     in_band &= tap * STRIP.column_dilation == shift
     bands = ()
     for row in tl.static_range(STRIP.depth_taps * STRIP.row_taps):
-        bands += (rounded(tl.load(weight + tap + row * STRIP.column_taps, in_band, 0.0)),)
+        band = tl.load(weight + tap + row * STRIP.column_taps, in_band, 0.0)
+        bands += (operand(rounded(band, FORM), FORM),)
     return bands
 
 
 @triton.jit
 def _accumulate(
-    pending: tl.tuple, loaded: tl.tuple, bands: tl.tuple, STRIP: tl.constexpr
+    pending: tl.tuple, loaded: tl.tuple, bands: tl.tuple, STRIP: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     sums = ()
     for r in tl.static_range(len(pending)):
         total = pending[r]
         for plane in tl.static_range(STRIP.depth_taps):
             for i in tl.static_range(len(STRIP.row_terms[r])):
-                x = rounded(loaded[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]][0][0])
+                x = loaded[plane * STRIP.source_rows + STRIP.row_terms[r][i][0]][0][0]
                 band = bands[plane * STRIP.row_taps + STRIP.row_terms[r][i][1]]
-                total = tl.dot(x, band, total, input_precision="tf32")
+                total = product(rounded(x, FORM), band, total)
         sums += (total,)
     return sums
 
@@ -69,6 +74,7 @@ def _convolve(
     source_pitches: tl.tuple,
     target_pitches: tl.tuple,
     STRIP: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -79,7 +85,7 @@ def _convolve(
     _, channels, _, _, segment = counts
     origin, own_rows, row_pitch, column, columns = writing
     channel = tl.program_id(0) % channels
-    bands = _load_bands(weight + channel * STRIP.taps, STRIP)
+    bands = _load_bands(weight + channel * STRIP.taps, STRIP, FORM)
     fresh = tl.zeros((STRIP.per_block, STRIP.target_columns), tl.float32)
     if bias is not None:
         fresh += tl.load(bias + channel).to(tl.float32)
@@ -87,7 +93,7 @@ def _convolve(
 
     for step in range(first_step, segment + STRIP.lag):
         loaded = rows.load_source(source, reading, step, end_step, STRIP)
-        pending = _accumulate(pending, loaded, bands, STRIP)
+        pending = _accumulate(pending, loaded, bands, STRIP, FORM)
         for r in tl.static_range(STRIP.target_rows):
             row = (step - STRIP.lag) * STRIP.target_rows + r
             offset = origin + row * row_pitch
@@ -101,9 +107,19 @@ def _convolve(
         pending = pending[STRIP.target_rows :] + rows.repeat((fresh,), STRIP.target_rows)
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
+def _stages(strip: strips.Strip, itemsize: int, form: Form, gpu: Target) -> int:
+    """As many as fit in shared memory beside the bands and a row of results."""
+    run = strip.source_runs[0][1] * strip.depth_taps * itemsize
+    bands = strip.row_taps * run * strip.target_columns * form.parts
+    room = gpu.shared_bytes - bands - strip.per_block * strip.target_columns * 4 - RESERVE
+    return min(max(room // (strip.per_block * strip.source_rows * run), 1), strip.ahead + 1)
+
+
+def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Callable[..., None], int]:
     """A function of (first, weight, bias, residual, result), and its scratch bytes."""
     cut = strips.cut(problem, shape)
+    # A band is mostly zeros, which add no error. Cut any finer, Triton would keep it in registers.
+    form = replace(form, split=32) if form.split else form
     operands = {
         "source": problem.first,
         "weight": problem.second,
@@ -118,9 +134,14 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None],
         [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
         {name: operand and operand.dtype for name, operand in operands.items()},
         {"neighbours": shape.stacked, **cut.scalars},
-        {"STRIP": cut.strip.for_triton(), "ACTIVATION": activation.name, "SLOPE": activation.slope},
+        {
+            "STRIP": cut.strip.for_triton(),
+            "FORM": form,
+            "ACTIVATION": activation.name,
+            "SLOPE": activation.slope,
+        },
         divisors=cut.divisors,
         warps=1,
-        stages=shape.ahead + 1,
+        stages=_stages(cut.strip, problem.first.dtype.itemsize, form, target.of(problem.device)),
     )
     return routine, 0

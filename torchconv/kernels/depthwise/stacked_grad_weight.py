@@ -1,4 +1,4 @@
-"""The depthwise weight gradient on tensor cores, for middling filters in NCHW.
+"""The depthwise weight gradient on tensor cores, for middling 16-bit filters in NCHW.
 
 A warp walks down a stack of strips as in stacked.py, and keeps a window of the input's rows. Each
 of them, transposed, times a row of the output gradient adds to the gradient of one banded matrix.
@@ -14,7 +14,6 @@ import triton.language as tl
 
 from torchconv.kernels import launch
 from torchconv.kernels.depthwise import partial_sums, rows, strips
-from torchconv.kernels.depthwise.bands import rounded
 from torchconv.problem import Problem
 
 
@@ -26,7 +25,7 @@ def _transposed(x: tl.tensor) -> tl.tensor:
     """
     index = tl.arange(0, x.shape[1])
     identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0).to(x.dtype)
-    return tl.dot(identity, rounded(x).T, input_precision="tf32").to(x.dtype)
+    return tl.dot(identity, x.T).to(x.dtype)
 
 
 @triton.jit
@@ -57,7 +56,7 @@ def _correlate(
 
     for step in range(first_step, segment + STRIP.lag):
         loaded = rows.load_source(source, of_source, step, end_step, STRIP)
-        g = rounded(rows.load_target(grad, of_grad, step - STRIP.lag, STRIP)[0][0])
+        g = rows.load_target(grad, of_grad, step - STRIP.lag, STRIP)[0][0]
         moved, updated = (), ()
         for plane in tl.static_range(STRIP.depth_taps):
             window = ()
@@ -68,7 +67,7 @@ def _correlate(
                 window += (_transposed(loaded[plane * STRIP.source_rows + i][0][0]),)
             for tap in tl.static_range(STRIP.row_taps):
                 x, total = window[tap * STRIP.row_dilation], sums[plane * STRIP.row_taps + tap]
-                updated += (tl.dot(x, g, total, input_precision="tf32"),)
+                updated += (tl.dot(x, g, total),)
             moved += (window,)
         windows, sums = moved, updated
 

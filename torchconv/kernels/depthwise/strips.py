@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from torchconv import kernels
+from torchconv import target
 from torchconv.errors import Refusal
 from torchconv.kernels.launch import Scalar, divisor
 from torchconv.problem import ALIGNMENT, Layout, Problem, packed_strides
@@ -178,7 +178,7 @@ def cut(problem: Problem, shape: Shape) -> Cut:
     tiles = -(-columns.target_size // (columns.phases * strip.target_columns)) * columns.phases
     strips = batch.target_size * depth.target_size * tiles * rows.phases
     steps = -(-rows.target_size // (rows.phases * strip.target_rows))
-    wanted = kernels.multiprocessors(problem.device) * shape.strips / (strips * channels)
+    wanted = target.of(problem.device).multiprocessors * shape.strips / (strips * channels)
     segment = _segment(steps, wanted, strip.lag, 1 if shape.stacked else shape.ahead)
     segments = -(-steps // segment)
     if (strips * segments + strip.per_block) * channel.target_size > 2**31 - 2**10:

@@ -64,6 +64,7 @@ def _multiply(
     PER_CHANNEL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
+    STAGED: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     """A `RANK` of 0 says that each position reads only itself."""
@@ -130,7 +131,7 @@ def _multiply(
             mask &= within(w + reach_w, width)
         reach = ((reach_d * height + reach_h) * width + reach_w) * (BUNDLES * INPUTS)
         x = tl.load(source + (corner + (reach + channel)), mask, 0.0)
-        total = product(x, tl.load(weight + (filters + k), in_window, 0.0), total)
+        total = product(x, tl.load(weight + (filters + k), in_window, 0.0), total, STAGED)
 
     output = bundle * OUTPUTS + column % OUTPUTS
     loaded = coefficients(scale, bias, residual_scale, out_scale, output, PER_CHANNEL)

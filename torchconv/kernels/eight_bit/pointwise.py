@@ -11,14 +11,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv import kernels
+from torchconv import target
 from torchconv.kernels import launch
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Problem
 
-_SHARED_BYTES = 224 * 2**10  # on Hopper
+_SPARE_BYTES = 3 * 1024  # of shared memory
 
 
 @triton.jit
@@ -41,6 +41,7 @@ def _stream(
     PER_CHANNEL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
+    STAGED: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -58,7 +59,7 @@ def _stream(
         x = tl.load(source + (row * INPUTS + k), (row < rows) & (k < INPUTS), 0.0)
         index, written = row * OUTPUTS + column[None, :], (row < rows) & (column < OUTPUTS)[None, :]
         added = None if residual is None else tl.load(residual + index, written)
-        total = gathered(product(x, filters, None))
+        total = gathered(product(x, filters, None, STAGED))
         y = finish(total, added, loaded, DTYPE, ACTIVATION, SLOPE, INTERPRETED)
         tl.store(target + index, y, written)
 
@@ -69,22 +70,25 @@ class Tiling(NamedTuple):
     stages: int = 3
 
 
-def _resident(problem: Problem, tiling: Tiling, step: int) -> int:
-    """How many blocks a multiprocessor runs at once. With more, the last would run alone."""
+def _fitting(problem: Problem, tiling: Tiling, step: int) -> int:
+    """How many blocks shared memory holds."""
     rows, columns, stages = tiling
     waiting = (stages - 1) * problem.residual.dtype.itemsize if problem.residual else 0
     shared = (columns + stages * rows) * step + rows * columns * (
         waiting + problem.result.dtype.itemsize
     )
-    return max(min(_SHARED_BYTES // shared, 4 if columns <= 64 else 2), 1)
+    return (target.of(problem.device).shared_bytes - _SPARE_BYTES) // shared
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., None]:
     """A function of (source, weight, *coefficients, residual, target)."""
     rows, across = sweep.batch * math.prod(sweep.target), triton.cdiv(sweep.outputs, tiling.columns)
     step = max(triton.next_power_of_2(sweep.inputs), 32)
-    resident = _resident(problem, tiling, step)
-    room = max(resident * kernels.multiprocessors(problem.device) // across, 1)
+    while tiling.stages > 1 and not _fitting(problem, tiling, step):
+        tiling = tiling._replace(stages=tiling.stages - 1)
+    # With more blocks than a multiprocessor runs at once, the last would run alone.
+    resident = max(min(_fitting(problem, tiling, step), 4 if tiling.columns <= 64 else 2), 1)
+    room = max(resident * target.of(problem.device).multiprocessors // across, 1)
     return launch.prepare(
         _stream,
         problem.device,

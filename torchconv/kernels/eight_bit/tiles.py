@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import kernels
+from torchconv import kernels, target
 from torchconv.kernels.epilogue import activate
+from torchconv.kernels.products import slices
 from torchconv.problem import Problem
 
 # In float32, this plus a small integer has that integer in its low bits.
@@ -53,14 +54,24 @@ def gathered(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(x: tl.tensor, filters: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + x @ filters.T, where `total` may be None."""
+def product(x: tl.tensor, filters: tl.tensor, total: tl.tensor, STAGED: tl.constexpr) -> tl.tensor:
+    """total + x @ filters.T, where `total` may be None.
+
+    Tensor cores truncate a float8 sum, Ada's and Hopper's to about 14 bits, so they get short ones.
+    Left to Hopper's, 18,432 products of one sign come out 23% short. STAGED says whether Triton
+    adds the short sums up by itself.
+    """
+    SHORT: tl.constexpr = min(x.shape[1], 128)
     if x.dtype == tl.int8:
         total = tl.dot(x, filters.T, total, out_dtype=tl.int32)
+    elif STAGED:
+        total = tl.dot(x, filters.T, total, max_num_imprecise_acc=SHORT)
     else:
-        # Hopper's tensor cores truncate a float8 sum to about 14 bits, so they get short ones.
-        # Left to them, 18,432 products of one sign come out 23% short.
-        total = tl.dot(x, filters.T, total, max_num_imprecise_acc=min(x.shape[1], 128))
+        left, right = slices(x, 1, SHORT), slices(filters, 1, SHORT)
+        for at in tl.static_range(len(left)):
+            # The keyword still keeps Triton from moving the addition into the product.
+            part = tl.dot(left[at], right[at].T, max_num_imprecise_acc=SHORT)
+            total = part if total is None else total + part
     return total
 
 
@@ -145,5 +156,6 @@ def constants(problem: Problem) -> dict[str, Any]:
         "PER_CHANNEL": tuple(operand is not None and operand.numel > 1 for operand in operands),
         "ACTIVATION": problem.activation.name,
         "SLOPE": problem.activation.slope,
+        "STAGED": target.of(problem.device).stages_float8_sums,
         "INTERPRETED": kernels.interpreted(),
     }

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from torchconv import kernels
+from torchconv import target
 from torchconv.kernels import launch
 from torchconv.kernels.eight_bit import gemm, pointwise
 from torchconv.kernels.grouped.sweep import Sweep
@@ -33,7 +33,7 @@ def for_gemm(problem: Problem, sweep: Sweep) -> list[gemm.Tiling]:
     if int8 and launch.divisor(sweep.inputs, sweep.outputs) == 16:
         tilings.insert(1 if problem.residual else 0, large)
     distinct = {tiling[:2]: tiling for tiling in (_fitted(one, sweep) for one in tilings)}
-    processors = kernels.multiprocessors(problem.device)
+    processors = target.of(problem.device).multiprocessors
     return sorted(distinct.values(), key=lambda one: -min(gemm.blocks(sweep, one), processors))
 
 

@@ -21,9 +21,12 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv import target
+from torchconv.kernels import launch, products
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import deliver, rounded, widths, within
+from torchconv.kernels.grouped.tiles import deliver, widths, within
+from torchconv.kernels.pipeline import Loop
+from torchconv.kernels.products import Form, product, rounded, transposed
 from torchconv.problem import Problem
 
 _MUCH_PADDING = 4  # rows
@@ -55,19 +58,23 @@ def _filter_tile(
     offset: tl.tensor,
     tap: tl.tensor,
     mask: tl.tensor,
+    BUNDLES: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FILTER: tl.constexpr,
     STRIDE: tl.constexpr,
     FOLD: tl.constexpr,
-) -> tl.tensor:
+    FORM: tl.constexpr,
+) -> tl.tuple:
     """Columns past the last wrap round, which spares them a mask."""
-    index = column % OUTPUTS * (FILTER[0] * FILTER[1] * FILTER[2] * INPUTS)
+    WINDOW: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2] * INPUTS
+    index = column % OUTPUTS * WINDOW
     if FOLD > 1:
         shift = column // OUTPUTS * STRIDE[2]
         index -= shift * INPUTS
         mask &= within(tap - shift[:, None], FILTER[2])
-    return tl.load(weight + (index[:, None] + offset), mask, 0.0).T
+    weight += index[:, None] + offset
+    return transposed(products.load(weight, mask, BUNDLES * OUTPUTS * WINDOW, 1, FORM))
 
 
 @triton.jit
@@ -129,7 +136,7 @@ def _multiply(
     COLUMNS: tl.constexpr,
     TAIL: tl.constexpr,
     STEP: tl.constexpr,
-    TF32: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -216,22 +223,24 @@ def _multiply(
             reach = tap_d * DILATION[0] * height + tap_h * DILATION[1]
             reach = reach * width + tap_w * DILATION[2]
             index = corner[:, None] + (reach * (BUNDLES * INPUTS) + channel)
-        x = rounded(tl.load(source + index, mask, 0.0), TF32)
+        x = rounded(tl.load(source + index, mask, 0.0), FORM)
 
         offset = (first_d + tap_d * SPREAD[0]) * FILTER[1] + first_h + tap_h * SPREAD[1]
         offset = (offset * FILTER[2] + first_w + tap_w * SPREAD[2]) * INPUTS + channel
         filters = _filter_tile(
-            weight, column, offset, tap_w, in_window, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD
-        )
+            weight, column, offset, tap_w, in_window,
+            BUNDLES, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD, FORM,
+        )  # fmt: skip
         # Every load comes before the first product. If two operands take turns at one place in
         # shared memory, ptxas 12.8 may describe the second with a register that it never set.
         if TAIL > 0:
             tail_filters = _filter_tile(
-                weight, tail_column, offset, tap_w, in_window, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD
-            )
-        total = tl.dot(x, filters, total)
+                weight, tail_column, offset, tap_w, in_window,
+                BUNDLES, INPUTS, OUTPUTS, FILTER, STRIDE, FOLD, FORM,
+            )  # fmt: skip
+        total = product(x, filters, total)
         if TAIL > 0:
-            tail = tl.dot(x, tail_filters, tail)
+            tail = product(x, tail_filters, tail)
 
     channel_stride = volume if PLANAR_TARGET else None
     room = exists.to(tl.int32)
@@ -272,7 +281,7 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
 
 
 def prepare(
-    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, tf32: bool
+    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form
 ) -> Callable[..., None]:
     """A function of (source, bundled weight, bias, residual, target).
 
@@ -285,6 +294,10 @@ def prepare(
     step = tiling.step_bytes // dtype.itemsize
     # A step that divides the channels is cheaper, if it is not much shorter.
     step = step // 2 if sweep.inputs % step == step // 2 >= 32 else step
+    step = min(step, form.split or step)
+    loop = Loop(tiling.rows, columns + tail, step, tiling.stages, dtype.itemsize, form, stored=True)
+    loop = loop.fitted(target.of(problem.device))
+    sums = tiling.rows * (columns + tail) * form.parts
     planar_source, planar_target = (
         "nhwc" not in t.layouts for t in (problem.first, problem.result)
     )
@@ -317,12 +330,12 @@ def prepare(
             "ROWS": tiling.rows,
             "COLUMNS": columns,
             "TAIL": tail,
-            "STEP": step,
-            "TF32": tf32,
+            "STEP": loop.depth,
+            "FORM": form,
             "ACTIVATION": fused.activation.name,
             "SLOPE": fused.activation.slope,
         },
         divisors={"volume": vector},
-        warps=8 if tiling.rows * (columns + tail) > 128 * 96 else 4,
-        stages=tiling.stages,
+        warps=8 if sums > 128 * 96 else 4,
+        stages=loop.stages,
     )

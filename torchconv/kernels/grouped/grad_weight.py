@@ -15,9 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
+from torchconv import target
 from torchconv.kernels import launch
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import rounded, widths, within
+from torchconv.kernels.grouped.tiles import widths, within
+from torchconv.kernels.pipeline import Loop
+from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
 
 _PIXELS = 64  # in one step
@@ -105,7 +108,7 @@ def _correlate(
     HIGH: tl.constexpr,
     WIDE: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
-    TF32: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     SPAN: tl.constexpr = (FILTER[2] + FOLD - 1) // FOLD
     WINDOW: tl.constexpr = FILTER[0] * FILTER[1] * SPAN * INPUTS
@@ -169,23 +172,23 @@ def _correlate(
             source_plane = plane // out_depth * depth + d
             mask &= within(d + tap_d, depth)
         corner = (source_plane * height + h * STRIDE[1]) * width + w * STRIDE[2]
-        x = rounded(tl.load(input + (corner * (BUNDLES * INPUTS) + reach), mask, 0.0), TF32).T
+        x = rounded(tl.load(input + (corner * (BUNDLES * INPUTS) + reach), mask, 0.0), FORM).T
 
         line = (plane + pixel_d) * out_height + h + pixel_h
         grad = _gradient_tile(
             grad_output, line, w + pixel_w, in_image, out_width, column, BUNDLES, OUTPUTS, DILATION
         )
-        grad = rounded(grad, TF32)
+        grad = operand(rounded(grad, FORM), FORM)
         # Every load comes before the first product, for the reason that gemm.py gives.
         if TAIL > 0:
             tail_grad = _gradient_tile(
                 grad_output, line, w + pixel_w, in_image, out_width, tail_column,
                 BUNDLES, OUTPUTS, DILATION,
             )  # fmt: skip
-            tail_grad = rounded(tail_grad, TF32)
-        total = tl.dot(x, grad, total)
+            tail_grad = operand(rounded(tail_grad, FORM), FORM)
+        total = product(x, grad, total)
         if TAIL > 0:
-            tail = tl.dot(x, tail_grad, tail)
+            tail = product(x, tail_grad, tail)
 
     FILTERS: tl.constexpr = OUTPUTS * FILTER[0] * FILTER[1] * FILTER[2] * (INPUTS // BUNDLE)
     target += (split * BUNDLES + bundle) * FILTERS
@@ -228,12 +231,18 @@ def _box(sweep: Sweep, fold: int, pixels: int) -> tuple[int, int, int]:
 
 
 def prepare(
-    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, tf32: bool
+    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form
 ) -> Callable[..., None]:
     """A function of (grad_output, input, target). Several splits write float32 partial sums."""
     dtype = problem.first.dtype
-    deep, high, wide = _box(sweep, tiling.fold, _PIXELS * 2 // dtype.itemsize)
     columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
+    pixels = _PIXELS * 2 // dtype.itemsize
+    loop = Loop(
+        tiling.rows, columns + tail, pixels, tiling.stages, dtype.itemsize, form, stored=False
+    )
+    loop = loop.fitted(target.of(problem.device))
+    deep, high, wide = _box(sweep, tiling.fold, loop.depth)
+    sums = tiling.rows * (columns + tail) * form.parts
     return launch.prepare(
         _correlate,
         problem.device,
@@ -252,8 +261,8 @@ def prepare(
             "HIGH": high,
             "WIDE": wide,
             "CHANNELS_LAST": "nhwc" in problem.result.layouts,
-            "TF32": tf32,
+            "FORM": form,
         },
-        warps=8 if tiling.rows >= 128 and tiling.rows * (columns + tail) >= 128 * 96 else 4,
-        stages=tiling.stages,
+        warps=8 if tiling.rows >= 128 and sums >= 128 * 96 else 4,
+        stages=loop.stages,
     )

@@ -13,11 +13,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv import kernels
-from torchconv.kernels import launch
+from torchconv import kernels, target
+from torchconv.kernels import launch, products
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import deliver, rounded, widths, within
+from torchconv.kernels.grouped.tiles import deliver, widths, within
+from torchconv.kernels.pipeline import RESERVE
+from torchconv.kernels.products import Form, product, rounded, transposed
 from torchconv.problem import Problem
+from torchconv.target import Target
+
+
+@triton.jit
+def _outputs(OUTPUTS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Blocks share a bundle's outputs where the filters of all would not fit."""
+    output = tl.arange(0, TILE)
+    if OUTPUTS > TILE:
+        output += tl.program_id(2) * TILE
+    return output
 
 
 @triton.jit
@@ -34,6 +46,7 @@ def _window_part(
     DILATION: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
     """For elements `k` of a filter row: their place in source row 0, a mask, and three filters."""
     sample, d, w = origin
@@ -50,19 +63,20 @@ def _window_part(
         index = tl.max_contiguous(index, (index.shape[0], 1))
 
     ROW: tl.constexpr = FILTER[2] * INPUTS
-    output = tl.arange(0, OUTPUT_TILE)[:, None]
+    output = _outputs(OUTPUTS, OUTPUT_TILE)[:, None]
     weight += ((bundle * OUTPUTS + output) * FILTER[0] + k // ROW) * (3 * ROW) + k % ROW
     in_filter = (output < OUTPUTS) & in_window
-    upper = tl.load(weight, in_filter, 0.0).T
-    middle = tl.load(weight + ROW, in_filter, 0.0).T
-    lower = tl.load(weight + 2 * ROW, in_filter, 0.0).T
+    SIZE: tl.constexpr = BUNDLES * OUTPUTS * FILTER[0] * 3 * ROW
+    upper = transposed(products.load(weight, in_filter, SIZE, 1, FORM))
+    middle = transposed(products.load(weight + ROW, in_filter, SIZE, 1, FORM))
+    lower = transposed(products.load(weight + 2 * ROW, in_filter, SIZE, 1, FORM))
     return index, mask, upper, middle, lower
 
 
 @triton.jit
 def _add_part(totals: tl.tuple, x: tl.tensor, part: tl.tuple) -> tl.tuple:
     upper, middle, lower = part[2], part[3], part[4]
-    return tl.dot(x, lower, totals[0]), tl.dot(x, middle, totals[1]), tl.dot(x, upper, totals[2])
+    return product(x, lower, totals[0]), product(x, middle, totals[1]), product(x, upper, totals[2])
 
 
 @triton.jit
@@ -100,7 +114,7 @@ def _walk(
     TAIL: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     AHEAD: tl.constexpr,
-    TF32: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -115,15 +129,15 @@ def _walk(
     origin, sizes = (sample, d - PADDING[0], w - PADDING[2]), (batch, depth, height, width)
     head = _window_part(
         weight, tl.arange(0, HEAD)[None, :], origin, sizes, bundle,
-        BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE,
+        BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE, FORM,
     )  # fmt: skip
     if TAIL > 0:
         tail = _window_part(
             weight, tl.arange(HEAD, HEAD + TAIL)[None, :], origin, sizes, bundle,
-            BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE,
+            BUNDLES, INPUTS, OUTPUTS, FILTER, DILATION, FROM_CHANNELS_LAST, OUTPUT_TILE, FORM,
         )  # fmt: skip
 
-    output = tl.arange(0, OUTPUT_TILE)[None, :]
+    output = _outputs(OUTPUTS, OUTPUT_TILE)[None, :]
     channel, writes = bundle * OUTPUTS + output, (sample < batch) & (output < OUTPUTS)
     if bias is not None:
         bias = tl.load(bias + channel, output < OUTPUTS)
@@ -147,9 +161,9 @@ def _walk(
         read = h + 2 - PADDING[1]
         row, exists = source + read * line, within(read, height)
         # Every load comes before the first product, for the reason that gemm.py gives.
-        x = rounded(tl.load(row + head[0], head[1] & exists, 0.0), TF32)
+        x = rounded(tl.load(row + head[0], head[1] & exists, 0.0), FORM)
         if TAIL > 0:
-            tail_x = rounded(tl.load(row + tail[0], tail[1] & exists, 0.0), TF32)
+            tail_x = rounded(tl.load(row + tail[0], tail[1] & exists, 0.0), FORM)
         if AHEAD > 0:
             later = tl.minimum(read + AHEAD, bottom + 1 - PADDING[1])
             _prefetch(source + (tl.maximum(tl.minimum(later, height - 1), 0) * line + below))
@@ -168,9 +182,27 @@ class Tiling(NamedTuple):
     stages: int = 3
     blocks: int = 4  # for each multiprocessor, at most, unless the strips alone are more
     ahead: int = 0  # rows of a channels-last source that are prefetched into L2
+    outputs: int = 32  # of a block, at most
 
 
-def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Callable[..., None]:
+def fitted(tiling: Tiling, sweep: Sweep, itemsize: int, form: Form, gpu: Target) -> Tiling | None:
+    """With fewer stages, then fewer outputs, then a narrower strip, if shared memory needs it."""
+    window = sum(widths(sweep.taps // 3 * sweep.inputs, most=2**16)) * itemsize
+    # The parts of a window that long would not fit in the registers of a narrow strip's few warps.
+    narrowest = tiling.strip if form.split else 32
+    for strip, outputs in ((tiling.strip, tiling.outputs), (tiling.strip, 16), (narrowest, 16)):
+        filters = 3 * form.parts * _output_tile(sweep, outputs)
+        for stages in range(tiling.stages, min(tiling.stages, 2) - 1, -1):
+            if (filters + (stages + form.parts - 1) * strip) * window + RESERVE <= gpu.shared_bytes:
+                return tiling._replace(strip=strip, stages=stages, outputs=outputs)
+    return None
+
+
+def _output_tile(sweep: Sweep, most: int) -> int:
+    return min(max(triton.next_power_of_2(sweep.outputs), 16), most)
+
+
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Callable[..., None]:
     """A function of (source, bundled weight, bias, residual, target).
 
     The sweep has no stride or spread, and no dilation along the height.
@@ -179,14 +211,14 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Calla
     depth, height, width = sweep.target
     strips = sweep.bundles * triton.cdiv(sweep.batch * depth * width, tiling.strip)
     # Each run of rows reads two more than it writes, so they are no shorter than they must be.
-    runs = max(tiling.blocks * kernels.multiprocessors(problem.device) // strips, 1)
+    runs = max(tiling.blocks * target.of(problem.device).multiprocessors // strips, 1)
     run = max(math.ceil(height / runs), 2)
     head, tail = widths(sweep.taps // 3 * sweep.inputs, most=2**16)
     channels_last = "nhwc" in problem.result.layouts
     return launch.prepare(
         _walk,
         problem.device,
-        [strips, triton.cdiv(height, run)],
+        [strips, triton.cdiv(height, run), triton.cdiv(sweep.outputs, tiling.outputs)],
         {
             "source": dtype,
             "weight": dtype,
@@ -202,9 +234,9 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, tf32: bool) -> Calla
             "STRIP": tiling.strip,
             "HEAD": head,
             "TAIL": tail,
-            "OUTPUT_TILE": max(triton.next_power_of_2(sweep.outputs), 16),
+            "OUTPUT_TILE": _output_tile(sweep, tiling.outputs),
             "AHEAD": 0 if kernels.interpreted() else tiling.ahead,
-            "TF32": tf32,
+            "FORM": form,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
         },

@@ -1,18 +1,9 @@
-"""What the kernels of this package share: rounding, the epilogue and the widths of a tile."""
+"""What the kernels of this package share: the epilogue and the widths of a tile."""
 
 import triton
 import triton.language as tl
 
 from torchconv.kernels.epilogue import activate
-
-
-@triton.jit
-def rounded(x: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """Tensor cores would truncate a float32 operand, which doubles its error."""
-    if TF32:
-        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
-    return x
 
 
 @triton.jit

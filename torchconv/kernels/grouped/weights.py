@@ -12,8 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
-from torchconv.kernels.grouped.tiles import rounded
+from torchconv.kernels import launch, products
 from torchconv.problem import Operand
 
 _SIDE = 16
@@ -32,7 +31,7 @@ def _bundle(
     INPUT_STRIDE: tl.constexpr,
     TAP_STRIDE: tl.constexpr,
     MIRROR: tl.constexpr,
-    TF32: tl.constexpr,
+    FORM: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[:, None, None]
@@ -48,13 +47,19 @@ def _bundle(
         values = tl.load(weight + index + column % INPUTS * INPUT_STRIDE, mask & diagonal, 0.0)
     if MIRROR:
         tap = TAPS - 1 - tap
-    tl.store(bundled + (row * TAPS + tap) * (BUNDLE * INPUTS) + column, rounded(values, TF32), mask)
+    bundled = bundled + (row * TAPS + tap) * (BUNDLE * INPUTS) + column
+    products.store(bundled, values, mask, GROUPS * OUTPUTS * TAPS * BUNDLE * INPUTS, FORM)
 
 
 def prepare(
-    device: torch.device, weight: Operand, groups: int, bundle: int, mirror: bool, tf32: bool
+    device: torch.device,
+    weight: Operand,
+    groups: int,
+    bundle: int,
+    mirror: bool,
+    form: products.Form,
 ) -> Callable[..., None]:
-    """A function of (weight, bundled). The latter has `bundle` times as many elements."""
+    """A function of (weight, bundled). The latter has `bundle * form.parts` times the elements."""
     outputs, inputs, taps = weight.shape[0] // groups, weight.shape[1], math.prod(weight.shape[2:])
     input_stride, tap_stride = (1, inputs) if "nhwc" in weight.layouts else (taps, 1)
     output_stride = inputs * taps
@@ -76,7 +81,7 @@ def prepare(
             "INPUT_STRIDE": input_stride,
             "TAP_STRIDE": tap_stride,
             "MIRROR": mirror,
-            "TF32": tf32,
+            "FORM": form,
             "SIDE": _SIDE,
         },
         warps=16,

@@ -1,4 +1,4 @@
-"""Division by a number that the host knows, and rounding for the tensor cores."""
+"""Division by a number that the host knows."""
 
 import triton
 import triton.language as tl
@@ -19,12 +19,3 @@ def divide(n: tl.tensor, by: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     high = tl.umulhi(tl.cast(n, tl.uint32) * 2, magic.to(tl.uint32, bitcast=True))
     quotient = high.to(tl.int32) >> shift
     return quotient, n - quotient * divisor
-
-
-@triton.jit
-def rounded(x: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """To the nearest TF32 value once tl.dot has dropped the low bits, which is all that it does."""
-    if TF32:
-        nearest = (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
-        x = tl.where(tl.abs(x) < float("inf"), nearest, x)
-    return x

@@ -18,11 +18,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
-from torchconv.kernels.thin.arithmetic import rounded
+from torchconv.kernels.products import operand, product, rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Problem
 
@@ -40,6 +39,7 @@ class Strip:
     products: int  # an accumulator's columns: the taps of a filter row, for each line
     chunk: int  # wide channels in one product
     chunks: int
+    shares: int  # blocks that take the same strip, each with `lines` of its own
 
 
 @triton.jit
@@ -61,11 +61,20 @@ def _advance(sums: tl.tensor, KEPT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _weights(weight: tl.tensor, phase_z: tl.tensor, F: tl.constexpr, S: tl.constexpr) -> tuple:
+def _weights(
+    first_line: tl.tensor,
+    weight: tl.tensor,
+    phase_z: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tuple:
     """For each plane and chunk, the taps that lead from a wide row to the open thin rows."""
     column = tl.arange(0, S.slots * S.products)[:, None]
     ahead, column = column // S.products, column % S.products
     line, tap_x = column // F.size[2], column % F.size[2]
+    if S.shares > 1:
+        line = tl.where(line < S.lines, first_line + line, F.stride[1] * F.thin)
     reach = ahead * F.stride[1] + line // F.thin
     exists = (line < F.stride[1] * F.thin) & (reach % F.dilation[1] == 0) & (reach < F.extent[1])
     weight += F.weight_start + line % F.thin * F.weight_strides[1]
@@ -77,7 +86,7 @@ def _weights(weight: tl.tensor, phase_z: tl.tensor, F: tl.constexpr, S: tl.const
             channel = chunk * S.chunk + tl.arange(0, S.chunk)[None, :]
             pointer = weight + (channel * F.weight_strides[0] + tap_z * F.weight_strides[2])
             mask = exists & (channel < F.wide) & (tap_z < F.size[0])
-            found += (rounded(tl.load(pointer, mask, 0.0), F.tf32).T,)
+            found += (operand(rounded(tl.load(pointer, mask, 0.0), FORM).T, FORM),)
     return found
 
 
@@ -104,6 +113,7 @@ def _contract(
     end_row: tl.tensor,
     F: tl.constexpr,
     S: tl.constexpr,
+    FORM: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
@@ -112,12 +122,14 @@ def _contract(
     stride_n, stride_c, stride_z, stride_y, stride_x = strides
     pad_z, pad_y, pad_x = padding
     step_n, step_c, step_z, step_y = steps
-    block = tl.program_id(0)
+    block, first_line = tl.program_id(0), 0
+    if S.shares > 1:
+        block, first_line = block // S.shares, block % S.shares * S.lines
     strip, block = block % strips, block // strips
     z, block = block % size_z, block // size_z
     band, sample = block % bands, block // bands
 
-    weights = _weights(weight, (z + pad_z) % F.stride[0], F, S)
+    weights = _weights(first_line, weight, (z + pad_z) % F.stride[0], F, S, FORM)
     KEPT: tl.constexpr = S.open_rows - 1
     SLOTS: tl.constexpr = S.slots
     PRODUCTS: tl.constexpr = S.products
@@ -127,6 +139,9 @@ def _contract(
     left = strip * strip_pitch
     slot = tl.arange(0, S.lines * S.phases * BLOCK)
     line, phase, place = slot // (S.phases * BLOCK), slot // BLOCK % S.phases, slot % BLOCK
+    own_line = line
+    if S.shares > 1:
+        line += first_line
     # A lone strip needs no halo, so it starts at the first result.
     place += tl.where(strips == 1, pad_x // F.stride[2], 0)
     x = (left + place) * F.stride[2] + phase - pad_x
@@ -139,7 +154,7 @@ def _contract(
     term = tl.arange(0, S.terms)[:, None]
     tap, origin = phase + term * F.stride[2], place - term * F.dilation[2]
     counts = owned & (tap < F.size[2]) & (origin >= 0) & (origin < BLOCK)
-    lookup = tl.where(counts, (line * F.size[2] + tap) * BLOCK + origin, 0).ravel()
+    lookup = tl.where(counts, (own_line * F.size[2] + tap) * BLOCK + origin, 0).ravel()
 
     column = left + tl.arange(0, BLOCK)[:, None]
     channel = tl.arange(0, S.chunk)[None, :]
@@ -156,8 +171,8 @@ def _contract(
                 skipped = chunk * S.chunk * (1 if F.channels_last else step_c)
                 pointer = wide + (offset + (depth * step_z + row * step_y + skipped))
                 mask = inside & (column < wide_x) & (chunk * S.chunk + channel < F.wide)
-                tile = rounded(tl.load(pointer, mask, 0.0), F.tf32)
-                sums = tl.dot(tile, weights[plane * S.chunks + chunk], sums)
+                tile = rounded(tl.load(pointer, mask, 0.0), FORM)
+                sums = product(tile, weights[plane * S.chunks + chunk], sums)
         complete, sums = _advance(sums.reshape(BLOCK, SLOTS, PRODUCTS).permute(0, 2, 1), KEPT)
         sums = sums.permute(0, 2, 1).reshape(BLOCK, SLOTS * PRODUCTS)
 
@@ -173,19 +188,21 @@ def _contract(
 
 
 class Tiling(NamedTuple):
+    strip: Strip
     columns: int
     warps: int
     blocks: int  # for each multiprocessor
     stages: int
 
 
-def describe(layer: Layer) -> Strip:
+def describe(layer: Layer, most_lines: int | None = None, most_chunk: int = 128) -> Strip:
     filter = layer.filter
     if any(s > 1 and d > 1 for s, d in zip(filter.stride, filter.dilation, strict=True)):
         raise Refusal("it takes a stride or a dilation along an axis, but not both")
     open_rows = triton.cdiv(filter.extent[1], filter.stride[1])
-    lines = filter.stride[1] * filter.thin
-    chunk = max(launch.divisor(triton.cdiv(filter.wide, 16) * 16, most=128), 16)
+    every_line = filter.stride[1] * filter.thin
+    lines = min(every_line, most_lines or every_line)
+    chunk = max(launch.divisor(triton.cdiv(filter.wide, 16) * 16, most=most_chunk), 16)
     return Strip(
         planes=triton.cdiv(filter.size[0], filter.stride[0]),
         open_rows=open_rows,
@@ -196,6 +213,7 @@ def describe(layer: Layer) -> Strip:
         products=max(triton.next_power_of_2(lines * filter.size[2]), 8 if open_rows > 1 else 16),
         chunk=chunk,
         chunks=triton.cdiv(filter.wide, chunk),
+        shares=triton.cdiv(every_line, lines),
     )
 
 
@@ -213,7 +231,7 @@ def _band(rows: int, open_rows: int, strips: int, resident: int) -> int:
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A routine, and the bytes that it allocates."""
-    filter, strip = layer.filter, describe(layer)
+    filter, strip = layer.filter, tiling.strip
     batch, size, strides, wide = layer.batch, layer.thin_size, layer.thin_strides, layer.wide_size
     position = filter.wide if filter.channels_last else 1
     steps = (
@@ -244,8 +262,8 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
         strips = max(triton.cdiv(end - halo, pitch), 2)
 
     first, end = reached(1)
-    resident = kernels.multiprocessors(layer.device) * tiling.blocks
-    band = _band(end - first, strip.open_rows, batch * size[0] * strips, resident)
+    resident = layer.gpu.multiprocessors * tiling.blocks
+    band = _band(end - first, strip.open_rows, batch * size[0] * strips * strip.shares, resident)
     bands = triton.cdiv(end - first, band)
 
     divisors = {"steps": launch.divisor(filter.wide, most=8)}
@@ -254,7 +272,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     run = launch.prepare(
         _contract,
         layer.device,
-        [batch * bands * size[0] * strips],
+        [batch * bands * size[0] * strips * strip.shares],
         {
             "wide": layer.dtype,
             "weight": layer.dtype,
@@ -281,6 +299,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
         {
             "F": filter,
             "S": strip,
+            "FORM": layer.form,
             "BLOCK": tiling.columns,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,

@@ -14,11 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.kernels import launch
+from torchconv.kernels.products import operand, product, rounded
 from torchconv.kernels.thin import walk, window
-from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
@@ -44,6 +43,7 @@ def _correlate(
     F: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     geometry = (size, strides, padding, rows, columns)
     BLOCK: tl.constexpr = T.positions
@@ -69,13 +69,14 @@ def _correlate(
             reach = ((positions - first + 7) >> 3) * 8
             values = tl.load(pointer, (along < reach) & (channel < F.wide), 0.0)
             values = tl.where((first + along >= 0) & (first + along < positions), values, 0.0)
-        values = rounded(values, F.tf32)
+        values = rounded(values, FORM)
 
-        windows = rounded(as_matrix(loaded[0], thin.dtype.element_ty, BLOCK, W), F.tf32)
+        windows = as_matrix(loaded[0], thin.dtype.element_ty, BLOCK, W)
+        windows = operand(rounded(windows, FORM), FORM)
         following = tl.minimum(index + step, total - 1)
         sample, first = find(following, tiles, positions, kind, T)
         loaded = gather(thin, sample, first, left, positions, geometry, BLOCK, F, W)
-        sums = tl.dot(values, windows, sums)
+        sums = product(values, windows, sums)
 
     partial += (rank * F.wide + channel) * W.columns + left + tl.arange(0, COLUMNS)
     tl.store(partial, sums, channel < F.wide)
@@ -117,7 +118,7 @@ def prepare(
     slices = triton.cdiv(shape.columns, tiling.columns)
     shape = replace(shape, columns=slices * tiling.columns, chunks=((0, tiling.columns),))
     source = window.source(layer, shape)
-    blocks = kernels.multiprocessors(layer.device) * tiling.blocks
+    blocks = layer.gpu.multiprocessors * tiling.blocks
     route = walk.plan(layer, tiling.tile, blocks // slices)
     numel, device = layer.filter.wide * source.window.columns, layer.device
     partial = Operand.packed((route.walkers, numel), "nchw", torch.float32)
@@ -129,7 +130,7 @@ def prepare(
         [route.blocks * slices],
         {"thin": layer.dtype, "wide": layer.dtype, "partial": partial.dtype},
         {**route.scalars, **source.scalars},
-        {"F": layer.filter, "W": source.window, "T": tiling.tile},
+        {"F": layer.filter, "W": source.window, "T": tiling.tile, "FORM": layer.form},
         divisors=route.divisors,
         warps=window.WARPS,
         stages=tiling.stages,

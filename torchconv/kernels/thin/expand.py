@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
+from torchconv.kernels.products import operand, product, rounded
 from torchconv.kernels.thin import walk, window
-from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
@@ -59,6 +58,7 @@ def _expand(
     F: tl.constexpr,
     W: tl.constexpr,
     T: tl.constexpr,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -76,18 +76,19 @@ def _expand(
         offset, exists = weight_offsets(column, F, W)
         pointer = weight + offset[:, None] + channel * F.weight_strides[0]
         values = tl.load(pointer, exists[:, None] & (channel < F.wide), 0.0)
-        weights += (rounded(values, F.tf32),)
+        weights += (operand(rounded(values, FORM), FORM),)
     if bias is not None:
         shift = tl.load(bias + channel, channel < F.wide).to(tl.float32)
 
     for index in range(start, tl.minimum(start + span, total), step):
         result = tl.zeros((BLOCK, CHANNELS), tl.float32)
         for chunk in tl.static_range(len(W.chunks)):
-            result = tl.dot(
-                rounded(as_matrix(loaded[chunk], thin.dtype.element_ty, BLOCK, W), F.tf32),
-                weights[chunk],
-                result,
-            )
+            windows = as_matrix(loaded[chunk], thin.dtype.element_ty, BLOCK, W)
+            if FORM.split and chunk == len(W.chunks) - 1:
+                # Spare columns repeat the first, and an infinity there would meet a zero weight.
+                column = W.chunks[chunk][0] + tl.arange(0, W.chunks[chunk][1])
+                windows = tl.where(weight_offsets(column, F, W)[1], windows, 0.0)
+            result = product(rounded(windows, FORM), weights[chunk], result)
         along = tl.arange(0, BLOCK)[:, None]
         target = offsets(sample, channel, first, along, positions, F, T)
         position, whole = first + along, (first >= 0) & (first + BLOCK <= positions)
@@ -119,7 +120,7 @@ class Tiling(NamedTuple):
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
     """A routine, and the bytes that it allocates."""
     source = window.source(layer, window.describe(layer, tiling.padded))
-    blocks = kernels.multiprocessors(layer.device) * tiling.blocks
+    blocks = layer.gpu.multiprocessors * tiling.blocks
     route = walk.plan(layer, tiling.tile, blocks, tiling.consecutive)
     dtype = layer.dtype
     run = launch.prepare(
@@ -138,6 +139,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
             "F": layer.filter,
             "W": source.window,
             "T": tiling.tile,
+            "FORM": layer.form,
             "ACTIVATION": problem.activation.name,
             "SLOPE": problem.activation.slope,
         },

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from torchconv import target
+from torchconv.kernels.products import Form
 from torchconv.problem import Operand, Problem, Shape
 
 
@@ -22,7 +24,6 @@ class Filter:
     weight_start: int
     weight_strides: Shape  # wide channel, thin channel, *spatial
     channels_last: bool  # the wide tensor's layout
-    tf32: bool
 
     @property
     def taps(self) -> int:
@@ -44,6 +45,7 @@ class Layer:
     filter: Filter
     device: torch.device
     dtype: torch.dtype  # the operands', which the result's need not be
+    form: Form
     batch: int
     padding: Shape
     thin_size: Shape
@@ -58,7 +60,7 @@ class Layer:
         wide: Operand,
         *,
         mirrored: bool,
-        tf32: bool,
+        precision: str,
     ) -> Layer:
         geometry = problem.geometry.lifted(3)
         extra = 3 - problem.geometry.rank
@@ -78,18 +80,22 @@ class Layer:
             weight_start=start,
             weight_strides=(outer, inner, *steps),
             channels_last="nhwc" in wide.layouts,
-            tf32=tf32,
         )
         return Layer(
             filter=filter,
             device=problem.device,
             dtype=problem.first.dtype,
+            form=replace(Form.of(problem, precision), clears=False),
             batch=wide.shape[0],
             padding=padding,
             thin_size=(1,) * extra + thin.shape[2:],
             thin_strides=thin.strides[:2] + (0,) * extra + thin.strides[2:],
             wide_size=(1,) * extra + wide.shape[2:],
         )
+
+    @property
+    def gpu(self) -> target.Target:
+        return target.of(self.device)
 
     @property
     def positions(self) -> int:

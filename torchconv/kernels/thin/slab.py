@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
+from torchconv.kernels.products import rounded
 from torchconv.kernels.thin import pieces
-from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Shape
 
@@ -213,9 +213,9 @@ def _in_pairs(values: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def as_words(loaded: tl.tensor, BLOCK: tl.constexpr, TF32: tl.constexpr, S: tl.constexpr) -> tuple:
+def as_words(loaded: tl.tensor, BLOCK: tl.constexpr, FORM: tl.constexpr, S: tl.constexpr) -> tuple:
     """In pieces, for `window.as_matrix`."""
-    words = _in_pairs(loaded, BLOCK) if S.loaded < S.word else rounded(loaded, TF32)
+    words = _in_pairs(loaded, BLOCK) if S.loaded < S.word else rounded(loaded, FORM)
     return pieces.stacked((words,), S.columns * BLOCK // S.vector)
 
 

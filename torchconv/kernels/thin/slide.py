@@ -21,8 +21,8 @@ from torch import Tensor
 from torchconv import kernels
 from torchconv.kernels import launch
 from torchconv.kernels.epilogue import activate
+from torchconv.kernels.products import operand, product, rounded
 from torchconv.kernels.thin import pieces, slab, window
-from torchconv.kernels.thin.arithmetic import rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab
 from torchconv.kernels.thin.window import as_matrix
@@ -57,6 +57,7 @@ def _weights(
     F: tl.constexpr,
     S: tl.constexpr,
     T: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
     """Elements of a group of channels' matrix, transposed."""
     if T.keeps_sums:
@@ -67,21 +68,33 @@ def _weights(
     channel = group * T.channels + row
     offset, exists = slab.weight_offsets(at, column, F, S)
     pointer = weight + (channel * F.weight_strides[0] + offset)
-    return rounded(tl.load(pointer, exists & (channel < F.wide), 0.0), F.tf32)
+    return rounded(tl.load(pointer, exists & (channel < F.wide), 0.0), FORM)
 
 
 @triton.jit
 def _arrange(
-    weight: tl.tensor, arranged: tl.tensor, F: tl.constexpr, S: tl.constexpr, T: tl.constexpr
+    weight: tl.tensor,
+    arranged: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * 256 + tl.arange(0, 256)
     row, column = index // T.depth, index % T.depth
-    tl.store(arranged + index, _weights(weight, row // T.breadth, row % T.breadth, column, F, S, T))
+    tl.store(
+        arranged + index, _weights(weight, row // T.breadth, row % T.breadth, column, F, S, T, FORM)
+    )
 
 
 @triton.jit
 def _matrix(
-    weight: tl.tensor, group: tl.tensor, F: tl.constexpr, S: tl.constexpr, T: tl.constexpr
+    weight: tl.tensor,
+    group: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tuple:
     found = ()  # type: tuple
     for n in tl.static_range(pieces.count(T.breadth)):
@@ -89,9 +102,10 @@ def _matrix(
         for k in tl.static_range(pieces.count(T.depth)):
             column = pieces.indexes(T.depth, k)[None, :]
             if T.arranged:
-                found += (tl.load(weight + (group * T.breadth + row) * T.depth + column).T,)
+                values = tl.load(weight + (group * T.breadth + row) * T.depth + column)
             else:
-                found += (_weights(weight, group, row, column, F, S, T).T,)
+                values = _weights(weight, group, row, column, F, S, T, FORM)
+            found += (operand(values.T, FORM),)
     return found
 
 
@@ -136,12 +150,12 @@ def _advance(sums: tl.tuple, S: tl.constexpr, T: tl.constexpr) -> tuple:
 def _multiply(
     inputs: tl.tuple, matrix: tl.tuple, sums: tl.tuple, S: tl.constexpr, T: tl.constexpr
 ) -> tuple:
-    inputs = [as_matrix(each, matrix[0].dtype, T.positions, S) for each in inputs]
+    inputs = [as_matrix(each, matrix[0][0].dtype, T.positions, S) for each in inputs]
     results = ()  # type: tuple
     for n in tl.static_range(pieces.count(T.breadth)):
         result = sums[n]
         for k in tl.static_range(pieces.count(T.depth)):
-            result = tl.dot(inputs[k], matrix[n * pieces.count(T.depth) + k], result)
+            result = product(inputs[k], matrix[n * pieces.count(T.depth) + k], result)
         results += (result,)
     return results
 
@@ -198,6 +212,7 @@ def _slide(
     F: tl.constexpr,
     S: tl.constexpr,
     T: tl.constexpr,
+    FORM: tl.constexpr,
     AHEAD: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
@@ -207,7 +222,7 @@ def _slide(
     KEPT: tl.constexpr = S.count - 1
     geometry = (size, strides, padding, planes, width)
     group, start = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS * span
-    matrix = _matrix(weight, group, F, S, T)
+    matrix = _matrix(weight, group, F, S, T, FORM)
     channels, shifts = (), ()  # type: tuple, tuple
     for part in tl.static_range(pieces.count(T.channels)):
         channels += (group * T.channels + pieces.indexes(T.channels, part)[None, :],)
@@ -263,7 +278,7 @@ def _slide(
                     place + row * pitch, height * planes * width, (position < total) & (row >= top),
                     F, ACTIVATION, SLOPE,
                 )  # fmt: skip
-            words = slab.as_words(loaded, BLOCK, F.tf32, S)
+            words = slab.as_words(loaded, BLOCK, FORM, S)
 
 
 class Tiling(NamedTuple):
@@ -295,11 +310,11 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     )
     total, groups = layer.batch * planes * width, triton.cdiv(filter.wide, tile.channels)
     strips = triton.cdiv(total, tile.positions)
-    blocks = max(kernels.multiprocessors(layer.device) * tiling.blocks // groups, 1)
+    blocks = max(layer.gpu.multiprocessors * tiling.blocks // groups, 1)
     # In NCHW, neighbours also share the cache lines that they write.
     span, period = _share(strips, height, blocks, 1.25 if filter.channels_last else 2)
     aligned = 1 if filter.channels_last else launch.divisor(width, most=8)
-    constants = {"F": filter, "S": shape, "T": tile}
+    constants = {"F": filter, "S": shape, "T": tile, "FORM": layer.form}
     run = launch.prepare(
         _slide,
         layer.device,

@@ -57,7 +57,7 @@ def describe(layer: Layer, padded: bool) -> Window:
     columns = triton.cdiv(channels * filter.taps, least) * least
     chunks, start = [], 0
     while start < columns:
-        size = min(1 << (columns - start).bit_length() - 1, 128)
+        size = min(1 << (columns - start).bit_length() - 1, layer.form.split or 128)
         chunks.append((start, size))
         start += size
     return Window(
