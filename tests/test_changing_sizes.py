@@ -36,7 +36,6 @@ def test_a_weight_gradient_has_all_its_terms_at_every_size(options, inputs, outp
 
 
 def test_pytorchs_own_call_is_passed_over_where_it_drops_terms(monkeypatch):
-
     monkeypatch.setattr(survey, "BACKENDS", [aten, matmul])
     monkeypatch.setattr(measure, "rank", lambda _, choices, __: choices)
     with torchconv.record() as calls:

@@ -1,5 +1,6 @@
 #include "cublas/gemm.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -35,13 +36,19 @@ bool uses_tensor_cores(const cublasLtMatmulAlgo_t& algorithm) {
 
 // In cuBLAS 13.1, Hopper's algorithm 66 gives each part of a split sum floor(terms / splits) terms,
 // rounded up to whole steps of 64. Where that rounds nothing, the remainder is never added. Other
-// GPUs number their algorithms differently, so no algorithm gets such a split.
-bool drops_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t terms) {
-  int32_t splits = 0;
+// GPUs number their algorithms differently, so any algorithm gets fewer parts than such a split
+// has. Returns whether it changed the algorithm.
+bool mend_split(cublasLtMatmulAlgo_t& algorithm, int64_t terms) {
+  int32_t suggested = 0;
   size_t written = 0;
   CUBLAS_CALL(cublasLtMatmulAlgoConfigGetAttribute, &algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
-              &splits, sizeof splits, &written);
-  return splits > 1 && terms / splits % 64 == 0 && terms % splits != 0;
+              &suggested, sizeof suggested, &written);
+  int32_t splits = suggested;
+  while (splits > 1 && terms / splits % 64 == 0 && terms % splits != 0) --splits;
+  if (splits == suggested) return false;
+  CUBLAS_CALL(cublasLtMatmulAlgoConfigSetAttribute, &algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+              &splits, sizeof splits);
+  return true;
 }
 
 }  // namespace
@@ -117,7 +124,14 @@ cublasLtMatmulHeuristicResult_t GemmPlan::suggest(int rank, uint64_t workspace_l
               result_.get(), result_.get(), wish, kMostSuggestions, found.data(), &count);
   for (int i = 0; i < count; ++i) {
     if (found[i].state != CUBLAS_STATUS_SUCCESS) continue;
-    if (drops_terms(found[i].algo, gemm_.left.columns)) continue;
+    if (mend_split(found[i].algo, gemm_.left.columns)) {
+      cublasLtMatmulHeuristicResult_t checked{};
+      cublasStatus_t status = CUBLAS_FUNCTION(cublasLtMatmulAlgoCheck)(
+          handle_, operation_.get(), left_.get(), right_.get(), result_.get(), result_.get(),
+          &found[i].algo, &checked);
+      if (status != CUBLAS_STATUS_SUCCESS || checked.workspaceSize > workspace_limit) continue;
+      found[i].workspaceSize = std::max(found[i].workspaceSize, checked.workspaceSize);
+    }
     if (gemm_.tensor_cores && *gemm_.tensor_cores != uses_tensor_cores(found[i].algo)) continue;
     if (rank-- == 0) return found[i];
   }

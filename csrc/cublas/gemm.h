@@ -37,8 +37,7 @@ class GemmPlan {
  public:
   static constexpr int kMostSuggestions = 8;
 
-  // Takes the `rank`th of cuBLAS's sound suggestions. All sum in float32 or better, in a fixed
-  // order.
+  // Takes the `rank`th of cuBLAS's suggestions. All sum in float32 or better, in a fixed order.
   GemmPlan(const Gemm& gemm, int rank, uint64_t workspace_limit);
 
   size_t workspace_bytes() const { return suggestion_.workspaceSize; }

@@ -125,15 +125,15 @@ def test_split_operands(kernel_device, case, direction, one_sign):
 
 
 @pytest.mark.parametrize(
-    ("case", "direction", "name"),
+    ("case", "direction", "name", "kib"),
     [
-        ("dense_3d", "forward", "rows"),
-        ("dilated", "forward", "wide"),
-        ("long_1d", "grad_weight", "folded"),
+        ("dense_3d", "forward", "rows", 24),
+        ("dilated", "forward", "wide", 33),  # Its results alone take 32.
+        ("long_1d", "grad_weight", "folded", 24),
     ],
 )
-def test_tilings_that_have_shrunk(kernel_device, monkeypatch, case, direction, name):
-    gpu = replace(target.of(kernel_device), shared_bytes=24 * 1024)
+def test_tilings_that_have_shrunk(kernel_device, monkeypatch, case, direction, name, kib):
+    gpu = replace(target.of(kernel_device), shared_bytes=kib * 1024)
     monkeypatch.setattr(target, "of", lambda _: gpu)
     assert name in check(CASES[case], kernel_device, direction, only=lambda _: [f"grouped:{name}"])
 

@@ -33,13 +33,14 @@ class Form:
     def of(problem: Problem, precision: str) -> "Form":
         if precision != "float32":
             return Form(rounds=precision == "tf32")
+        # Tensor cores truncate as they add, which on data of one sign loses in proportion to a
+        # slice's length. FMAs lose in proportion to the root of the whole sum's, and less in a
+        # weight gradient, which PyTorch adds up in many parts.
         geometry = problem.geometry
         terms = math.prod(geometry.weight[1:])
         if problem.direction == "grad_input":
             terms = terms * geometry.weight[0] // (geometry.input[1] * math.prod(geometry.stride))
-        # Tensor cores truncate as they add, which on data of one sign loses in proportion to a
-        # slice's length. FMAs lose in proportion to the root of the whole sum's.
-        return Form(split=16 if terms < _SHORT_SUM and problem.direction != "grad_weight" else 32)
+        return Form(split=16 if terms < _SHORT_SUM or problem.direction == "grad_weight" else 32)
 
     @property
     def parts(self) -> int:
