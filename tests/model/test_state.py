@@ -264,6 +264,49 @@ def test_a_hook_still_assigns_to_its_scripts_variables():
     assert scope["size"] == 3
 
 
+class Decayed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = stage()
+
+    def forward(self, x):
+        return self.body(x) + sum(tensor.square().mean() for tensor in self.parameters())
+
+
+@pytest.mark.parametrize("kind", ["fuse", "quantize"])
+def test_a_forward_may_compute_with_its_list_of_parameters(kind):
+    def build():
+        return nn.Sequential(collections.OrderedDict(head=Decayed(), tail=stage()))
+
+    check(build, kind)
+
+
+def keep_on_the_scripts_model(module, args, output):
+    MODEL.kept = output  # noqa: F821
+
+
+@pytest.mark.parametrize("again", [pickled, copy.deepcopy, lambda m: pickled(torchconv.fuse(m))])
+def test_a_hook_that_knows_the_model_as_a_global_follows_a_further_copy(again, monkeypatch):
+    model, x = with_statistics(stage()), inputs()[0]
+    monkeypatch.setitem(globals(), "MODEL", model)
+    model[2].register_forward_hook(keep_on_the_scripts_model)
+    fused = torchconv.fuse(model)
+    further = again(fused)
+    assert further(x) is further.kept
+    assert not hasattr(model, "kept") and not hasattr(fused, "kept")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:.*runs unfused")
+def test_a_folded_layer_can_be_scripted_and_the_copy_stays_fused():
+    model, x = with_statistics(stage()), inputs()[0]
+    fused = torchconv.fuse(model)
+    with pytest.raises(ValueError, match="cannot be scripted"):
+        torch.jit.script(fused)
+    torch.testing.assert_close(torch.jit.script(fused[0])(x), model[0](x))
+    torch.testing.assert_close(torch.jit.script(fused[1])(model[0](x)), model[:2](x))
+    torch.testing.assert_close(fused(x), model(x))
+
+
 def test_a_hook_is_removed_from_the_copy_by_the_copys_handle():
     model, x = with_statistics(stage()), inputs()[0]
     plain = model(x)

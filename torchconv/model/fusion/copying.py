@@ -20,7 +20,23 @@ from torchconv.model.convert import Model
 from torchconv.model.fusion import references
 from torchconv.model.fusion.effects import Effects, stored_globals
 
-_WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, tuple, weakref.ref)
+
+class _Rescoped(functools.partial[Any]):
+    """Holds a function that was given `_Globals`, which pickle would not find under its name."""
+
+    def __reduce__(self) -> Any:
+        scope: Any = self.func.__globals__
+        return rescope, (scope.original, scope.modules)
+
+
+def rescope(original: FunctionType, modules: dict[str, nn.Module]) -> _Rescoped:
+    """Pickles refer to this function by name."""
+    function = FunctionType(original.__code__, _Globals(original, modules), original.__name__)
+    function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+    return _Rescoped(function)
+
+
+_WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, _Rescoped, tuple, weakref.ref)
 _WRAPPERS += weakref.ProxyTypes  # type: ignore[assignment]
 
 
@@ -111,6 +127,9 @@ class _Redirection:
         return {name: self._copies[id(m)] for name, m in modules if id(m) in self._copies}
 
     def _rewrap(self, value: Any, names: Set[str] | None) -> Any:
+        if type(value) is _Rescoped:
+            function = self._follow(value.func, names)
+            return value if function is value.func else function
         is_partial = type(value) is functools.partial
         old = [value.func, value.args, *value.keywords.values()] if is_partial else None
         old = old or list(references.members(value))
@@ -128,7 +147,7 @@ class _Redirection:
             return weakref.proxy(*new)
         return tuple(new) if type(value) is tuple else type(value)(*new)
 
-    def _function(self, old: FunctionType, names: Set[str]) -> FunctionType:
+    def _function(self, old: FunctionType, names: Set[str]) -> Any:
         """A cell that leads nowhere is shared, so that a `nonlocal` still reaches its owner."""
         fresh = [
             (cell, self._keep(cell, CellType()))
@@ -137,14 +156,14 @@ class _Redirection:
         ]
         cells = tuple(self._rebuilt.get(id(c), (c, c))[1] for c in old.__closure__ or ())
         modules = self._global_modules(old)
-        scope = _Globals(old.__globals__, modules) if modules else old.__globals__
+        scope = _Globals(old, modules) if modules else old.__globals__
         new = self._keep(old, FunctionType(old.__code__, scope, old.__name__, None, cells))
         for cell, other in fresh:
             other.cell_contents = self._follow(cell.cell_contents, names)
         new.__qualname__, new.__defaults__ = old.__qualname__, self._follow(old.__defaults__, names)
         new.__kwdefaults__ = self._follow(old.__kwdefaults__, names)
         vars(new).update(vars(old))
-        return new
+        return self._keep(old, _Rescoped(new)) if modules and "<" not in new.__qualname__ else new
 
     def _holder(self, old: Any, names: Set[str]) -> Any:
         """A view or a shallow copy, with only the entries that lead back replaced."""
@@ -205,10 +224,12 @@ def _state(view: Any) -> dict[str, Any]:
 class _Globals(dict[str, Any]):
     """For a function that knows the model as a global variable, as in a script."""
 
-    def __init__(self, others: dict[str, Any], modules: dict[str, nn.Module]) -> None:
+    def __init__(self, function: FunctionType, modules: dict[str, nn.Module]) -> None:
+        others = function.__globals__
         super().__init__(
             {name: others.get(name) for name in ("__name__", "__builtins__")} | modules
         )
+        self.original, self.modules = getattr(others, "original", function), modules
         self._others = others
 
     def __missing__(self, name: str) -> Any:

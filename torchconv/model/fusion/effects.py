@@ -47,7 +47,7 @@ class _Code:
     names: frozenset[str]
     stored: frozenset[str]  # attributes and globals that it binds
     globals: frozenset[str]  # the globals among those
-    written: frozenset[str]  # attributes whose tensors it may change in place
+    written: frozenset[str]  # attributes whose tensors it may change in place, or lists
     filled: frozenset[str]  # variables and attributes whose containers it adds to
     mutates: bool  # a container, an array or a variable of a closure
 
@@ -79,6 +79,9 @@ def _read(code: CodeType) -> _Code:
     if not (loaded & _IN_PLACE or "data" in stored):
         # Libraries list a model's parts for many other reasons.
         written -= _TENSOR_LISTS | (set() if stored else _MODULE_LISTS)
+    if not loaded & {*_METADATA, "numel", "next"}:
+        # It may compute with their values, and a copy lists its weights as they are folded.
+        written |= loaded & {"parameters", "named_parameters"}
     mutates = in_place or bool(loaded & (hazards.MUTATORS | {"add", "fill", "next"}))
     globals = {step.argval for step in steps if step.opname in _STORES and "GLOBAL" in step.opname}
     sets = (loaded | stored | strings, stored, globals, written, _filled(steps))

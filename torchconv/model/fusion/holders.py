@@ -6,6 +6,7 @@ works it out again from the folded one if anything outside a graph asks for it.
 
 from __future__ import annotations
 
+import copy
 import re
 import threading
 from collections.abc import Iterable
@@ -59,6 +60,12 @@ class Holder:
             hidden += derivation.names
             own |= derivation.state_dict(prefix=prefix, keep_vars=keep_vars)
         destination.update({k: v for k, v in own.items() if k[len(prefix) :] not in hidden})
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript gets a copy with its folds undone."""
+        plain = copy.deepcopy(self)
+        undo(plain)
+        return plain
 
     def _load_from_state_dict(self: Any, state_dict: Any, prefix: str, *rest: Any) -> None:
         """For a load that starts here. One that starts further out has undone its folds by now."""

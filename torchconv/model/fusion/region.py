@@ -194,6 +194,10 @@ class Fused:
             )
         return super().train(mode)  # type: ignore[misc]
 
+    def __prepare_scriptable__(self) -> Any:
+        """Raises before TorchScript replaces any of its layers."""
+        raise ValueError("a fused model cannot be scripted: script the original, converted or not")
+
     def extra_repr(self) -> str:
         lines = [f"fused: {line}" for line in self._region.summary] if self._region else []
         return "\n".join(filter(None, [super().extra_repr(), *lines]))  # type: ignore[misc]
