@@ -28,7 +28,7 @@ if HAS_TRITON and not HAS_GPU:
     # Triton decides at import whether its own library is interpreted. The variable is then unset,
     # so that only tests with the `kernel_device` fixture are offered interpreted kernels.
     os.environ["TRITON_INTERPRET"] = "1"
-    import triton.language  # noqa: F401
+    import triton.compiler.code_generator  # noqa: F401
 
     del os.environ["TRITON_INTERPRET"]
 
