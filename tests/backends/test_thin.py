@@ -9,6 +9,7 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS, pinned
 from tests.kernels import offline
 from tests.reference import Case, in_layout
+from torchconv import target
 from torchconv.backends import thin
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
@@ -79,6 +80,21 @@ def test_other_precisions(kernel_device, case, arithmetic, direction):
 def test_split_operands(kernel_device, case, direction, one_sign):
     ran = check(kernel_device, *CASES[case], direction, "float32", one_sign)
     assert ran & {"padded", "strips"}
+
+
+@pytest.mark.parametrize(
+    ("case", "kib", "name"),
+    [
+        (Case((1, 3, 9, 21), (40, 3, 7, 7), stride=2, padding=3), 40, "padded"),
+        (Case((1, 32, 3, 9), (40, 32, 3, 3), padding=1), 40, "sliding"),
+    ],
+)
+def test_tilings_that_have_shrunk(kernel_device, monkeypatch, case, kib, name):
+    gpu = replace(target.of(kernel_device), shared_bytes=kib * 1024)
+    monkeypatch.setattr(target, "of", lambda _: gpu)
+    tensors = case.tensors(kernel_device, torch.float16, "nhwc")
+    only = [f"thin:{name}"]
+    assert conformance.check(thin, case, "forward", "float16", tensors, EPILOGUE, lambda _: only)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def _parts(x: tl.tensor) -> tuple:
     """Two TF32 values whose sum is x, but for its last bit.
 
     An infinity or a NaN goes into the low part, beside a high part of 1 or -1. It then meets only
-    the other operand's high part, which has that operand's sign and is zero only if that is.
+    the other operand's high part, which has that operand's sign and is zero only below 2e-41.
     """
     # The largest values are truncated, since rounding would take them to infinity.
     half = tl.where(tl.abs(x) < _LARGEST_TF32, _HALF, 0)
