@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import torchconv
-from torchconv import memo
 from torchconv.config import Options
 from torchconv.problem import Operand
+from torchconv.tuning import memo
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

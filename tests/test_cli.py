@@ -12,10 +12,10 @@ from click.testing import CliRunner
 from torch import nn
 
 import torchconv
-from torchconv import extension, memo, versions
 from torchconv.cli import doctor, main, merging, terminal
 from torchconv.cli import tune as tune_command
-from torchconv.tuning import cache, files, measure, survey
+from torchconv.jit import extension, versions
+from torchconv.tuning import cache, files, measure, memo, survey
 
 
 def model():

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.reference import Case, relative_error
-from torchconv import memo
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.errors import WrongResultWarning
 from torchconv.problem import DIRECTIONS
+from torchconv.tuning import memo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
 

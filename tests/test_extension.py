@@ -9,7 +9,7 @@ import torch
 import torchconv
 from tests.kernels.offline import problem_on_gpu
 from tests.reference import Case, relative_error
-from torchconv import extension
+from torchconv.jit import extension
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, Geometry
 from torchconv.tuning import entries
@@ -54,7 +54,7 @@ def test_cublas_is_that_of_torchs_cuda_though_another_is_loaded(tmp_path, torch_
     command = ["cc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{library.name}", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
     code = (
-        f"import ctypes, torch; ctypes.CDLL({str(library)!r}); from torchconv import extension;"
+        f"import ctypes, torch; ctypes.CDLL({str(library)!r}); from torchconv.jit import extension;"
         + f"torch.version.cuda = '{other}.0';" * torch_has_the_stand_in
         + "print(extension.load().cublas_version())"
     )
@@ -113,7 +113,7 @@ def test_a_gpu_problem_without_the_extension_says_how_to_get_it(monkeypatch):
 def test_a_cpu_convolution_does_without_triton(request):
     pytest.importorskip("triton")
     code = (
-        "import sys, torch, torchconv; from torchconv import versions;"
+        "import sys, torch, torchconv; from torchconv.jit import versions;"
         "torchconv.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 1)); found = versions.triton();"
         "assert 'triton' not in sys.modules; import triton; assert found == triton.__version__"
     )

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 import torchconv
-from torchconv import memo
-from torchconv.passes import Pass
 from torchconv.policy import Policy, TorchFlags
+from torchconv.runtime.passes import Pass
+from torchconv.tuning import memo
 from torchconv.tuning.survey import Survey
 
 MIB = 2**20

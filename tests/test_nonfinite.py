@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from torchconv.backends.protocol import Effort
-from torchconv.passes import Pass
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, Geometry
+from torchconv.runtime.passes import Pass
 from torchconv.tuning.survey import Survey
 
 GEOMETRIES = {

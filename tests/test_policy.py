@@ -9,8 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import torchconv
 from tests.reference import Case, relative_error
-from torchconv import UnsupportedError, memo
+from torchconv import UnsupportedError
 from torchconv.problem import DIRECTIONS
+from torchconv.tuning import memo
 
 DENSE = Case((8, 64, 14, 14), (64, 64, 3, 3), padding=1)
 FULL_WINDOW_7X7 = Case((9000, 256, 7, 7), (1024, 256, 7, 7))

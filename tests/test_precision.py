@@ -12,12 +12,12 @@ import torch.nn.functional as F
 import torchconv
 from tests.kernels.offline import GPU, problem_on_gpu
 from tests.reference import Case, in_layout, relative_error, round_to_tf32
-from torchconv import memo, target
 from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
+from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
-from torchconv.tuning import entries, files, precision, store
+from torchconv.tuning import entries, files, memo, precision, store
 
 LAYERS = {
     "ssim_blur": Case((16, 3, 128, 128), (3, 1, 11, 11), groups=3),

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torchconv
-from torchconv import memo
+from torchconv.tuning import memo
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 

@@ -21,8 +21,8 @@ from torchconv.functional import (
 from torchconv.model import registration as _registration
 from torchconv.model.convert import convert
 from torchconv.nn import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from torchconv.recording import record
-from torchconv.saving import load_tuning, save_tuning
+from torchconv.runtime.recording import record
+from torchconv.runtime.saving import load_tuning, save_tuning
 
 _registration.register()
 

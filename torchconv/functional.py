@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from torchconv.arguments import Sizes
 from torchconv.config import Options, encode
-from torchconv.dispatch import convolve
-from torchconv.scripting import scriptable
+from torchconv.frontend.arguments import Sizes
+from torchconv.frontend.dispatch import convolve
+from torchconv.frontend.scripting import scriptable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

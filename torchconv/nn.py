@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchconv import activations, config, scripting
-from torchconv.arguments import Sizes
-from torchconv.dispatch import convolve
-from torchconv.model import subclasses
+from torchconv import activations, config
+from torchconv.frontend import rerouting, scripting
+from torchconv.frontend.arguments import Sizes
+from torchconv.frontend.dispatch import convolve
 from torchconv.problem import Activation
 
 
@@ -45,8 +45,8 @@ class _Configured(nn.modules.conv._ConvNd):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in subclasses.METHODS:
-            subclasses.reroute_if_patched(self)
+        if name in rerouting.METHODS:
+            rerouting.reroute_if_patched(self)
 
     def _convolve(
         self,

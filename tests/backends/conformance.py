@@ -20,11 +20,11 @@ import torchconv
 from tests.backends import expected
 from tests.kernels import tensor_cores
 from tests.reference import in_layout, round_to_tf32
-from torchconv import kernels, memo, tuning
+from torchconv import kernels, tuning
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.problem import LAYOUTS, user_direction
-from torchconv.tuning import advice, verify
+from torchconv.tuning import advice, memo, verify
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 5
 

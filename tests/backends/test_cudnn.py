@@ -7,8 +7,8 @@ import torchconv
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.reference import ACTIVATIONS, Case
-from torchconv import extension
 from torchconv.backends import cudnn
+from torchconv.jit import extension
 from torchconv.problem import DIRECTIONS, LAYOUTS
 from torchconv.spelling import CLASSIC_ALGORITHMS
 

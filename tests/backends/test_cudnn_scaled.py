@@ -18,10 +18,10 @@ from tests.quantized.reference import (
     rounded,
 )
 from tests.reference import Case, in_layout
-from torchconv import extension, target
 from torchconv.backends import cudnn
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import extension, target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Activation, Geometry, Operand
 from torchconv.quantized import conv

@@ -21,10 +21,10 @@ from torchconv import kernels
 from torchconv.backends import eight_bit
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit.target import Target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Activation, Geometry, Operand
 from torchconv.quantized import conv
-from torchconv.target import Target
 from torchconv.tuning import verify
 
 pytestmark = pytest.mark.usefixtures("poisoned", "interpreter")

@@ -6,10 +6,10 @@ import torch
 import torchconv
 from tests.kernels.offline import problem_on_gpu
 from tests.reference import Case
-from torchconv import extension, target
 from torchconv.backends.cudnn import errata, graph
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import extension, target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Geometry
 

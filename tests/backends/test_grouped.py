@@ -7,10 +7,10 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.kernels import offline
 from tests.reference import Case
-from torchconv import target
 from torchconv.backends import grouped
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
 

@@ -146,7 +146,7 @@ def test_float32_sums_of_float16_patches_have_their_pitch(kernel_device, monkeyp
 
 
 def compile_patches():
-    from torchconv.kernels import patches
+    from torchconv.kernels.copy import patches
 
     geometry = Geometry((8, 3, 224, 224), (768, 3, 16, 16), (16, 16), (2, 0), (1, 1), 1)
     with offline.collecting() as found:

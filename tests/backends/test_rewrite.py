@@ -82,7 +82,7 @@ def test_refuses_what_it_cannot_improve(device):
 
 
 def compile_resizing():
-    from torchconv.kernels import channels
+    from torchconv.kernels.copy import channels
 
     wide = Operand.packed((8, 72, 56, 56), "nhwc", torch.float16)
     odd = Operand.packed((8, 70, 56, 56), "nchw", torch.float16)

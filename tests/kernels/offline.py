@@ -10,9 +10,10 @@ from unittest import mock
 import pytest
 import torch
 
-from torchconv import kernels, target
+from torchconv import kernels
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Operand, Problem
 
@@ -35,7 +36,7 @@ def collecting(capability=90):
     """Yields a list that gains each kernel that is prepared. None is compiled or loaded."""
     import triton
 
-    from torchconv.kernels import launch
+    from torchconv.jit import launch
 
     # A kernel is interpreted or not from its import on, and has to match Triton's own functions.
     compiles = isinstance(triton.language.zeros, triton.JITFunction)
@@ -66,7 +67,7 @@ def kernels_of(backend, problem, effort=Effort.QUICK, capability=90, **options):
 
 
 def compile_all(specialisations, capabilities=(80, 90)):
-    from torchconv.kernels import launch, miscompiles
+    from torchconv.jit import launch, miscompiles
 
     assert specialisations
     for specialisation in specialisations:

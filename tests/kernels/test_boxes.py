@@ -25,7 +25,7 @@ def box(corner, size):
 def test_copies_the_box_and_nothing_else(
     kernel_device, shape, size, read, written, source_layout, target_layout
 ):
-    from torchconv.kernels import boxes
+    from torchconv.kernels.copy import boxes
 
     source = in_layout(torch.randn(shape, device=kernel_device).half(), source_layout)
     room = [at + n for at, n in zip(written, size, strict=True)]
@@ -38,7 +38,7 @@ def test_copies_the_box_and_nothing_else(
 
 
 def test_refuses_a_source_with_no_consecutive_elements(kernel_device):
-    from torchconv.kernels import boxes
+    from torchconv.kernels.copy import boxes
 
     target, whole = Operand.packed((4, 8), "nchw", torch.float16), box((0, 0), (4, 8))
     with pytest.raises(Refusal, match="consecutive"):
@@ -46,7 +46,7 @@ def test_refuses_a_source_with_no_consecutive_elements(kernel_device):
 
 
 def compile_far_copies():
-    from torchconv.kernels import boxes
+    from torchconv.kernels.copy import boxes
 
     source, size = Operand.packed((1, 64, 2**14, 2**14), "nchw", torch.float16), (1, 32, 64, 2**14)
     with offline.collecting() as found:

@@ -8,7 +8,7 @@ import torch
 
 from tests.backends.test_eight_bit import one_of_each
 from tests.kernels import offline
-from torchconv.target import Target
+from torchconv.jit.target import Target
 
 _TERMS = 32  # of one instruction
 

@@ -21,7 +21,7 @@ from torchconv.problem import Activation, Operand
     ],
 )
 def test_matches_float64_far_from_zero(kernel_device, shape, groups, dtype, affine):
-    from torchconv.kernels import group_norm
+    from torchconv.kernels.norm import group_norm
 
     x = torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2))
     x = in_layout((x + (1000 if dtype == torch.float32 else 10)).to(kernel_device, dtype), "nhwc")
@@ -41,7 +41,7 @@ def test_matches_float64_far_from_zero(kernel_device, shape, groups, dtype, affi
     [(8_001, torch.float32), pytest.param(2**20, torch.float16, marks=pytest.mark.gpu)],
 )
 def test_outliers_and_large_means_cost_no_precision(kernel_device, positions, dtype):
-    from torchconv.kernels import group_norm
+    from torchconv.kernels.norm import group_norm
 
     x = torch.randn(1, 8, positions)
     for channel, where in enumerate([0, slice(64), positions // 2, -1]):
@@ -75,7 +75,7 @@ def test_a_fused_model_uses_it(kernel_device, monkeypatch, shape):
 
 
 def compile_for_gpus():
-    from torchconv.kernels import group_norm
+    from torchconv.kernels.norm import group_norm
 
     vector = Operand.packed((128,), "nchw", torch.float16)
     input = Operand.packed((2, 128, 512, 512), "nhwc", torch.float16)

@@ -43,7 +43,7 @@ def test_has_the_bits_of_pytorchs_operations(kernel_device, dtype, shape, layout
 
 
 def compile_for_gpus():
-    from torchconv.kernels import quantize
+    from torchconv.kernels.eight_bit import quantize
 
     source = Operand.packed((64, 64, 112, 112), "nhwc", torch.float16)
     with offline.collecting() as found:

@@ -13,7 +13,7 @@ SHAPES = [(2, 3, 5, 7), (3, 72, 9, 8), (1, 5, 17011), (2, 17001, 2), (70, 1, 6),
 
 
 def transfer(source, layout, dtype, bias=None, residual=None, activation=None):
-    from torchconv.kernels import transfer
+    from torchconv.kernels.copy import transfer
 
     wanted = Operand.packed(source.shape, layout, dtype)
     operands = [None if t is None else Operand.of(t) for t in (bias, residual)]
@@ -49,8 +49,8 @@ def test_activations_match_pytorch_and_keep_nan(kernel_device, activation):
 @pytest.mark.parametrize("channels", [(5, 5), (5, 16), (16, 5)], ids=["move", "pad", "crop"])
 @pytest.mark.parametrize("dtype", EIGHT_BIT, ids=str)
 def test_8_bit_values_arrive_unchanged(kernel_device, dtype, channels):
-    from torchconv.kernels import channels as resize
-    from torchconv.kernels import transfer
+    from torchconv.kernels.copy import channels as resize
+    from torchconv.kernels.copy import transfer
 
     have, want = channels
     every_value = torch.arange(3 * have * 63, device=kernel_device).view(3, have, 7, 9).byte()
@@ -65,7 +65,7 @@ def test_8_bit_values_arrive_unchanged(kernel_device, dtype, channels):
 
 
 def test_refuses_what_its_indexes_cannot_reach(kernel_device):
-    from torchconv.kernels import transfer
+    from torchconv.kernels.copy import transfer
 
     huge = Operand.packed((2, 2**15, 2**15), "nchw", torch.float16)
     with pytest.raises(Refusal, match="32 bits"):
@@ -73,7 +73,7 @@ def test_refuses_what_its_indexes_cannot_reach(kernel_device):
 
 
 def compile_transfers():
-    from torchconv.kernels import channels, transfer
+    from torchconv.kernels.copy import channels, transfer
 
     source = Operand.packed((8, 64, 56, 56), "nhwc", torch.bfloat16)
     bias = Operand.packed((64,), "nchw", torch.float32)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchconv
 from tests.model.checks import assert_same, with_statistics
-from torchconv import ops
+from torchconv.frontend import ops
 from torchconv.model import compiler
 
 pytestmark = pytest.mark.usefixtures("no_tf32")

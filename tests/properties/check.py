@@ -290,7 +290,7 @@ def _compiling(allowed, device):
     if device.type != "cuda":
         yield
         return
-    from torchconv.kernels import launch
+    from torchconv.jit import launch
 
     bind, permitted_notes = launch.bind, graph.Graph._permitted_notes
 

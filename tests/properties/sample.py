@@ -15,10 +15,11 @@ from tests.kernels import offline
 from tests.properties import check, draws
 from tests.quantized import reference as quantized
 from tests.reference import Case, in_layout
-from torchconv import extension, kernels
+from torchconv import kernels
 from torchconv.backends import BACKENDS, aten, cudnn, eight_bit, split
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import extension
 from torchconv.problem import Activation, Geometry, Operand
 
 _MOST_DRAWS = 3000
@@ -75,7 +76,7 @@ def check_group_norm(device):
 
 
 def _prepare_group_norm(device):
-    from torchconv.kernels import group_norm
+    from torchconv.kernels.norm import group_norm
 
     return group_norm.prepare(device, _NORMALISED, None, None, _GROUPS, 1e-5, Activation())
 
@@ -101,7 +102,7 @@ def check_eight_bit(device):
 
 
 def _prepare_quantizer(device):
-    from torchconv.kernels import quantize
+    from torchconv.kernels.eight_bit import quantize
 
     target = replace(_NORMALISED, dtype=torch.int8)
     return quantize.prepare(device, _NORMALISED, target, False, None)

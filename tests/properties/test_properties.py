@@ -67,5 +67,5 @@ def test_the_sanitizers_sample_launches_every_kernel():
     pytest.importorskip("triton")
     from tests.properties import sample
 
-    assert "torchconv.kernels.transfer._transpose" in sample.every_kernel()
+    assert "torchconv.kernels.copy.transfer._transpose" in sample.every_kernel()
     assert not sample.sample(0)[1]

@@ -7,7 +7,7 @@ import torchconv
 from tests.kernels.offline import TARGETS
 from tests.quantized.reference import EVERYTHING, FLOAT8, INT8, assert_right, draw
 from tests.reference import Case
-from torchconv import target
+from torchconv.jit import target
 from torchconv.quantized import checks, conv
 
 CASE = Case((2, 16, 6, 6), (32, 16, 3, 3))

@@ -10,13 +10,13 @@ import torch
 import torchconv
 from tests.quantized.reference import DTYPES, EVERYTHING, FLOAT8, INT8, assert_right, draw
 from tests.reference import Case
-from torchconv import memo, rounding
+from torchconv import rounding
 from torchconv.backends import reference, staging
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import WrongResultWarning
 from torchconv.quantized import conv
 from torchconv.reports import floor
-from torchconv.tuning import measure, quantized_data, survey
+from torchconv.tuning import measure, memo, quantized_data, survey
 
 CASE = Case((2, 16, 9, 9), (16, 16, 3, 3), padding=1)
 

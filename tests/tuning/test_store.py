@@ -13,11 +13,11 @@ import torch.nn.functional as F
 
 import torchconv
 from tests.tuning.fake import chosen
-from torchconv import folders, memo, versions
 from torchconv.backends import cudnn, rules
 from torchconv.backends.protocol import Effort
 from torchconv.errors import WrongResultWarning
-from torchconv.tuning import cache, entries, files, store, survey, verify
+from torchconv.jit import folders, versions
+from torchconv.tuning import cache, entries, files, memo, store, survey, verify
 
 
 def restart(backend):
@@ -86,7 +86,7 @@ def test_a_change_to_the_source_searches_again(
     backend, cache_folder, tmp_path, monkeypatch, edited
 ):
     copy = shutil.copytree(Path(torchconv.__file__).parent, tmp_path / "torchconv")
-    monkeypatch.setattr(versions, "__file__", copy / "versions.py")
+    monkeypatch.setattr(versions, "__file__", copy / "jit" / "versions.py")
     monkeypatch.setattr(versions, "source", versions.source.__wrapped__)
     chosen()
     restart(backend)

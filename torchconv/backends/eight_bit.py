@@ -102,8 +102,8 @@ def _build_gemm(problem: Problem, inner: Problem, sweep: Sweep, tiling: gemm.Til
 
 def _bundling(problem: Problem, inner: Problem, sweep: Sweep, launch: Callable[..., None]) -> Plan:
     """A plan around a kernel that takes the weight of the bundles."""
+    from torchconv.kernels.common.products import Form
     from torchconv.kernels.grouped import weights
-    from torchconv.kernels.products import Form
 
     rules.require_32_bit_indexes(inner)
     groups, device = problem.geometry.groups, problem.device

@@ -15,19 +15,20 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv import kernels, target
+from torchconv import kernels
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
+from torchconv.jit import target
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
 if TYPE_CHECKING:
+    from torchconv.kernels.common.products import Form
     from torchconv.kernels.depthwise import strips
     from torchconv.kernels.grouped import gemm, grad_weight, rows
-    from torchconv.kernels.products import Form
 
 NAME = "grouped"
 
@@ -92,7 +93,7 @@ def _sweep(problem: Problem, channels: int = _NARROW) -> Sweep:
 
 
 def _form(problem: Problem, policy: Policy) -> Form:
-    from torchconv.kernels.products import Form
+    from torchconv.kernels.common.products import Form
 
     return Form.of(problem, policy.precision)
 

@@ -37,7 +37,7 @@ def prepare(
     if device.type == "cuda":
         with contextlib.suppress(Refusal):
             kernels.require(device)
-            from torchconv.kernels import transfer
+            from torchconv.kernels.copy import transfer
 
             return transfer.prepare(device, source, target, bias, residual, activation)
 
@@ -61,7 +61,7 @@ def resizing(device: torch.device, have: Operand, want: Operand, epilogue: Epilo
     if packed and kernels.can_copy(have.dtype, want.dtype):
         with contextlib.suppress(Refusal):
             kernels.require(device)
-            from torchconv.kernels import channels
+            from torchconv.kernels.copy import channels
 
             activation = epilogue.activation or Activation()
             return channels.prepare(device, have, want, *epilogue[:2], activation)

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import user_direction
-from torchconv.reports import tables, wording
+from torchconv.text import console, wording
 from torchconv.tuning import cache as automatic
 from torchconv.tuning import files
 
@@ -42,10 +42,10 @@ def show(file: Path | None, as_json: bool) -> None:
     off = "" if file or automatic.enabled() else ", switched off by TORCHCONV_CACHE"
     click.echo(f"{file or automatic.directory()}: {_count(entries)}{off}")
     for machine, group in groupby(sorted(entries, key=_machine), _machine):
-        table = tables.table("pass", "input", "weight", "dtype", "algorithm", "layout", "options")
+        table = console.table("pass", "input", "weight", "dtype", "algorithm", "layout", "options")
         for entry in group:
             table.add_row(*map(_printable, _row(entry)))
-        tables.show(Group("", Text(_printable(machine), "bold"), table))
+        console.show(Group("", Text(_printable(machine), "bold"), table))
 
 
 @cache.command()

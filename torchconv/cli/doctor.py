@@ -15,9 +15,10 @@ import click
 import torch
 
 import torchconv
-from torchconv import extension, kernels, versions
+from torchconv import kernels
 from torchconv.errors import Refusal
-from torchconv.reports import wording
+from torchconv.jit import extension, versions
+from torchconv.text import wording
 from torchconv.tuning import cache
 
 

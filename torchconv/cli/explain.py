@@ -11,7 +11,8 @@ import torchconv
 from torchconv import activations
 from torchconv.cli import parameters, terminal
 from torchconv.problem import DIRECTIONS
-from torchconv.reports import plot, tables
+from torchconv.reports import plot
+from torchconv.text import console
 
 
 @click.command()
@@ -62,7 +63,7 @@ def explain(top: int | None, as_json: bool, image: Path | None, **keywords: Any)
         if as_json:
             click.echo(report.to_json())
         else:
-            tables.show(report.renderable(top))
+            console.show(report.renderable(top))
         if image:
             report.plot().savefig(image, dpi=150)
             click.echo(f"Wrote {image}.", err=True)

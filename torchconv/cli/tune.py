@@ -20,7 +20,8 @@ import torchconv
 from torchconv import config
 from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import EIGHT_BIT, LAYOUTS, Operand, Shape
-from torchconv.reports import interception, wording
+from torchconv.reports import interception
+from torchconv.text import wording
 from torchconv.tuning import store
 
 _logger = logging.getLogger("torchconv")

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 
 import torch
 
-from torchconv import target
 from torchconv.errors import Refusal
+from torchconv.jit import interpreted, target
 from torchconv.problem import EIGHT_BIT
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -17,11 +16,6 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 def can_copy(source: torch.dtype, result: torch.dtype) -> bool:
     """8-bit values are moved, but not converted."""
     return {source, result} <= {*DTYPES} or source == result in EIGHT_BIT
-
-
-def interpreted() -> bool:
-    """Whether Triton runs kernels on the CPU, which is how they are tested without a GPU."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def require(device: torch.device) -> None:

@@ -10,7 +10,8 @@ from torch import nn
 from torchconv import config
 from torchconv import nn as layers
 from torchconv.config import Options
-from torchconv.model import classes, selection, subclasses
+from torchconv.frontend import classes, rerouting
+from torchconv.model import selection, subclasses
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -49,14 +50,14 @@ def convert_layer(module: nn.Module, options: str) -> None:
     if new := _replacement(module):
         classes.set_class(module, new)
     if isinstance(module, layers._Configured):
-        subclasses.reroute_if_patched(module)
+        rerouting.reroute_if_patched(module)
         module._options = config.merge(config.merge(module._options, options), module._own_options)
 
 
 def _replacement(module: nn.Module) -> type[nn.Module] | None:
     own = classes.class_of(module)
     if issubclass(own, layers._Configured):
-        return classes.unmixed(own) if issubclass(own, subclasses.Reverted) else None
+        return classes.unmixed(own) if issubclass(own, rerouting.Reverted) else None
     base = next((base for base in own.__mro__ if base in REPLACEMENTS), None)
     if base is None or subclasses.hides_a_patch(base):
         return None

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchconv import nn as layers
-from torchconv.model import classes, selection, subclasses
+from torchconv.frontend import classes, rerouting
+from torchconv.model import selection
 from torchconv.model.convert import REPLACEMENTS, SETTINGS, Model
 from torchconv.model.fusion import holders, rebuilding, region
 from torchconv.model.quantization import weights
@@ -40,11 +41,11 @@ def unfuse(model: nn.Module) -> None:
 
 
 def _revert_layer(layer: Any) -> None:
-    classes.remove(layer, subclasses.Patched)
+    classes.remove(layer, rerouting.Patched)
     own, activation = classes.class_of(layer), Activation(*layer._activation)
     original = _ORIGINALS.get(own) or classes.unmixed(own)
     if original is None or issubclass(original, layers._Configured):
-        classes.set_class(layer, classes.mix(original or own, subclasses.Reverted))
+        classes.set_class(layer, classes.mix(original or own, rerouting.Reverted))
         return
     classes.set_class(layer, original)
     for name in SETTINGS:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchconv import arguments, target
-from torchconv.arguments import Arguments
 from torchconv.backends.protocol import Coefficients
 from torchconv.errors import UnsupportedError
+from torchconv.frontend import arguments
+from torchconv.frontend.arguments import Arguments
+from torchconv.jit import target
 from torchconv.problem import EIGHT_BIT, Shape
 
 _WIDE = (torch.float32, torch.float16, torch.bfloat16)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 import torchconv
-from torchconv import activations, arguments, config, fingerprints
-from torchconv.arguments import Arguments
+from torchconv import activations, config
 from torchconv.backends.protocol import Coefficients
-from torchconv.dispatch import is_immutable
-from torchconv.passes import has_memory, sites
+from torchconv.frontend import arguments
+from torchconv.frontend.arguments import Arguments
+from torchconv.frontend.dispatch import is_immutable
 from torchconv.policy import raw_torch_flags
 from torchconv.quantized import checks, ops
+from torchconv.runtime import fingerprints
+from torchconv.runtime.passes import has_memory, sites
 from torchconv.tuning.measure import Operands
 
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torchconv import activations, arguments, config
-from torchconv.arguments import Sizes
+from torchconv import activations, config
 from torchconv.backends.protocol import Coefficients
 from torchconv.config import Options
-from torchconv.memo import Memo
+from torchconv.frontend import arguments
+from torchconv.frontend.arguments import Sizes
 from torchconv.quantized import checks, dispatch, ops
+from torchconv.tuning.memo import Memo
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconv import config, fingerprints, flops, lowering, ops
-from torchconv.arguments import Arguments
+from torchconv import config
 from torchconv.backends.protocol import Coefficients
-from torchconv.passes import Pass, Site, sites
+from torchconv.frontend import flops, lowering, ops
+from torchconv.frontend.arguments import Arguments
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Operand, Problem, packed_strides
 from torchconv.quantized import checks
+from torchconv.runtime import fingerprints
+from torchconv.runtime.passes import Pass, Site, sites
 from torchconv.tuning.measure import Operands
 
 _OPERANDS = (

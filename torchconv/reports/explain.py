@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from torchconv import config, functional, quantized, tuning
-from torchconv.arguments import Sizes
 from torchconv.config import Options
 from torchconv.errors import UnsupportedError
+from torchconv.frontend.arguments import Sizes
 from torchconv.problem import DIRECTIONS, EIGHT_BIT, Layout, Operand
-from torchconv.reports import floor, interception, shapes, timing, wording
+from torchconv.reports import floor, interception, shapes, timing
 from torchconv.reports.candidates import Census
 from torchconv.reports.gains import Adviser
 from torchconv.reports.interception import Task
 from torchconv.reports.results import Advice, Convolution, Report
+from torchconv.text import wording
 from torchconv.tuning import measure
 from torchconv.tuning.measure import Operands
 

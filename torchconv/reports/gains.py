@@ -10,10 +10,11 @@ import torch
 
 from torchconv.errors import UnsupportedError
 from torchconv.problem import Geometry, Layout, Operand, Problem, Shape, user_direction
-from torchconv.reports import floor, timing, wording
+from torchconv.reports import floor, timing
 from torchconv.reports.candidates import Census
 from torchconv.reports.interception import Task
 from torchconv.reports.results import Advice
+from torchconv.text import wording
 from torchconv.tuning import measure
 from torchconv.tuning.measure import Timing
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconv import config, rounding
-from torchconv.passes import Pass
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import EIGHT_BIT, Operand, Problem
 from torchconv.quantized import ops as quantized
+from torchconv.runtime.passes import Pass
 from torchconv.tuning import precision, quantized_data
 from torchconv.tuning.measure import Operands
 

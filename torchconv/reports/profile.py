@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from torchconv import functional
 from torchconv.model.quantization.weights import Weights
-from torchconv.reports import floor, interception, timing, wording
+from torchconv.reports import floor, interception, timing
 from torchconv.reports.interception import Task
 from torchconv.reports.results import Convolution, Profile, Row
+from torchconv.text import wording
 from torchconv.tuning import measure
 
 _logger = logging.getLogger("torchconv")

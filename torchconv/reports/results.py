@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchconv.policy import Policy
 from torchconv.problem import Direction, Layout, Problem, Shape, user_direction
-from torchconv.reports import wording
+from torchconv.text import wording
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,9 +90,9 @@ class _Printable:
 
     def text(self, top: int | None = None, width: int | None = None) -> str:
         """As `print` shows it. `top` keeps only that many rows."""
-        from torchconv.reports import tables
+        from torchconv.text import console
 
-        return tables.as_text(self.renderable(top), width)
+        return console.as_text(self.renderable(top), width)
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self.to_json())
@@ -104,9 +104,9 @@ class _Printable:
         return self.text()
 
     def _repr_html_(self) -> str:
-        from torchconv.reports import tables
+        from torchconv.text import console
 
-        return tables.as_html(self.renderable())
+        return console.as_html(self.renderable())
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchconv import folders
+from torchconv.jit import folders
 from torchconv.tuning import files
 from torchconv.tuning.entries import Entry, Question, software
 

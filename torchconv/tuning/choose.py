@@ -12,10 +12,10 @@ import torch
 
 from torchconv.backends.protocol import Effort
 from torchconv.errors import BehindPytorch
-from torchconv.memo import Memo
 from torchconv.policy import Policy
 from torchconv.problem import ALIGNMENT, Problem
 from torchconv.tuning import advice, entries, measure, precision, store, trials, verify
+from torchconv.tuning.memo import Memo
 from torchconv.tuning.survey import Choice, Survey
 
 _logger = logging.getLogger("torchconv")

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import torchconv
-from torchconv import versions
 from torchconv.backends import rules
+from torchconv.jit import versions
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
@@ -75,7 +75,7 @@ def answer(question: Question, algorithm: str, layout: Layout, search: str) -> E
 
 
 def software() -> str:
-    ours = f"torchconv {torchconv.__version__} ({versions.source('backends', 'kernels')})"
+    ours = f"torchconv {torchconv.__version__} ({versions.source('backends', 'jit', 'kernels')})"
     return f"{ours}, torch {torch.__version__}, triton {versions.triton()}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from torchconv import folders
+from torchconv.jit import folders
 from torchconv.problem import LAYOUTS
 from torchconv.tuning.entries import Entry
 

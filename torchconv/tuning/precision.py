@@ -12,15 +12,15 @@ from dataclasses import replace
 
 import torch
 
-from torchconv import extension, target
 from torchconv.backends import aten, rules, staging
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal
-from torchconv.memo import Memo
+from torchconv.jit import extension, target
 from torchconv.policy import Policy
 from torchconv.problem import LAYOUTS, Layout, Problem
 from torchconv.tuning import trials
+from torchconv.tuning.memo import Memo
 
 # Just short of halfway to TF32's next value, so that rounding and truncating both leave 1.
 _PROBE = 1 + 2**-11 - 2**-16

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchconv.memo import Memo
 from torchconv.policy import Policy
 from torchconv.tuning import cache, measure
 from torchconv.tuning.entries import Entry, Question
+from torchconv.tuning.memo import Memo
 
 # For each layer, its entries by key, oldest first. Sizes borrow from each other, so these are few.
 _Layers = Memo[dict[Hashable, Entry]]

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import torch
 
-from torchconv import extension
 from torchconv.backends import BACKENDS, EIGHT_BIT_BACKENDS
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
+from torchconv.jit import extension
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 

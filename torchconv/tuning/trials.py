@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconv import extension
 from torchconv.backends import rules
+from torchconv.jit import extension
 from torchconv.policy import Policy
 from torchconv.problem import Operand, Problem
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from torchconv import target
 from torchconv.backends.cudnn import binding, classic, graph, scaled
 from torchconv.backends.protocol import Candidate, Effort
 from torchconv.errors import Refusal
+from torchconv.jit import target
 from torchconv.policy import Policy, default_accumulate
 from torchconv.problem import Problem
 

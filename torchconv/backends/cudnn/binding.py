@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from torchconv import extension
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal, cudnn_refusal
+from torchconv.jit import extension
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem, packed_strides
 

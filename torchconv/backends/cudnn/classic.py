@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from torchconv import extension, target
 from torchconv.backends import staging
 from torchconv.backends.cudnn import binding, classic_rules
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal, cudnn_refusal
+from torchconv.jit import extension, target
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 from torchconv.spelling import CLASSIC_ALGORITHMS

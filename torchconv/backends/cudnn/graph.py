@@ -15,11 +15,11 @@ from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any
 
-from torchconv import extension, target
 from torchconv.backends import staging
 from torchconv.backends.cudnn import binding, errata
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
+from torchconv.jit import extension, target
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 

@@ -21,9 +21,9 @@ from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
 
 if TYPE_CHECKING:
+    from torchconv.kernels.common.products import Form
     from torchconv.kernels.depthwise.bands import Tile
     from torchconv.kernels.depthwise.strips import Shape
-    from torchconv.kernels.products import Form
 
 NAME = "depthwise"
 
@@ -42,7 +42,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     kernels.require(problem.device)
     rules.require_32_bit_indexes(problem)
     from torchconv.backends.depthwise import configurations
-    from torchconv.kernels.products import Form
+    from torchconv.kernels.common.products import Form
 
     form = Form.of(problem, policy.precision)
     large = math.prod(geometry.filter) > configurations.LARGE

@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 
+from torchconv.jit.launch import divisor
+from torchconv.kernels.common.products import Form
 from torchconv.kernels.depthwise import strips
 from torchconv.kernels.depthwise.bands import Tile
 from torchconv.kernels.depthwise.strips import Shape
-from torchconv.kernels.launch import divisor
-from torchconv.kernels.products import Form
 from torchconv.problem import Layout, Problem
 
 _SMALL = 9  # taps, up to which FMAs keep up with memory

@@ -63,7 +63,7 @@ def _copy(
     device: torch.device, geometry: Geometry, layout: Layout, matrix: Operand, scatter: bool
 ) -> Copy:
     if _has_kernel(device, matrix.dtype):
-        from torchconv.kernels import patches
+        from torchconv.kernels.copy import patches
 
         return patches.prepare(device, geometry, layout, matrix.dtype, scatter, matrix.shape[1])
     if any(geometry.padding):

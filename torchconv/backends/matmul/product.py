@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv import extension
 from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
+from torchconv.jit import extension
 from torchconv.policy import Policy
 from torchconv.problem import Problem
 

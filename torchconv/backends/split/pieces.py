@@ -180,7 +180,7 @@ def _copy(device: torch.device, source: Operand, read: Box, target: Operand, wri
     if device.type == "cuda":
         with contextlib.suppress(Refusal):
             kernels.require(device)
-            from torchconv.kernels import boxes
+            from torchconv.kernels.copy import boxes
 
             return boxes.prepare(device, source, read, target, written)
     return lambda source, target: target[written].copy_(source[read])

@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchconv import target
 from torchconv.errors import Refusal
-from torchconv.kernels import launch, products
+from torchconv.jit import launch, target
+from torchconv.kernels.common import products
+from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.pipeline import Loop
+from torchconv.kernels.common.products import Form, product, rounded
 from torchconv.kernels.depthwise import bands
-from torchconv.kernels.epilogue import activate
-from torchconv.kernels.pipeline import Loop
-from torchconv.kernels.products import Form, product, rounded
 from torchconv.problem import Problem
 
 _BLOCK = 1024

@@ -10,11 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import target
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
+from torchconv.jit import launch, target
+from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.depthwise import bands, partial_sums
-from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
 
 _PRODUCT_ROWS = 128

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.problem import Problem
 
 

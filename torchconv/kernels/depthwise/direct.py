@@ -13,9 +13,9 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
+from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.depthwise import rows, strips, words
-from torchconv.kernels.epilogue import activate
 from torchconv.problem import Problem
 
 

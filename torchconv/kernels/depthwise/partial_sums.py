@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.problem import Problem
 
 _ELEMENTS = 4096  # that a block loads at once

@@ -15,14 +15,13 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from torchconv import target
-from torchconv.kernels import launch
+from torchconv.jit import launch, target
+from torchconv.jit.target import Target
+from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.pipeline import RESERVE
+from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.depthwise import rows, strips
-from torchconv.kernels.epilogue import activate
-from torchconv.kernels.pipeline import RESERVE
-from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
-from torchconv.target import Target
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.depthwise import partial_sums, rows, strips
 from torchconv.problem import Problem
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from torchconv import target
 from torchconv.errors import Refusal
-from torchconv.kernels.launch import Scalar, divisor
+from torchconv.jit import target
+from torchconv.jit.launch import Scalar, divisor
 from torchconv.problem import ALIGNMENT, Layout, Problem, packed_strides
 
 # For each target, the (source, tap) pairs whose products it sums.

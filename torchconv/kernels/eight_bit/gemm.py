@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv import target
-from torchconv.kernels import launch
+from torchconv.jit import launch, target
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep

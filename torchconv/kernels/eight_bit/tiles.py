@@ -10,9 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import kernels, target
-from torchconv.kernels.epilogue import activate
-from torchconv.kernels.products import slices
+from torchconv import kernels
+from torchconv.jit import target
+from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.products import slices
 from torchconv.problem import Problem
 
 # In float32, this plus a small integer has that integer in its low bits.

@@ -3,8 +3,7 @@
 import torch
 import triton
 
-from torchconv import target
-from torchconv.kernels import launch
+from torchconv.jit import launch, target
 from torchconv.kernels.eight_bit import gemm, pointwise
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Problem

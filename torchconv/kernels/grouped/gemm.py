@@ -21,12 +21,12 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import target
-from torchconv.kernels import launch, products
+from torchconv.jit import launch, target
+from torchconv.kernels.common import products
+from torchconv.kernels.common.pipeline import Loop
+from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import deliver, widths, within
-from torchconv.kernels.pipeline import Loop
-from torchconv.kernels.products import Form, product, rounded, transposed
 from torchconv.problem import Problem
 
 _MUCH_PADDING = 4  # rows

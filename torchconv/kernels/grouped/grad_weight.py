@@ -15,12 +15,11 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv import target
-from torchconv.kernels import launch
+from torchconv.jit import launch, target
+from torchconv.kernels.common.pipeline import Loop
+from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import widths, within
-from torchconv.kernels.pipeline import Loop
-from torchconv.kernels.products import Form, operand, product, rounded
 from torchconv.problem import Problem
 
 _PIXELS = 64  # in one step

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.grouped.tiles import deliver
 from torchconv.problem import Problem
 

@@ -13,14 +13,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv import kernels, target
-from torchconv.kernels import launch, products
+from torchconv import kernels
+from torchconv.jit import launch, target
+from torchconv.jit.target import Target
+from torchconv.kernels.common import products
+from torchconv.kernels.common.pipeline import RESERVE
+from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import deliver, widths, within
-from torchconv.kernels.pipeline import RESERVE
-from torchconv.kernels.products import Form, product, rounded, transposed
 from torchconv.problem import Problem
-from torchconv.target import Target
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped.tiles import deliver
 from torchconv.problem import Problem

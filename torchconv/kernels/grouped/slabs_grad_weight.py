@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped import slabs
 from torchconv.problem import Problem

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torchconv.kernels.epilogue import activate
+from torchconv.kernels.common.epilogue import activate
 
 
 @triton.jit

@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch, products
+from torchconv.jit import launch
+from torchconv.kernels.common import products
 from torchconv.problem import Operand
 
 _SIDE = 16

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
-from torchconv.kernels.products import operand, product, rounded
+from torchconv.jit import launch
+from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share

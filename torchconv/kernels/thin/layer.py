@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from torchconv import target
-from torchconv.kernels.products import Form
+from torchconv.jit import target
+from torchconv.kernels.common.products import Form
 from torchconv.problem import Operand, Problem, Shape
 
 

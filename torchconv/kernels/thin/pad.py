@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.thin.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Operand

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
-from torchconv.kernels.products import rounded
+from torchconv.kernels.common.products import rounded
 from torchconv.kernels.thin import pieces
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Shape

@@ -19,9 +19,9 @@ import triton.language as tl
 from torch import Tensor
 
 from torchconv import kernels
-from torchconv.kernels import launch
-from torchconv.kernels.epilogue import activate
-from torchconv.kernels.products import operand, product, rounded
+from torchconv.jit import launch
+from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import pieces, slab, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab

@@ -11,7 +11,7 @@ from dataclasses import replace
 import triton
 
 from torchconv.errors import Refusal
-from torchconv.kernels.pipeline import RESERVE
+from torchconv.kernels.common.pipeline import RESERVE
 from torchconv.kernels.thin import contract, correlate, expand, slab, slide, walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import Tile

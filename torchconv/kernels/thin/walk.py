@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from torchconv.kernels import launch
+from torchconv.jit import launch
 from torchconv.kernels.thin.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchconv.dispatch import convolve
-from torchconv.model import calls
+from torchconv.frontend import calls
+from torchconv.frontend.dispatch import convolve
 from torchconv.model.compiler import epilogues, gradients, layouts, reshapes
 from torchconv.model.compiler.nodes import RUN_PASS
 

@@ -10,7 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
-from torchconv.passes import Pass
+from torchconv.runtime.passes import Pass
 
 RUN_PASS = torch.ops.torchconv.run_pass.default
 CAST = torch.ops.prims.convert_element_type.default

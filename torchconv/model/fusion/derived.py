@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm, SpectralNormLoadStateDictPreHook
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torchconv.model import classes
+from torchconv.frontend import classes
 from torchconv.model.fusion.references import REGISTRIES
 
 _HOOKS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from torchconv import config
-from torchconv.model import classes, scaling
+from torchconv.frontend import classes
+from torchconv.model import scaling
 from torchconv.model.fusion import affine, effects, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
 from torchconv.model.fusion.steps import Convolution

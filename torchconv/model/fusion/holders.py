@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchconv.model import classes
+from torchconv.frontend import classes
 from torchconv.model.fusion import derived, folding
 from torchconv.model.fusion.sources import Sources
 

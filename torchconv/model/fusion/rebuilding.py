@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchconv.model import classes
+from torchconv.frontend import classes
 from torchconv.model.fusion import building, holders, region
 from torchconv.model.fusion.constants import Place
 

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules import module as all_modules
 
 from torchconv import config
-from torchconv.model import classes
+from torchconv.frontend import classes
 from torchconv.model.fusion import interception, operations, sources
 from torchconv.model.fusion.guards import Guard
 from torchconv.model.fusion.tracing import Trace

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from torchconv import activations, arguments, config, fingerprints, kernels, ops
+from torchconv import activations, config, kernels
 from torchconv.backends import transfer
-from torchconv.dispatch import Spelled, convolve
 from torchconv.errors import Refusal
-from torchconv.memo import Memo
+from torchconv.frontend import arguments, ops
+from torchconv.frontend.dispatch import Spelled, convolve
 from torchconv.problem import Activation, Operand
+from torchconv.runtime import fingerprints
+from torchconv.tuning.memo import Memo
 
 _copies: Memo[tuple[Operand, transfer.Transfer]] = Memo()
 _norms: Memo[Any] = Memo()  # False where the kernel has refused
@@ -135,7 +137,7 @@ class GroupNorm:
             return False
         try:
             kernels.require(input.device)
-            from torchconv.kernels import group_norm
+            from torchconv.kernels.norm import group_norm
 
             operands: Any = (None if t is None else Operand.of(t) for t in tensors)
             return group_norm.prepare(input.device, *operands, groups, eps, self.activation)  # type: ignore[call-arg]

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from torchconv import config
-from torchconv.arguments import Arguments
-from torchconv.model import calls
+from torchconv.frontend import calls
+from torchconv.frontend.arguments import Arguments
 from torchconv.model.fusion import hazards, interception, operations, padding
 from torchconv.model.fusion.effects import names_in
 from torchconv.model.fusion.hazards import Untraceable

@@ -11,7 +11,7 @@ from torch import nn
 from torchconv.model import selection
 from torchconv.model.quantization.weights import Findings, Quantizable
 from torchconv.problem import EIGHT_BIT
-from torchconv.reports import tables, wording
+from torchconv.text import console, wording
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Decisions(list[Decision]):
     """Prints as a table."""
 
     def __repr__(self) -> str:
-        table = tables.table("layer", "dtype", ">error", ">8-bit us", ">float us", "kept because")
+        table = console.table("layer", "dtype", ">error", ">8-bit us", ">float us", "kept because")
         for layer in self:
             figures = (layer.error, ".3f"), (layer.quantized_us, ".1f"), (layer.float_us, ".1f")
             cells = ("" if value is None else format(value, form) for value, form in figures)
             table.add_row(layer.name or "(model)", wording.dtype(layer.dtype), *cells, layer.reason)
         count = sum(layer.dtype in EIGHT_BIT for layer in self)
-        return f"{tables.as_text(table, None)}\n\n{count} of {len(self)} layers run in 8 bits."
+        return f"{console.as_text(table, None)}\n\n{count} of {len(self)} layers run in 8 bits."
 
 
 def decisions(model: nn.Module) -> Decisions:

@@ -9,17 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchconv import activations, config, fingerprints, kernels, ops, rounding
+from torchconv import activations, config, kernels, rounding
 from torchconv.backends.protocol import Coefficients
 from torchconv.errors import Refusal
-from torchconv.memo import Memo
+from torchconv.frontend import ops
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.quantization.dividing import Divided
 from torchconv.model.quantization.weights import Weights
-from torchconv.passes import sites
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Operand
 from torchconv.quantized.dispatch import convolve
+from torchconv.runtime import fingerprints
+from torchconv.runtime.passes import sites
+from torchconv.tuning.memo import Memo
 
 # The others name an algorithm or an arithmetic, and so are meant for layers that are not quantized.
 _OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
@@ -273,7 +275,7 @@ def _prepare(
         return False
     try:
         kernels.require(input.device)
-        from torchconv.kernels import quantize
+        from torchconv.kernels.eight_bit import quantize
 
         shape = input.shape if window is None else window.pool(input.to("meta", torch.float)).shape
         target = Operand.packed(shape, "nhwc", dtype)

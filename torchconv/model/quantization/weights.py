@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchconv import rounding
-from torchconv.model import classes
+from torchconv.frontend import classes
 from torchconv.model.quantization import scales
 from torchconv.model.quantization.scales import Statistics
 from torchconv.problem import EIGHT_BIT, Layout, packed_strides

@@ -1,0 +1,1 @@
+"""From a user's call to passes: checks, autocast, gradients and operators."""

@@ -1,0 +1,209 @@
+"""Compiles a Triton kernel ahead of its first call and binds everything but its tensors.
+
+Triton's JIT specialises on the values of integer arguments, so a new batch size or length can
+recompile, and it spends 10 us or more on each launch. Here a kernel is specialised on exactly what
+its author names.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from torchconv import jit
+from torchconv.errors import Refusal
+from torchconv.jit import cache, extension, miscompiles, target
+from torchconv.problem import ALIGNMENT
+
+_POINTERS = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int8: "*i8",
+    torch.float8_e4m3fn: "*fp8e4nv",
+}
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+# Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
+HIDDEN_PARAMETERS = 2
+
+Scalar = int | float | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """A kernel and all that its machine code depends on."""
+
+    kernel: Any = field(compare=False)
+    name: str
+    signature: tuple[tuple[str, str | tuple[str, ...]], ...]
+    constants: tuple[tuple[str, Any], ...]
+    divisors: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+    registers: int | None = None
+
+    @property
+    def parameters(self) -> int:
+        """How many values a launch passes."""
+        kinds = _flat(kind for _, kind in self.signature)
+        return sum(kind != "constexpr" for kind in kinds) + HIDDEN_PARAMETERS
+
+    def compile(self, capability: int) -> Any:
+        """Needs no GPU."""
+        signature = dict(self.signature)
+        attributes: dict[tuple[int, ...], Any] = {}
+        for name, divisor in self.divisors:
+            kind, place = signature[name], self.kernel.arg_names.index(name)
+            paths = [(place,)] if isinstance(kind, str) else [(place, i) for i in range(len(kind))]
+            attributes |= {path: [["tt.divisibility", divisor]] for path in paths}
+        source = ASTSource(self.kernel, signature, dict(self.constants), attributes)
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+    def binary(self, capability: int) -> cache.Binary:
+        """Machine code that is fit to launch, from disk if it is there. Raises Refusal."""
+        constants = [f"{name}={value}" for name, value in self.constants]
+        options = (capability, self.warps, self.stages, self.registers)
+        description = str(
+            (self.name, self.kernel.src, self.signature, constants, self.divisors, options)
+        )
+        try:
+            return cache.fetch(description, functools.partial(self._checked, capability))
+        except OSError as error:
+            raise Refusal(f"compiling it takes a temporary folder: {error}") from error
+
+    def _checked(self, capability: int) -> cache.Binary:
+        compiler = f"Triton {triton.__version__}"
+        try:
+            compiled = self.compile(capability)
+            faults = miscompiles.find(compiled)
+        except Exception as error:
+            raise Refusal(f"{compiler} did not compile it: {error}") from error
+        if faults:
+            raise Refusal(f"the assembler made faulty code for it: {faults}")
+        metadata = compiled.metadata
+        if parameter_count(compiled) > self.parameters or metadata.global_scratch_size:
+            raise Refusal(f"{compiler} gave it parameters that torchconv doesn't pass")
+        return cache.Binary(
+            compiled.kernel, metadata.name, 32 * metadata.num_warps, metadata.shared
+        )
+
+
+_compiling: dict[Specialisation, threading.Lock] = {}
+
+
+def prepare(
+    kernel: Any,
+    device: torch.device,
+    grid: Sequence[int],
+    tensors: Mapping[str, torch.dtype | None],
+    scalars: Mapping[str, Scalar],
+    constants: Mapping[str, Any],
+    *,
+    divisors: Mapping[str, int] | None = None,
+    warps: int = 4,
+    stages: int = 2,
+    registers: int | None = None,
+) -> Callable[..., None]:
+    """A function that takes the kernel's tensors, in order, and launches it on the current stream.
+
+    The kernel's parameters are its `tensors`, then its `scalars`, then its `constants`. A tensor is
+    aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
+    promise a power of two that divides it, which is what lets Triton vectorise. A tuple of scalars
+    is one parameter, whose divisor holds for them all. `registers` is the most that a thread gets.
+    """
+    divisors = divisors or {}
+    if list(kernel.arg_names[: len(tensors) + len(scalars)]) != [*tensors, *scalars]:
+        raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}, in that order")
+    if any(n % divisor for name, divisor in divisors.items() for n in _flat([scalars[name]])):
+        raise ValueError(f"{divisors} do not divide {scalars}")
+    if any(size > most for size, most in zip(grid, _MAX_GRID, strict=False)):
+        raise Refusal(f"a grid of {tuple(grid)} blocks is more than a GPU launches")
+
+    present = {name: dtype for name, dtype in tensors.items() if dtype is not None}
+    types: dict[str, Any] = {name: _POINTERS[dtype] for name, dtype in present.items()}
+    types |= {name: _scalar_type(value) for name, value in scalars.items()}
+    specialisation = Specialisation(
+        kernel,
+        f"{kernel.fn.__module__}.{kernel.__name__}",
+        tuple((name, types.get(name, "constexpr")) for name in kernel.arg_names),
+        (*((name, None) for name in tensors if name not in present), *constants.items()),
+        (*((name, ALIGNMENT) for name in present), *divisors.items()),
+        warps,
+        stages,
+        registers,
+    )
+    return bind(specialisation, device, grid, scalars)
+
+
+def bind(
+    specialisation: Specialisation,
+    device: torch.device,
+    grid: Sequence[int],
+    scalars: Mapping[str, Scalar],
+) -> Callable[..., None]:
+    if jit.interpreted():
+        constants = {name: value for name, value in specialisation.constants if value is not None}
+        interpret = specialisation.kernel[tuple(grid)]
+        return lambda *tensors: interpret(*tensors, **scalars, **constants)
+
+    slots = [*map(_slot, _flat(scalars.values())), *[0] * HIDDEN_PARAMETERS]
+    pointers = specialisation.parameters - len(slots)
+    # Candidates that share a kernel are built at the same time, and one of them compiles it.
+    with _compiling.setdefault(specialisation, threading.Lock()):
+        loaded = _load(specialisation, device.index)
+    return extension.load().Launch(loaded, (*grid, 1, 1)[:3], pointers, slots).launcher()
+
+
+def divisor(*sizes: int, most: int = 16) -> int:
+    """The largest power of two, up to `most`, that divides all of `sizes`."""
+    while any(size % most for size in sizes):
+        most //= 2
+    return most
+
+
+def parameter_count(compiled: Any) -> int:
+    declaration = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+    return declaration.count(".param")
+
+
+@functools.cache
+def _load(specialisation: Specialisation, device_index: int) -> Any:
+    gpu = target.of(torch.device("cuda", device_index))
+    binary = specialisation.binary(gpu.capability)
+    if binary.shared_bytes > gpu.shared_bytes:
+        raise Refusal(
+            f"it needs {binary.shared_bytes:,} bytes of shared memory, more than the GPU has"
+        )
+    module = extension.load()
+    try:
+        return module.Kernel(device_index, *binary)
+    except module.LibraryError as error:
+        raise Refusal(str(error)) from error
+
+
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+
+
+def _scalar_type(value: Scalar) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_scalar_type, value))
+    if isinstance(value, float):
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 else "i64"
+
+
+def _slot(value: int | float) -> int:
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return value % 2**64

@@ -1,0 +1,1 @@
+"""Kernels that move data: casts, changes of layout, boxes and patches."""

@@ -1,0 +1,1 @@
+"""Kernels of norm layers."""

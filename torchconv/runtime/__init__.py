@@ -1,0 +1,1 @@
+"""Keeps each pass's plan, and replays it."""

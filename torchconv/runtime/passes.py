@@ -1,0 +1,175 @@
+"""A pass of a convolution, apart from its tensors, and the site that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchconv import config, tuning
+from torchconv.backends.protocol import Run
+from torchconv.policy import Policy, TorchFlags, raw_torch_flags
+from torchconv.problem import (
+    Activation,
+    Direction,
+    Geometry,
+    Layout,
+    Operand,
+    Problem,
+    Shape,
+    user_direction,
+)
+from torchconv.runtime import fingerprints, recording
+from torchconv.tuning.memo import Memo
+
+
+class Pass(NamedTuple):
+    """Its fields are the arguments of torch.ops.torchconv.run_pass that follow the tensors."""
+
+    direction: Direction
+    transposed: bool
+    result_shape: Shape
+    result_layout: Layout
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    activation_name: str
+    slope: float
+    options: str
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.activation_name, self.slope)
+
+    def without_activation(self) -> Pass:
+        return self._replace(activation_name="none", slope=0.0)
+
+    def problem(
+        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Problem:
+        shapes = {
+            "forward": (first.shape, second.shape),
+            "grad_input": (self.result_shape, second.shape),
+            "grad_weight": (second.shape, self.result_shape),
+        }
+        input, weight = map(tuple, shapes[self.direction])
+        geometry = Geometry(input, weight, self.stride, self.padding, self.dilation, self.groups)
+        problem = Problem(
+            self.direction,
+            geometry,
+            first.device,
+            Operand.of(first),
+            Operand.of(second),
+            Operand.packed(self.result_shape, self.result_layout, first.dtype),
+            None if bias is None else Operand.of(bias),
+            None if residual is None else Operand.of(residual),
+            self.activation,
+            self.transposed,
+        )
+        # The extension checks no shapes, so this is the last place to catch a direct call of
+        # the operator with tensors that don't fit together.
+        expected = (*geometry.shapes(self.direction), self.result_shape[1:2], self.result_shape)
+        given = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
+        if (
+            any(t and t.shape != shape for t, shape in zip(given, expected, strict=True))
+            or any(t is not None and t.device != first.device for t in (second, bias, residual))
+            or input[1] != weight[1] * self.groups
+        ):
+            raise RuntimeError(f"the tensors of {problem} do not fit {self}")
+        return problem
+
+
+class Site:
+    """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
+
+    __slots__ = ("_call", "_run", "backward", "casts", "gradients", "spec")
+
+    def __init__(self, spec: Pass) -> None:
+        self.spec = spec
+        self.gradients: tuple[Pass, Pass] | None = None
+        # The sites of those passes, and the description of the tensors that they were last given.
+        self.backward: tuple[Hashable, tuple[Any, Any]] = (None, (None, None))
+        self.casts: Any = None  # where the weight comes in float32, under autocast
+        self._run: Run | None = None
+
+    def run(self, first: Tensor, second: Tensor, bias: Any, residual: Tensor | None) -> Tensor:
+        """The operands are as `protocol.Run` takes them."""
+        run = self._run or self._choose(first, second, bias, residual)
+        try:
+            result, failure = run(first, second, bias, residual), None
+        except torch.OutOfMemoryError as error:
+            failure = str(error)
+        if failure is not None:
+            # Outside the handler, whose traceback holds on to whatever the plan had allocated.
+            result = self._run_in_less(failure, (first, second, bias, residual))
+        for calls in recording.thread.records:
+            calls.append(self._call)
+        return result
+
+    def problem(self, *operands: Any) -> Problem:
+        return self.spec.problem(*operands)
+
+    def _choose(self, *operands: Any) -> Run:
+        problem, policy = self._pose(operands)
+        choice, final = tuning.choose(problem, policy, operands)
+        self._call = _describe(problem, policy, choice)
+        if final:
+            self._run = choice.plan.run
+        return choice.plan.run
+
+    def _run_in_less(self, failure: str, operands: tuple[Any, ...]) -> Tensor:
+        """The plan was chosen for the memory that was free then, often before a model filled it."""
+        problem, policy = self._pose(operands)
+        could_need_less = self._call.workspace_bytes != 0
+        choice = could_need_less and tuning.choose_again(problem, policy, operands)
+        if not choice:
+            raise torch.OutOfMemoryError(failure)
+        self._call = _describe(problem, policy, choice)
+        self._run = None if choice.unproven else choice.plan.run
+        return choice.plan.run(*operands)
+
+    def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
+        problem = self.problem(*operands)
+        return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
+
+
+sites: Memo[Site] = Memo()
+
+
+def has_memory(tensor: Tensor | None) -> bool:
+    """Not so for an empty tensor, a wrapper, or the lazy zeros that some derivatives are."""
+    return tensor is None or (torch._C._has_storage(tensor) and tensor.data_ptr() != 0)
+
+
+def site_of(
+    spec: Pass, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Site:
+    if not (first.is_cuda or first.is_cpu):
+        return Site(spec)
+    key = (spec, fingerprints.of(first, second, bias, residual), raw_torch_flags())
+    return sites.get(key) or sites.put(key, Site(spec))
+
+
+def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> recording.Call:
+    geometry = problem.geometry
+    input, output = geometry.input, geometry.output
+    return recording.Call(
+        direction=user_direction(problem.direction, problem.transposed),
+        algorithm=choice.name,
+        backend=choice.backend,
+        workspace_bytes=choice.plan.workspace_bytes,
+        layout=choice.layout,
+        precision=choice.precision,
+        accumulate=policy.accumulate,
+        input_shape=output if problem.transposed else input,
+        weight_shape=geometry.weight,
+        output_shape=input if problem.transposed else output,
+        stride=geometry.stride,
+        padding=geometry.padding,
+        dilation=geometry.dilation,
+        groups=geometry.groups,
+        transposed=problem.transposed,
+    )

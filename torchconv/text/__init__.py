@@ -1,0 +1,1 @@
+"""How anything that prints writes quantities and tables."""
