@@ -23,6 +23,7 @@ from torchconv.problem import (
     DIRECTIONS,
     LAYOUTS,
     Direction,
+    Inputs,
     Layout,
     Operand,
     Problem,
@@ -80,10 +81,10 @@ class Layer:
         kept = far_end.clone()
         if direction == "grad_weight":
             far_end *= math.sqrt(self._terms)  # It then weighs as much as all the other terms.
-        problem, operands = self._problem(direction)
+        problem, inputs = self._problem(direction)
         terms = math.prod(oracle.reduction_shape(problem))
         positions = _positions(problem.result.shape, terms).to(self._device)
-        exact, _ = oracle.values(problem, (*operands, None, None), positions)
+        exact, _ = oracle.values(problem, inputs, positions)
         # The allocator hands this block on to the result, where an unwritten element then shows.
         problem.result.empty(self._device).fill_(math.nan)
         result = call()
@@ -97,18 +98,18 @@ class Layer:
         errors = (result[tuple(positions)] - exact).abs() / (exact.abs() + typical)
         return errors.max().item() / tolerance
 
-    def _problem(self, direction: Direction) -> tuple[Problem, tuple[Tensor, Tensor]]:
+    def _problem(self, direction: Direction) -> tuple[Problem, Inputs]:
         workload = self.workload
         input, output = (self.input, self.grad)[:: -1 if workload.transposed else 1]
         inner = user_direction(direction, workload.transposed)
-        first, second, result = {
-            "forward": (input, self.weight, output),
-            "grad_input": (output, self.weight, input),
-            "grad_weight": (output, input, self.weight),
+        inputs, result = {
+            "forward": (Inputs(input, self.weight), output),
+            "grad_input": (Inputs(output, self.weight), input),
+            "grad_weight": (Inputs(input, grad=output), self.weight),
         }[inner]
-        described = Operand.of(first), Operand.of(second)
         packed = Operand.packed(result.shape, "nchw", result.dtype)
-        return Problem(inner, workload.geometry, self._device, *described, packed), (first, second)
+        problem = Problem(inner, workload.geometry, self._device, packed, *inputs.map(Operand.of))
+        return problem, inputs
 
 
 def _positions(shape: Shape, terms: int) -> Tensor:

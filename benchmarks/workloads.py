@@ -36,7 +36,7 @@ class Workload:
 
     @property
     def nbytes(self) -> int:
-        return self.dtype.itemsize * sum(map(math.prod, self.geometry.shapes("forward")))
+        return self.dtype.itemsize * sum(map(math.prod, self.geometry.shapes("forward").values()))
 
     def floor_us(self, mode: str) -> float:
         flops = PEAK_FLOPS / (2 if self.dtype == torch.float32 else 1)

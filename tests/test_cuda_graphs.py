@@ -9,7 +9,7 @@ import torchconv
 from tests.reference import Case, relative_error
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.errors import WrongResultWarning
-from torchconv.problem import DIRECTIONS
+from torchconv.problem import DIRECTIONS, Outputs
 from torchconv.tuning import memo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
@@ -79,9 +79,9 @@ def test_a_plan_is_checked_during_a_capture_and_the_check_is_not_captured(monkey
     def spoil_the_first(self, config):
         plan, wrong = build(self, config), not runs
 
-        def run(*operands):
+        def run(inputs):
             runs.append((wrong, torch.cuda.is_current_stream_capturing()))
-            return plan.run(*operands) + wrong
+            return Outputs(plan.run(inputs).result + wrong)
 
         return replace(plan, run=run, write=None)
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import torchconv
 from torchconv.policy import Policy, TorchFlags
+from torchconv.problem import Inputs
 from torchconv.runtime.passes import Pass
 from torchconv.tuning import memo
 from torchconv.tuning.survey import Survey
@@ -102,7 +103,7 @@ def test_a_plan_that_fails_frees_its_scratch(no_collector):
         raise torch.OutOfMemoryError("made up")
 
     spec = Pass("forward", False, (1, 1, 1), "nchw", (1,), (0,), (1,), 1, "none", 0.0, "")
-    problem = spec.problem(torch.ones(1, 1, 1), torch.ones(1, 1, 1), None, None)
+    problem = spec.problem(Inputs(torch.ones(1, 1, 1), torch.ones(1, 1, 1)))
     survey, references = Survey(problem, Policy.resolve({}, problem, TorchFlags.read())), []
     with survey.trying(next(survey.likeliest())):
         run_out_of_memory()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from torchconv.backends.protocol import Effort
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import DIRECTIONS, Geometry
+from torchconv.problem import DIRECTIONS, Geometry, Inputs
 from torchconv.runtime.passes import Pass
 from torchconv.tuning.survey import Survey
 
@@ -70,18 +70,16 @@ def test_split_operands(kernel_device, family, direction, may_spread):
 
 def check(device, geometry, direction, dtype, may_spread, backend=None):
     """The backends that ran."""
-    *shapes, result_shape = geometry.shapes(direction)
+    *shapes, result_shape = geometry.shapes(direction).values()
     # Positive, so that infinities neither cancel nor meet a zero.
     first, second = (torch.rand(shape, dtype=torch.float64) + 0.5 for shape in shapes)
     first[0, 0, 4, 4], first[1, -1, 5, 3] = math.nan, math.inf
     expected = direct(geometry, direction, first, second)
     assert expected.isnan().any() and expected.isinf().any() and expected.isfinite().any()
 
-    operands = [t.to(device, dtype) for t in (first, second)] + [None, None]
+    inputs = Inputs.of(direction, first.to(device, dtype), second.to(device, dtype))
     steps = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
-    problem = Pass(direction, False, result_shape, "nchw", *steps, "none", 0.0, "").problem(
-        *operands
-    )
+    problem = Pass(direction, False, result_shape, "nchw", *steps, "none", 0.0, "").problem(inputs)
     survey = Survey(
         problem,
         Policy.resolve(
@@ -92,7 +90,7 @@ def check(device, geometry, direction, dtype, may_spread, backend=None):
     offers = [one for one in next(survey.rounds(Effort.QUICK)) if backend in (None, one.backend)]
     for choice in survey.build_all(offers):
         with survey.trying(choice):
-            results[choice.name, choice.layout] = choice.plan.run(*operands).cpu()
+            results[choice.name, choice.layout] = choice.plan.run(inputs).result.cpu()
 
     assert results
     lost = [

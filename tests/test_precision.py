@@ -16,7 +16,7 @@ from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
 from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry
+from torchconv.problem import DIRECTIONS, LAYOUTS, Geometry, Inputs
 from torchconv.tuning import entries, files, memo, precision, store
 
 LAYERS = {
@@ -200,9 +200,11 @@ def test_when_tf32_stays(monkeypatch, capability, pytorch_rounds, weight, groups
 def test_the_probe_tells_tf32_from_float32(narrow, rounds, direction, expanded):
     problem = replace(pose((8, 4, 3, 3), 2, direction)[0], device=torch.device("cpu"))
     if expanded:
-        problem = replace(problem, first=replace(problem.first, strides=(0, 0, 0, 0)))
+        first, second = problem.factors
+        first = replace(first, strides=(0, 0, 0, 0))
+        problem = problem.with_inputs(Inputs.of(direction, first, second))
     exact = aten.own_call(problem).run
-    plan = Plan(lambda first, second, *rest: exact(narrow(first), narrow(second), *rest), 0)
+    plan = Plan(lambda inputs: exact(inputs.map(narrow)), 0)
     assert precision.rounds(problem, plan) == rounds
 
 

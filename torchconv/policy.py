@@ -96,16 +96,16 @@ class Policy:
         """The layouts that may be computed in, the one that needs the fewest copies first."""
         if self.layout:
             return (self.layout,)
-        tensors = (problem.first, problem.second, problem.result)
+        tensors = (*problem.factors, problem.result)
         copied = {way: sum(t.nbytes for t in tensors if way not in t.layouts) for way in LAYOUTS}
         return tuple(sorted(LAYOUTS, key=copied.__getitem__))
 
 
 def default_precision(problem: Problem, tf32: bool) -> str:
     """What PyTorch may multiply in."""
-    if tf32 and problem.on_gpu and problem.first.dtype == torch.float32:
+    if tf32 and problem.on_gpu and problem.dtype == torch.float32:
         return "tf32"
-    return str(problem.first.dtype).removeprefix("torch.")
+    return str(problem.dtype).removeprefix("torch.")
 
 
 def default_accumulate(precision: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, final
 
@@ -54,6 +54,51 @@ class Activation(NamedTuple):
     slope: float = 0.0  # leaky_relu's
 
 
+class Inputs(NamedTuple):
+    """The tensors that a pass reads, or something about each. None for those that it lacks."""
+
+    source: Any  # what the filter slides over
+    weight: Any = None
+    grad: Any = None
+    bias: Any = None
+    residual: Any = None
+    scale: Any = None  # A scale of one value has any rank.
+    residual_scale: Any = None
+    out_scale: Any = None
+
+    @staticmethod
+    def of(
+        direction: Direction, first: Any, second: Any, bias: Any = None, residual: Any = None
+    ) -> Inputs:
+        """From a pass's `factors`."""
+        if direction == "grad_weight":
+            return Inputs(second, None, first, bias, residual)
+        return Inputs(first, second, None, bias, residual)
+
+    @property
+    def factors(self) -> tuple[Any, Any]:
+        """The two that are multiplied, in the order of operators, libraries and tuning files."""
+        return (self.source, self.weight) if self.grad is None else (self.grad, self.source)
+
+    def with_factors(self, first: Any, second: Any) -> Inputs:
+        if self.grad is None:
+            return self._replace(source=first, weight=second)
+        return self._replace(grad=first, source=second)
+
+    def map(self, function: Callable[..., Any], *others: Inputs) -> Inputs:
+        """`function` of each that is there, and of its namesakes in `others`."""
+        fields = zip(self, *others, strict=True)
+        return Inputs._make([None if field[0] is None else function(*field) for field in fields])
+
+
+class Outputs(NamedTuple):
+    result: Tensor
+
+
+# Writes every element of the outputs, and nothing beside them.
+Routine = Callable[[Inputs, Outputs], object]
+
+
 @final
 @dataclass(frozen=True)
 class Operand:
@@ -91,6 +136,11 @@ class Operand:
             for layout in LAYOUTS
             if self.serves_as(Operand.packed(self.shape, layout, self.dtype))
         )
+
+    @property
+    def nearest_layout(self) -> Layout:
+        """One that it is packed in, or else the one that suits most kernels."""
+        return (self.layouts or ("nhwc",))[0]
 
     def serves_as(self, wanted: Operand) -> bool:
         """Whether a kernel made for `wanted` reads this one correctly, without a copy."""
@@ -153,26 +203,26 @@ class Geometry:
             self.groups,
         )
 
-    def shapes(self, direction: Direction) -> tuple[Shape, Shape, Shape]:
-        """The shapes of a pass's first operand, second operand and result."""
+    def shapes(self, direction: Direction) -> dict[str, Shape]:
+        """Of a pass's two factors and its result, in that order and by their names."""
         if direction == "forward":
-            return self.input, self.weight, self.output
+            return {"source": self.input, "weight": self.weight, "result": self.output}
         if direction == "grad_input":
-            return self.output, self.weight, self.input
-        return self.output, self.input, self.weight
+            return {"source": self.output, "weight": self.weight, "result": self.input}
+        return {"grad": self.output, "source": self.input, "result": self.weight}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """result = activation(pass(first, second) + bias + residual)
+    """result = activation(pass(source, weight or grad) + bias + residual)
 
-    ===========  ===========  ======  ===========
-    direction    first        second  result
-    ===========  ===========  ======  ===========
-    forward      input        weight  output
-    grad_input   grad_output  weight  grad_input
-    grad_weight  grad_output  input   grad_weight
-    ===========  ===========  ======  ===========
+    ===========  ===========  ======  ===========  ===========
+    direction    source       weight  grad         result
+    ===========  ===========  ======  ===========  ===========
+    forward      input        weight  None         output
+    grad_input   grad_output  weight  None         grad_input
+    grad_weight  input        None    grad_output  grad_weight
+    ===========  ===========  ======  ===========  ===========
 
     A grad_input has an epilogue when it is a transposed convolution's forward. A grad_weight never
     has one. No tensor is empty, and the result is packed.
@@ -186,16 +236,48 @@ class Problem:
     direction: Direction
     geometry: Geometry
     device: torch.device
-    first: Operand
-    second: Operand
     result: Operand
+    # The fields of `Inputs`, in its order. `Any` spares a check for None where the direction tells.
+    source: Operand
+    weight: Operand | Any = None
+    grad: Operand | Any = None
     bias: Operand | None = None
     residual: Operand | None = None
-    activation: Activation = Activation()  # noqa: RUF009
-    transposed: bool = False
     scale: Operand | None = None
     residual_scale: Operand | None = None
     out_scale: Operand | None = None
+    activation: Activation = Activation()  # noqa: RUF009
+    transposed: bool = False
+
+    @staticmethod
+    def packed(
+        direction: Direction,
+        geometry: Geometry,
+        device: torch.device,
+        layout: Layout,
+        dtype: torch.dtype,
+    ) -> Problem:
+        """One without an epilogue, whose tensors all have this layout and dtype."""
+        shapes = geometry.shapes(direction).items()
+        operands: Any = {name: Operand.packed(shape, layout, dtype) for name, shape in shapes}
+        return Problem(direction, geometry, device, **operands)
+
+    @property
+    def inputs(self) -> Inputs:
+        """The operand of each."""
+        return Inputs._make([getattr(self, name) for name in Inputs._fields])
+
+    def with_inputs(self, inputs: Inputs, **changes: Any) -> Problem:
+        return replace(self, **inputs._asdict() | changes)
+
+    @property
+    def factors(self) -> tuple[Operand, Operand]:
+        return Inputs(self.source, self.weight, self.grad).factors
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its factors."""
+        return self.factors[0].dtype
 
     @property
     def quantized(self) -> bool:
@@ -214,7 +296,7 @@ class Problem:
         return replace(self, bias=None, residual=None, activation=Activation())
 
     def __str__(self) -> str:
-        first, second = ("x".join(map(str, t.shape)) for t in (self.first, self.second))
-        dtype = str(self.first.dtype).removeprefix("torch.")
+        first, second = ("x".join(map(str, t.shape)) for t in self.factors)
+        dtype = str(self.dtype).removeprefix("torch.")
         direction = user_direction(self.direction, self.transposed)
         return f"the {direction} pass on {dtype} tensors of {first} and {second}"

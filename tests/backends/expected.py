@@ -22,7 +22,7 @@ def is_ours(name):
 
 def key(family, problem, policy):
     """Family, pass, precision, layouts given and asked for, geometry, and what counts as large."""
-    geometry, tensors = problem.geometry, (problem.first, problem.second)
+    geometry, tensors = problem.geometry, problem.factors
     layout = "nchw" if all("nchw" in tensor.layouts for tensor in tensors) else "nhwc"
     shapes = geometry.input, geometry.weight, geometry.stride, geometry.padding, geometry.dilation
     words = [family, problem.direction, policy.precision, layout, policy.layout or "auto"]

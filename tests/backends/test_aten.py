@@ -56,10 +56,10 @@ def test_what_goes_unchecked_is_the_very_call_that_pytorch_gets(case, layouts, d
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
             case.run(torchconv, direction, tensors)
-        problem, policy, operands = choose.call_args.args
+        problem, policy, inputs = choose.call_args.args
         plans = [one.build() for one in aten.candidates(problem, policy, Effort.EXHAUSTIVE)]
         [unchecked] = [plan for plan in plans if plan.is_pytorchs]
-        assert torch.equal(unchecked.run(*operands), case.run(F, direction, tensors))
+        assert torch.equal(unchecked.run(inputs).result, case.run(F, direction, tensors))
 
 
 @pytest.mark.gpu

@@ -49,8 +49,7 @@ def run(case, direction, tensors, epilogue=(), **options):
 
 
 def problem_of(geometry, direction, dtype, layout="nchw", device="cpu"):
-    operands = (Operand.packed(shape, layout, dtype) for shape in geometry.shapes(direction))
-    return Problem(direction, geometry, torch.device(device), *operands)
+    return Problem.packed(direction, geometry, torch.device(device), layout, dtype)
 
 
 def policy_of(problem, **changes):
@@ -157,15 +156,13 @@ def test_a_plan_allocates_no_more_than_it_reports(monkeypatch, batch, direction,
     geometry = Geometry((batch, 16, 360 // batch, 8), (24, 16, 1, 1), (1, 1), (0, 0), (1, 1), 1)
     problem = problem_of(geometry, direction, torch.float32, layout)
     policy = policy_of(problem, workspace_limit=100_000, layout="nhwc")
-    first, second = (
-        in_layout(torch.randn(t.shape), layout) for t in (problem.first, problem.second)
-    )
+    inputs = problem.inputs.map(lambda operand: in_layout(torch.randn(operand.shape), layout))
     found = SPLIT.candidates(problem, policy, Effort.EXHAUSTIVE)
     plan = next(one for one in found if ":matmul:" in one.name).build()
 
     allocated, empty = [], Operand.empty
     monkeypatch.setattr(Operand, "empty", lambda *a: allocated.append(a[0].nbytes) or empty(*a))
-    plan.excerpt.run(first, second, None, None)
+    plan.excerpt.run(inputs)
     assert sum(allocated) - problem.result.nbytes <= plan.workspace_bytes <= 100_000
 
 

@@ -92,7 +92,7 @@ def test_checkpointing_recomputes_with_a_modules_options(device):
 
 def pass_and_operands(device, direction, layout):
     geometry = Geometry((2, 4, 6, 5), (6, 4, 3, 1), (2, 1), (1, 0), (1, 1), 1)
-    *shapes, result = geometry.shapes(direction)
+    *shapes, result = geometry.shapes(direction).values()
     steps = (geometry.stride, geometry.padding, geometry.dilation)
     spec = Pass(direction, False, result, layout, *steps, 1, "none", 0.0, "")
     return spec, [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]

@@ -15,7 +15,7 @@ from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import Operand, Problem
+from torchconv.problem import Problem
 
 GPU = torch.device("cuda", 0)
 TARGETS = {
@@ -51,8 +51,7 @@ def collecting(capability=90):
 
 
 def problem_on_gpu(geometry, direction, dtype, layout):
-    operands = (Operand.packed(shape, layout, dtype) for shape in geometry.shapes(direction))
-    return Problem(direction, geometry, GPU, *operands)
+    return Problem.packed(direction, geometry, GPU, layout, dtype)
 
 
 def kernels_of(backend, problem, effort=Effort.QUICK, capability=90, **options):

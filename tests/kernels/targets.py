@@ -55,7 +55,7 @@ def choices(capability):
     with offline.collecting(capability) as kernels:
         for name, layer in LAYERS.items():
             for problem, precision, layout, families in _problems(layer, capability):
-                options = {"precision": precision} if problem.first.dtype == torch.float32 else {}
+                options = {"precision": precision} if problem.dtype == torch.float32 else {}
                 policy = Policy.resolve(
                     options, problem, TorchFlags(tf32=True, deterministic=False)
                 )

@@ -16,6 +16,7 @@ import torchconv
 from tests.model.checks import assert_same, with_statistics
 from torchconv.frontend import ops
 from torchconv.model import compiler
+from torchconv.problem import Inputs
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
@@ -31,7 +32,7 @@ def problems(monkeypatch):
     found, site_of = [], ops.site_of
 
     def spy(spec, *tensors):
-        found.append(spec.problem(*tensors))
+        found.append(spec.problem(Inputs.of(spec.direction, *tensors)))
         return site_of(spec, *tensors)
 
     monkeypatch.setattr(ops, "site_of", spy)
@@ -44,7 +45,7 @@ def epilogues(problems):
 
 
 def needs_no_copy(problem):
-    tensors = (problem.first, problem.second, problem.result, problem.residual)
+    tensors = (*problem.factors, problem.result, problem.residual)
     return all("nhwc" in tensor.layouts for tensor in tensors if tensor)
 
 
@@ -168,7 +169,7 @@ def test_training_stays_channels_last(problems, function):
     model, x = Net(function).train(), images()
     assert_same(with_gradients(without_codegen(model), x), with_gradients(model, x), 1e-4)
     assert all(needs_no_copy(p) for p in problems if p.direction != "grad_weight")
-    assert all("nhwc" in p.first.layouts + p.second.layouts for p in problems)
+    assert all(any("nhwc" in t.layouts for t in p.factors) for p in problems)
 
 
 def grouped(y):

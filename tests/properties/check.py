@@ -26,7 +26,7 @@ from torchconv.backends.cudnn import graph
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal, UnsupportedError, WrongResultWarning
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import ALIGNMENT, LAYOUTS, Operand, Problem, packed_strides
+from torchconv.problem import ALIGNMENT, LAYOUTS, Inputs, Operand, Outputs, Problem, packed_strides
 from torchconv.tuning import oracle, verify
 from torchconv.tuning.survey import Survey
 
@@ -81,10 +81,9 @@ def check(draw, device, *, only=None, compiles=True, margin=64, lead=None, tuned
     """
     problem, policy = pose(draw, device)
     values = _values(draw, problem)
-    exact = _activated(problem.activation, _exact(problem, *values).to(device))
-    given = (problem.first, problem.second, problem.bias, problem.residual)
-    operands = [t and _placed(t, device, margin, v) for t, v in zip(given, values, strict=True)]
-    originals = [None if tensor is None else tensor.clone() for tensor in operands]
+    exact = _activated(problem.activation, _exact(problem, values).to(device))
+    operands = problem.inputs.map(lambda t, v: _placed(t, device, margin, v), values)
+    originals = operands.map(torch.clone)
 
     survey, outcomes = Survey(problem, policy), []
     with lowered_threshold(draw, problem, policy), _poisoning(), _compiling(compiles, device):
@@ -136,7 +135,7 @@ def _own(outcomes):
 def _tuned(problem, policy, operands):
     with terse_errors(), contextlib.suppress(UnsupportedError), warnings.catch_warnings():
         warnings.simplefilter("ignore", WrongResultWarning)  # It then takes another.
-        return [tuning.choose(problem, policy, tuple(operands))[0]]
+        return [tuning.choose(problem, policy, operands)[0]]
     return []
 
 
@@ -145,24 +144,28 @@ def offered(draw, device):
 
 
 def pose(draw, device):
-    first, second, result = draw.geometry.shapes(draw.direction)
+    first, second, result = draw.geometry.shapes(draw.direction).values()
+    inputs = Inputs.of(
+        draw.direction,
+        _operand(first, draw.storage[0], draw.dtype),
+        _operand(second, draw.storage[1], draw.dtype),
+        Operand.packed(result[1:2], "nchw", draw.dtype) if draw.bias else None,
+        _operand(result, draw.storage[2], draw.dtype) if draw.residual else None,
+    )
     problem = Problem(
         draw.direction,
         draw.geometry,
         device,
-        _operand(first, draw.storage[0], draw.dtype),
-        _operand(second, draw.storage[1], draw.dtype),
         Operand.packed(result, draw.result_layout, draw.dtype),
-        Operand.packed(result[1:2], "nchw", draw.dtype) if draw.bias else None,
-        _operand(result, draw.storage[2], draw.dtype) if draw.residual else None,
-        draw.activation,
-        draw.transposed,
+        *inputs,
+        activation=draw.activation,
+        transposed=draw.transposed,
     )
     return problem, Policy.resolve(draw.options, problem, TorchFlags.read())
 
 
 def lowered_threshold(draw, problem, policy):
-    largest = max(t.numel for t in (problem.first, problem.second, problem.result))
+    largest = max(t.numel for t in (*problem.factors, problem.result))
     lowered = {problem.device.type: largest * policy.dtype.itemsize} if draw.large else {}
     return mock.patch.dict(rules.LARGE_BYTES, lowered)
 
@@ -191,17 +194,19 @@ def _values(draw, problem):
         values = torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64)
         return (values * (torch.rand(shape, generator=generator) < density)).expand(operand.shape)
 
-    if problem.first.strides[0] == problem.second.strides[0] == 0:
-        density /= problem.first.shape[0]
-    sparse = [integers(operand, density) for operand in (problem.first, problem.second)]
-    return *sparse, *(t and integers(t) for t in (problem.bias, problem.residual))
+    if not any(operand.strides[0] for operand in problem.factors):
+        density /= problem.source.shape[0]
+    sparse = [integers(operand, density) for operand in problem.factors]
+    dense = [t and integers(t) for t in (problem.bias, problem.residual)]
+    return Inputs.of(problem.direction, *sparse, *dense)
 
 
-def _exact(problem, first, second, bias, residual):
+def _exact(problem, inputs):
     geometry = problem.geometry
     steps = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
     name = f"conv{geometry.rank}d"
-    first, second = first.contiguous(), second.contiguous()
+    first, second = (tensor.contiguous() for tensor in inputs.factors)
+    bias, residual = inputs.bias, inputs.residual
     if problem.direction == "forward":
         result = getattr(F, name)(first, second, None, *steps)
     elif problem.direction == "grad_input":
@@ -239,13 +244,13 @@ def _run(plan, problem, operands, margin, number):
     """The result, and whether the memory beside it is untouched."""
     wanted = problem.result
     if plan.write is None or not margin or number % 4 < 2:
-        result = plan.run(*operands)
+        result = plan.run(operands).result
         assert (result.shape, result.stride()) == (wanted.shape, wanted.strides)
         assert result.dtype == wanted.dtype
         return result, True
-    memory = operands[0].new_full((wanted.numel + 2 * margin,), math.nan)
+    memory = operands.source.new_full((wanted.numel + 2 * margin,), math.nan)
     result = memory.as_strided(wanted.shape, wanted.strides, margin)
-    plan.write(*operands, result)
+    plan.write(operands, Outputs(result))
     return result, memory.isnan().sum() == 2 * margin
 
 

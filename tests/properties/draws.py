@@ -32,7 +32,7 @@ class Draw:
     geometry: Geometry
     direction: str
     dtype: torch.dtype
-    storage: tuple  # of first, second and residual: a layout, or one of ODD_STORAGE
+    storage: tuple  # of both factors and the residual: a layout, or one of ODD_STORAGE
     result_layout: str
     bias: bool
     residual: bool

@@ -23,6 +23,7 @@ from torchconv.jit import extension
 from torchconv.problem import Activation, Geometry, Operand
 
 _MOST_DRAWS = 3000
+_PREPARES = ("launch.prepare", "routines.prepare")
 _NORMALISED, _GROUPS = Operand.packed((2, 72, 9, 15), "nhwc", torch.float32), 12
 _EIGHT_BIT = {
     "tiles": Case((2, 16, 7, 6), (48, 16, 3, 3), padding=1),
@@ -32,12 +33,12 @@ _NO_CUBLAS = mock.Mock(**{"GemmPlan.return_value.workspace_bytes": 0})
 
 
 def every_kernel():
-    """The names of the functions that are handed to `launch.prepare`."""
+    """The names of the functions that are handed to a `prepare`."""
     root, names = Path(kernels.__file__).parent, set()
     for path in root.rglob("*.py"):
         module = ".".join([kernels.__name__, *path.relative_to(root).with_suffix("").parts])
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "launch.prepare":
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in _PREPARES:
                 used = (n.id for n in ast.walk(node.args[0]) if isinstance(n, ast.Name))
                 names |= {f"{module}.{name}" for name in used if name.startswith("_")}
     return names

@@ -9,6 +9,7 @@ import torch
 from tests.properties import check, draws
 from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
+from torchconv.problem import Outputs
 
 
 @pytest.mark.parametrize("block", range(6))
@@ -50,10 +51,10 @@ def test_a_mismatch_is_reported_with_its_reproduction(monkeypatch):
     build = aten.own_call
 
     def build_off_by_one(*arguments):
-        def run(*operands):
-            result = build(*arguments).run(*operands)
+        def run(inputs):
+            result = build(*arguments).run(inputs).result
             result[(-1,) * result.dim()] += 1
-            return result
+            return Outputs(result)
 
         return Plan(run, None)
 

@@ -34,9 +34,10 @@ class Spoilt:
         inner = staging.padded(inner, self.multiple, self.multiple)
         write = next(reference.candidates(inner, policy, effort)).build().write
 
-        def routine(first, second, coefficients, residual, result):
-            assert (first.shape, result.stride()) == (inner.first.shape, inner.result.strides)
-            self.spoil(write, first, second, coefficients, residual, result)
+        def routine(inputs, outputs):
+            assert inputs.source.shape == inner.source.shape
+            assert outputs.result.stride() == inner.result.strides
+            self.spoil(write, inputs, outputs)
 
         plan = staging.plan(problem, inner, routine)
         yield Candidate("spoilt:plan", "nhwc", Effort.HEURISTIC, lambda: plan)
@@ -56,17 +57,17 @@ def run_with(monkeypatch):
 
 
 def ignoring(name):
-    def spoil(write, x, w, coefficients, residual, result):
-        first = getattr(coefficients, name)[:1]
-        write(x, w, coefficients._replace(**{name: first}), residual, result)
+    def spoil(write, inputs, outputs):
+        first = getattr(inputs, name)[:1]
+        write(inputs._replace(**{name: first}), outputs)
 
     return spoil
 
 
-def skipping_an_element(write, x, w, coefficients, residual, result):
-    held = result[1, 5, 4, 4].clone()
-    write(x, w, coefficients, residual, result)
-    result[1, 5, 4, 4] = held
+def skipping_an_element(write, inputs, outputs):
+    held = outputs.result[1, 5, 4, 4].clone()
+    write(inputs, outputs)
+    outputs.result[1, 5, 4, 4] = held
 
 
 def casting(cast):

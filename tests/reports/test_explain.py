@@ -71,11 +71,11 @@ def test_the_chosen_plan_is_what_a_call_runs_and_every_name_can_be_pinned(name, 
 def test_pytorchs_time_is_of_the_same_computation(name, direction):
     case, epilogue = CASES[name], ("bias", "residual", "gelu")
     tensors = case.tensors("cpu")
-    task, operands = interception.passes_of(
+    task, inputs = interception.passes_of(
         lambda: case.run(torchconv, direction, tensors, epilogue)
     )[-1]
     with torch.no_grad():
-        result = aten.stock(task.problem).run(*operands)
+        result = aten.stock(task.problem).run(inputs).result
     torch.testing.assert_close(result, case.run(F, direction, tensors, epilogue))
 
 

@@ -40,12 +40,12 @@ def test_rests_on_what_the_device_does(device, unmeasured, monkeypatch):
     rates = {}
 
     def steady(plan, sets):
-        first, second, *_ = sets[0]
-        result = plan.run(*sets[0])
-        if first.dim() == 1:
-            rates["bytes"] = first.nbytes + result.nbytes
+        source, weight = sets[0].factors
+        result = plan.run(sets[0]).result
+        if source.dim() == 1:
+            rates["bytes"] = source.nbytes + result.nbytes
         else:
-            rates["flops"] = 2 * result.numel() * second.shape[1]
+            rates["flops"] = 2 * result.numel() * weight.shape[1]
         return Timing(1.0, 0.0)
 
     monkeypatch.setattr(timing, "steady", steady)

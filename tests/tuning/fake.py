@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchconv
 from torchconv.backends.protocol import Candidate, Plan
 from torchconv.errors import Refusal
+from torchconv.problem import Outputs
 from torchconv.tuning import measure
 
 
@@ -22,8 +23,8 @@ class FakeBackend:
     def add(self, name, effort, seconds, spoil=lambda y: y, workspace=0, write=None, **traits):
         own_kernels = traits.pop("own_kernels", False)
 
-        def run(x, w, bias, residual):
-            return spoil(F.conv2d(x, w))
+        def run(inputs):
+            return Outputs(spoil(F.conv2d(*inputs.factors)))
 
         def build(refusal):
             if refusal:
@@ -38,7 +39,7 @@ class FakeBackend:
         return iter(self.offered)
 
     def time_plan(self, plan, sets, host=0.0):
-        plan.run(*sets[0])
+        plan.run(sets[0])
         name, seconds = self.seconds[plan.run]
         self.timed.add(name)
         return measure.Timing(seconds, 0.0)

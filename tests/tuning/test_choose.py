@@ -14,6 +14,7 @@ from tests.tuning.fake import FakeBackend, chosen
 from torchconv.backends import aten
 from torchconv.backends.protocol import Effort, Plan
 from torchconv.errors import WrongResultWarning
+from torchconv.problem import Outputs
 from torchconv.tuning import bounds, float_data, measure, survey, verify
 
 
@@ -158,9 +159,9 @@ def test_a_wrong_plan_is_dropped_with_a_warning(backend, fault, search):
 
 
 def test_a_plan_that_leaves_an_element_unwritten_is_dropped(backend):
-    def write(x, w, bias, residual, result):
-        kept = result[1, 3, 4, 5].clone()
-        result.copy_(F.conv2d(x, w))[1, 3, 4, 5] = kept
+    def write(inputs, outputs):
+        kept = outputs.result[1, 3, 4, 5].clone()
+        outputs.result.copy_(F.conv2d(*inputs.factors))[1, 3, 4, 5] = kept
 
     backend.add("gappy", Effort.QUICK, 1e-6, write=write)
     with pytest.warns(WrongResultWarning, match="fake:gappy.*nan"):
@@ -216,8 +217,8 @@ def test_where_nothing_is_as_precise_as_pytorch_a_direct_sums_error_will_do(back
     assert behind.call_count == len(backend.offered)
 
 
-def in_float64(x, w, *_):
-    return F.conv2d(x.double(), w.double())
+def in_float64(inputs):
+    return Outputs(F.conv2d(inputs.source.double(), inputs.weight.double()))
 
 
 def test_an_imprecise_plan_is_passed_over(backend):

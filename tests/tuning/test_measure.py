@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchconv.backends.protocol import Plan
+from torchconv.problem import Inputs
 from torchconv.tuning import measure
 from torchconv.tuning.survey import Choice
 
@@ -17,4 +18,4 @@ def test_host_time_counts_for_more_in_8_bits(monkeypatch, quantized, quickest_us
     choices = [Choice(name, name, "nhwc", Plan(name, None), False, "float32") for name in timings]
     monkeypatch.setattr(measure, "time_plan", lambda plan, *_: measure.Timing(*timings[plan.run]))
     survey = mock.MagicMock(problem=mock.Mock(quantized=quantized))
-    assert measure.rank(survey, choices, (torch.ones(1),) * 4)[0].name == winner
+    assert measure.rank(survey, choices, Inputs(torch.ones(1), torch.ones(1)))[0].name == winner

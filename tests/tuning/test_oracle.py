@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.reference import Case
-from torchconv.problem import DIRECTIONS, Activation, Geometry, Operand, Problem
+from torchconv.problem import DIRECTIONS, Activation, Geometry, Inputs, Operand, Problem
 from torchconv.tuning import oracle
 
 CASES = {
@@ -22,14 +22,15 @@ def test_every_element_matches_pytorch(case, direction, chunk, monkeypatch):
     x, w, b, y = tensors = case.tensors("cpu")
     exact = case.exact(direction, tensors, ["bias", "residual", "silu"])
     operands = {"forward": (x, w, b, y), "grad_input": (y, w), "grad_weight": (y, x)}[direction]
+    inputs = Inputs.of(direction, *operands)
     geometry = Geometry(
         case.input, case.weight, case.stride, case.padding, case.dilation, case.groups
     )
     activation = Activation("silu" if direction == "forward" else "none")
-    described = map(Operand.of, (*operands[:2], exact))
+    described = Operand.of(exact), *inputs.map(Operand.of)
     problem = Problem(direction, geometry, x.device, *described, activation=activation)
     everywhere = torch.ones_like(exact).nonzero().T
-    values, sizes = oracle.values(problem, (*operands, None, None)[:4], everywhere)
+    values, sizes = oracle.values(problem, inputs, everywhere)
     torch.testing.assert_close(values, exact.flatten(), atol=1e-12, rtol=1e-12)
     squares = case.exact(direction, [tensor.double() ** 2 for tensor in tensors])
     torch.testing.assert_close(sizes, squares.flatten().sqrt(), atol=1e-12, rtol=1e-12)

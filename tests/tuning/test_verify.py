@@ -12,7 +12,7 @@ from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
 from torchconv.errors import BehindPytorch, Refusal, WrongResultWarning
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import DIRECTIONS, Geometry
+from torchconv.problem import DIRECTIONS, Geometry, Inputs, Outputs
 from torchconv.tuning import float_data, verify
 from torchconv.tuning.survey import Choice
 
@@ -29,7 +29,7 @@ def pose(geometry, dtype, direction="forward"):
 
 def judge(check, problem, convolve, **options):
     policy = Policy.resolve(options, problem, TorchFlags.read())
-    plan = Plan(lambda first, second, *_: convolve(first, second).to(problem.result.dtype), 0)
+    plan = Plan(lambda inputs: Outputs(convolve(*inputs.factors).to(problem.result.dtype)), 0)
     return check(problem, policy, Choice("fake", "fake:plan", "nchw", plan, False, "any"))
 
 
@@ -76,19 +76,21 @@ def test_a_fault_that_random_signs_hide(convolve, cause):
 @pytest.mark.parametrize("geometry", [SMALL, POINTWISE], ids=["3x3", "1x1"])
 def test_an_exact_plan_passes(geometry, direction, dtype, storage):
     problem = pose(geometry, dtype, direction)
-    steps, first = problem.first.strides, problem.first
+    given, other = problem.factors
+    steps = given.strides
     changes = {
         "expanded": {"strides": (0, *steps[1:])},
         "scalar": {"strides": (0,) * len(steps)},
         "misaligned": {"addressable": False},
     }
-    problem = replace(problem, first=replace(first, **changes.get(storage, {})))
+    given = replace(given, **changes.get(storage, {}))
+    problem = problem.with_inputs(Inputs.of(direction, given, other))
     in_float64 = aten.own_call(pose(geometry, torch.float64, direction)).run
 
     def convolve(first, second):
-        assert (first.stride(), first.dtype) == (problem.first.strides, dtype)
-        assert (first.data_ptr() % 16 == 0) == problem.first.addressable
-        return in_float64(first.double().contiguous(), second.double(), None, None)
+        assert (first.stride(), first.dtype) == (given.strides, dtype)
+        assert (first.data_ptr() % 16 == 0) == given.addressable
+        return in_float64(Inputs.of(direction, first.double().contiguous(), second.double())).result
 
     judge(verify.check, problem, convolve)
 
@@ -104,7 +106,7 @@ def weight_gradient(dropped, grad, input):
 def test_a_spot_check_sees_16_terms_dropped_from_262_144(dtype, expanded):
     problem = pose(LONG_SUM, dtype, "grad_weight")
     if expanded:
-        problem = replace(problem, first=replace(problem.first, strides=(0, 0, 0)))
+        problem = replace(problem, grad=replace(problem.grad, strides=(0, 0, 0)))
     judge(verify.spot_check, problem, partial(weight_gradient, 0))
     with pytest.raises((Refusal, WrongResultWarning), match="relative error"):
         judge(verify.spot_check, problem, partial(weight_gradient, 16))
@@ -115,9 +117,10 @@ def test_a_plan_is_held_to_pytorchs_own_error_where_that_is_the_smaller(monkeypa
     problem, exact = pose(geometry, torch.float32, "grad_weight"), partial(weight_gradient, 0)
 
     def off_by(share):
-        return lambda grad, input, *_: (exact(grad, input) * (1 + share)).float()
+        return lambda grad, input: (exact(grad, input) * (1 + share)).float()
 
-    monkeypatch.setattr(aten, "stock", lambda *_: Plan(off_by(2e-6), 0))
+    stock = Plan(lambda inputs: Outputs(off_by(2e-6)(*inputs.factors)), 0)
+    monkeypatch.setattr(aten, "stock", lambda *_: stock)
     judge(verify.check, problem, off_by(3.5e-6))
     with pytest.raises(BehindPytorch, match=r"is 4.5e-06, and PyTorch's is 2.0e-06"):
         judge(verify.check, problem, off_by(4.5e-6))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -18,14 +18,18 @@ from torchconv.problem import (
     LAYOUTS,
     Activation,
     Geometry,
+    Inputs,
     Layout,
     Operand,
+    Outputs,
     Problem,
     Shape,
     user_direction,
 )
 
 NAME = "aten"
+
+Convolve = Callable[[Inputs], Tensor]
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -34,7 +38,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         layouts = (policy.layout or problem.result.layouts[0],)
     else:
         _check(problem, policy)
-        if policy.dtype == problem.first.dtype:
+        if policy.dtype == problem.dtype:
             own = own_layout(problem)
     for layout in layouts:
         # PyTorch has NCHW depthwise kernels of its own, which beat cuDNN's first suggestion.
@@ -68,17 +72,17 @@ def stock(problem: Problem, layout: Layout | None = None) -> Plan:
     """
     posed = problem
     if layout:
-        posed = staging.inner_problem(problem, layout, problem.first.dtype, fused=True)
+        posed = staging.inner_problem(problem, layout, problem.dtype, fused=True)
     convolve, device = _pass(posed, posed.geometry, posed.result), problem.device
 
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    def run(inputs: Inputs) -> Outputs:
         if layout:
-            first = posed.first.empty(device).copy_(first)
-            second = posed.second.empty(device).copy_(second)
-        result = convolve(first, second, bias, None)
-        if residual is not None:
-            result += residual
-        return activations.apply(problem.activation, result, inplace=True)
+            pairs = zip(posed.factors, inputs.factors, strict=True)
+            inputs = inputs.with_factors(*(want.empty(device).copy_(t) for want, t in pairs))
+        result = convolve(inputs)
+        if inputs.residual is not None:
+            result += inputs.residual
+        return Outputs(activations.apply(problem.activation, result, inplace=True))
 
     return Plan(run, None)
 
@@ -92,9 +96,9 @@ def users_calls(problem: Problem, policy: Policy) -> list[Plan]:
 def own_layout(problem: Problem) -> Layout:
     """The layout that PyTorch computes in on a GPU: channels-last if the input or the weight is."""
     direction = user_direction(problem.direction, problem.transposed)
-    input, weight = problem.first, problem.second
+    input, weight = problem.source, problem.weight
     if direction == "grad_weight":
-        input, weight = problem.first if problem.transposed else problem.second, problem.result
+        input, weight = problem.grad if problem.transposed else problem.source, problem.result
     elif direction == "grad_input":
         input = problem.result
     tensors = [(input.shape, input.strides), (weight.shape, weight.strides)]
@@ -137,7 +141,7 @@ def _check(problem: Problem, policy: Policy) -> None:
 def _staged(problem: Problem, policy: Policy, layout: Layout) -> Plan:
     inner = staging.inner_problem(problem, layout, policy.dtype, fused=True)
     inner = replace(inner, residual=None, activation=Activation())
-    if policy.dtype != problem.first.dtype:
+    if policy.dtype != problem.dtype:
         inner = replace(inner, bias=None)
     delivered = problem.result if inner.result.serves_as(problem.result) else inner.result
     run = _conforming(_convolution(inner, layout), delivered)
@@ -146,52 +150,50 @@ def _staged(problem: Problem, policy: Policy, layout: Layout) -> Plan:
     return Plan(staging.around(problem, inner, run).run, None, may_truncate=truncates)
 
 
-def _convolution(problem: Problem, layout: Layout) -> Run:
+def _convolution(problem: Problem, layout: Layout) -> Convolve:
     # PyTorch's 1D convolutions know no channels-last, so those are called as 2D.
     lifts = problem.geometry.rank == 1 and layout == "nhwc"
     geometry = problem.geometry.lifted(2) if lifts else problem.geometry
-    result = Operand.packed(geometry.shapes(problem.direction)[2], layout, problem.first.dtype)
+    result = Operand.packed(geometry.shapes(problem.direction)["result"], layout, problem.dtype)
     run = _pass(problem, geometry, result)
     if not lifts:
         return run
-    return lambda first, second, bias, residual: run(
-        first.unsqueeze(2), second.unsqueeze(2), bias, residual
+    return lambda inputs: run(
+        inputs.with_factors(*(tensor.unsqueeze(2) for tensor in inputs.factors))
     ).squeeze_(2)
 
 
-def _pass(problem: Problem, geometry: Geometry, stand_in: Operand) -> Run:
+def _pass(problem: Problem, geometry: Geometry, stand_in: Operand) -> Convolve:
     steps = (geometry.stride, geometry.padding, geometry.dilation)
     axes = zip(geometry.input[2:], geometry.filter, *steps, strict=True)
     unread = [(n + 2 * p - d * (k - 1) - 1) % s * problem.transposed for n, k, s, p, d in axes]
     layer = (*steps, problem.transposed, unread, geometry.groups)
     direction = user_direction(problem.direction, problem.transposed)
     if direction == "forward":
-        return lambda input, weight, bias, _: torch.convolution(input, weight, bias, *layer)
+        return lambda inputs: torch.convolution(inputs.source, inputs.weight, inputs.bias, *layer)
 
     # The operand whose gradient is wanted lends only its shape and layout.
     backward, device = torch.ops.aten.convolution_backward.default, problem.device
     if direction == "grad_input":
-        return lambda grad, weight, *_: backward(
-            grad, stand_in.empty(device), weight, None, *layer, (True, False, False)
+        return lambda inputs: backward(
+            inputs.source, stand_in.empty(device), inputs.weight, None, *layer, (True, False, False)
         )[0]
-    order = -1 if problem.transposed else 1  # Then the first operand is the layer's input.
-    return lambda first, second, *_: backward(
-        *(first, second)[::order], stand_in.empty(device), None, *layer, (False, True, False)
+    order = -1 if problem.transposed else 1  # Then `grad` is the layer's input.
+    return lambda inputs: backward(
+        *inputs.factors[::order], stand_in.empty(device), None, *layer, (False, True, False)
     )[1]
 
 
-def _conforming(run: Run, wanted: Operand) -> Run:
+def _conforming(run: Convolve, wanted: Operand) -> Run:
     """Gives the result exactly the strides that were promised, whichever PyTorch picks."""
 
-    def conforming(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
+    def conforming(inputs: Inputs) -> Outputs:
         with torch._C._DisableAutocast():
-            result = run(first, second, bias, residual)
+            result = run(inputs)
         if result.stride() == wanted.strides:
-            return result
+            return Outputs(result)
         if replace(wanted, strides=result.stride()).serves_as(wanted):
-            return result.as_strided_(wanted.shape, wanted.strides)
-        return wanted.empty(result.device).copy_(result)
+            return Outputs(result.as_strided_(wanted.shape, wanted.strides))
+        return Outputs(wanted.empty(result.device).copy_(result))
 
     return conforming

@@ -12,15 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from torchconv import kernels
 from torchconv.backends import rules, staging
-from torchconv.backends.protocol import Candidate, Coefficients, Effort, Plan, Routine
+from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
-from torchconv.problem import ALIGNMENT, Operand, Problem
+from torchconv.problem import ALIGNMENT, Inputs, Operand, Outputs, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.eight_bit import gemm, pointwise
@@ -100,7 +98,7 @@ def _build_gemm(problem: Problem, inner: Problem, sweep: Sweep, tiling: gemm.Til
     return _bundling(problem, inner, sweep, gemm.prepare(inner, sweep, tiling))
 
 
-def _bundling(problem: Problem, inner: Problem, sweep: Sweep, launch: Callable[..., None]) -> Plan:
+def _bundling(problem: Problem, inner: Problem, sweep: Sweep, multiply: Routine) -> Plan:
     """A plan around a kernel that takes the weight of the bundles."""
     from torchconv.kernels.common.products import Form
     from torchconv.kernels.grouped import weights
@@ -109,32 +107,17 @@ def _bundling(problem: Problem, inner: Problem, sweep: Sweep, launch: Callable[.
     groups, device = problem.geometry.groups, problem.device
     bundle = groups // sweep.bundles
     if bundle == 1:
-        return _plan(problem, inner, _routine(launch))
+        return _plan(problem, inner, multiply)
 
-    given = Operand.packed(
-        inner.second.shape, (*problem.second.layouts, "nhwc")[0], inner.second.dtype
-    )
+    given = Operand.packed(inner.weight.shape, problem.weight.nearest_layout, inner.weight.dtype)
     bundled = Operand.packed((bundle * given.numel,), "nchw", given.dtype)
     if bundled.numel > rules.MOST_ELEMENTS:
         raise Refusal("its indexes have 32 bits")
     rewrite = weights.prepare(device, given, groups, bundle, mirror=False, form=Form())
 
-    def bundle_and_launch(first: Tensor, second: Tensor, *others: Tensor | None) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         weight = bundled.empty(device)
-        rewrite(second, weight)
-        launch(first, weight, *others)
+        rewrite(inputs.weight, weight)
+        multiply(inputs._replace(weight=weight), outputs)
 
-    return _plan(problem, replace(inner, second=given), _routine(bundle_and_launch), bundled.nbytes)
-
-
-def _routine(launch: Callable[..., None]) -> Routine:
-    def routine(
-        first: Tensor,
-        second: Tensor,
-        coefficients: Coefficients,
-        residual: Tensor | None,
-        result: Tensor,
-    ) -> None:
-        launch(first, second, *coefficients, residual, result)
-
-    return routine
+    return _plan(problem, replace(inner, weight=given), routine, bundled.nbytes)

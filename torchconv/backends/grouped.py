@@ -13,17 +13,15 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchconv import kernels
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
-from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Operand, Problem
+from torchconv.problem import Inputs, Layout, Operand, Outputs, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.common.products import Form
@@ -140,7 +138,7 @@ def _row_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     sweep = _sweep(problem, _THIN)
     tilings: dict[Layout, Tiling] = {"nhwc": Tiling(blocks=7)}
     # Changes of layout would take a large tensor's memory twice more.
-    large = "nhwc" not in problem.first.layouts and problem.first.nbytes > 2**28
+    large = "nhwc" not in problem.source.layouts and problem.source.nbytes > 2**28
     if sweep.taps * sweep.inputs > 9 * _NARROW:
         # Without a pipeline two blocks fit in shared memory, and prefetching stands in for it.
         tilings["nhwc"] = Tiling(stages=1, blocks=2, ahead=3)
@@ -165,7 +163,7 @@ def _gemm_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     short = Tiling(64, widest, step_bytes=64, stages=2)
     plain = short if sweep.taps * sweep.inputs <= _NARROW else Tiling()
     if sweep.taps == 1 and {*sweep.stride, *sweep.spread} == {1} and not any(sweep.padding):
-        planar = "nhwc" not in problem.first.layouts
+        planar = "nhwc" not in problem.source.layouts
         yield _Offer("tiles", partial(build, plain, 1, "nchw"), planar, "nchw")
 
     fold = min(sweep.filter[2] - 1, widest // sweep.outputs, 4)
@@ -224,15 +222,15 @@ def _build_slabs(problem: Problem, policy: Policy, shape: strips.Shape) -> Plan:
     from torchconv.kernels.grouped import slabs, slabs_grad_weight
 
     def in_own_layout(weight: Operand) -> Operand:
-        return Operand.packed(weight.shape, (*weight.layouts, "nhwc")[0], policy.dtype)
+        return Operand.packed(weight.shape, weight.nearest_layout, policy.dtype)
 
     inner = _inner_problem(problem, policy, "nhwc", "nhwc")
     if problem.direction != "grad_weight":
-        inner = replace(inner, second=in_own_layout(problem.second))
+        inner = replace(inner, weight=in_own_layout(problem.weight))
         return _plan(problem, inner, slabs.prepare(inner, shape))
     inner = replace(inner, result=in_own_layout(problem.result))
     launch, parts = slabs_grad_weight.prepare(inner, shape)
-    return _plan(problem, inner, *_summing(inner, _without_epilogue(launch), parts))
+    return _plan(problem, inner, *_summing(inner, launch, parts))
 
 
 def _build_rows(
@@ -275,18 +273,14 @@ def _build_grad_weight(
         # Scattered writes cost a small weight less than another launch would.
         inner = replace(inner, result=replace(problem.result, dtype=policy.dtype))
     launch = grad_weight.prepare(inner, sweep, tiling, splits, _form(problem, policy))
-    return _plan(problem, inner, *_adding(inner, _without_epilogue(launch), splits))
-
-
-def _without_epilogue(launch: Callable[..., None]) -> Routine:
-    return lambda first, second, bias, residual, result: launch(first, second, result)
+    return _plan(problem, inner, *_adding(inner, launch, splits))
 
 
 def _inner_problem(problem: Problem, policy: Policy, read: Layout, written: Layout) -> Problem:
     """Where another pass has to deliver the result, that one applies the epilogue."""
     fused = written in problem.result.layouts
     inner = staging.inner_problem(problem, written, policy.dtype, fused)
-    return replace(inner, first=Operand.packed(inner.first.shape, read, policy.dtype))
+    return replace(inner, source=Operand.packed(inner.source.shape, read, policy.dtype))
 
 
 def _adding(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, int]:
@@ -302,12 +296,10 @@ def _summing(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, i
     sums = Operand.packed((splits * inner.result.numel,), "nchw", torch.float32)
     add, device = partials.prepare(inner, splits), inner.device
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         each = sums.empty(device)
-        multiply(first, second, None, None, each)
-        add(each, bias, residual, result)
+        multiply(Inputs(inputs.source, inputs.weight, inputs.grad), Outputs(each))
+        add(each, inputs.bias, inputs.residual, outputs.result)
 
     return routine, sums.nbytes
 
@@ -322,20 +314,18 @@ def _bundling(
     bundle = groups // sweep.bundles
     mirror, form = problem.direction == "grad_input", _form(problem, policy)
     if bundle == 1 and not mirror and policy.dtype != torch.float32:
-        as_read = Operand.packed(problem.second.shape, "nhwc", policy.dtype)
-        return _plan(problem, replace(inner, second=as_read), multiply, scratch)
+        as_read = Operand.packed(problem.weight.shape, "nhwc", policy.dtype)
+        return _plan(problem, replace(inner, weight=as_read), multiply, scratch)
 
-    given = Operand.packed(problem.second.shape, (*problem.second.layouts, "nhwc")[0], policy.dtype)
+    given = Operand.packed(problem.weight.shape, problem.weight.nearest_layout, policy.dtype)
     bundled = Operand.packed((bundle * form.parts * given.numel,), "nchw", policy.dtype)
     if bundled.numel > 2**30:
         raise Refusal("its indexes have 32 bits")
     rewrite = weights.prepare(device, given, groups, bundle, mirror, form)
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         weight = bundled.empty(device)
-        rewrite(second, weight)
-        multiply(first, weight, bias, residual, result)
+        rewrite(inputs.weight, weight)
+        multiply(inputs._replace(weight=weight), outputs)
 
-    return _plan(problem, replace(inner, second=given), routine, scratch + bundled.nbytes)
+    return _plan(problem, replace(inner, weight=given), routine, scratch + bundled.nbytes)

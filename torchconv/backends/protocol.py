@@ -5,27 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
-
-from torch import Tensor
+from typing import NamedTuple, Protocol
 
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Problem
+from torchconv.problem import Inputs, Layout, Outputs, Problem, Routine
 
-# (first, second, bias, residual) -> result. The tensors match the problem's operands. A quantized
-# problem has `Coefficients` in the bias's place.
-Run = Callable[[Tensor, Tensor, Any, Tensor | None], Tensor]
-# (first, second, bias, residual, result): writes every element of `result`, and nothing beside it.
-Routine = Callable[[Tensor, Tensor, Any, Tensor | None, Tensor], object]
-
-
-class Coefficients(NamedTuple):
-    """The tensors for the problem's fields of these names. A scale of one value has any rank."""
-
-    scale: Tensor
-    bias: Tensor | None
-    residual_scale: Tensor | None
-    out_scale: Tensor | None
+# Allocates its outputs. The tensors match the problem's operands.
+Run = Callable[[Inputs], Outputs]
 
 
 class Effort(enum.IntEnum):
@@ -48,7 +34,7 @@ class Plan:
     run: Run
     # All scratch memory at its peak, casts and layout copies included. None when unknown.
     workspace_bytes: int | None
-    # As `run`, into a result that the caller brings. Without it, such a caller has to copy.
+    # As `run`, into outputs that the caller brings. Without it, such a caller has to copy.
     write: Routine | None = None
     excerpt: Excerpt | None = None
     # For reports. None when unknown.

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torchconv import activations, rounding
 from torchconv.backends import rules
-from torchconv.backends.protocol import Candidate, Coefficients, Effort, Plan
+from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Outputs, Problem
 
 NAME = "reference"
 
@@ -41,45 +41,34 @@ def _build(problem: Problem) -> Plan:
     steps = (geometry.stride, geometry.padding, geometry.dilation)
     plain = (*steps, False, (0,) * geometry.rank, geometry.groups)
     batch = geometry.input[0]
-    samples = max(_ELEMENTS * batch // (problem.first.numel + problem.result.numel), 1)
+    samples = max(_ELEMENTS * batch // (problem.source.numel + problem.result.numel), 1)
 
-    def write(
-        input: Tensor,
-        weight: Tensor,
-        coefficients: Coefficients,
-        residual: Tensor | None,
-        result: Tensor,
-    ) -> None:
-        weight = weight.double()
+    def write(inputs: Inputs, outputs: Outputs) -> None:
+        weight = inputs.weight.double()
         for start in range(0, batch, samples):
             part = slice(start, start + samples)
-            sums = torch.convolution(input[part].double(), weight, None, *plain).float()
-            added = None if residual is None else residual[part]
-            result[part] = _epilogue(problem, sums, coefficients, added)
+            sums = torch.convolution(inputs.source[part].double(), weight, None, *plain).float()
+            outputs.result[part] = _epilogue(problem, sums, inputs, part)
 
-    def run(
-        input: Tensor, weight: Tensor, coefficients: Coefficients, residual: Tensor | None
-    ) -> Tensor:
-        result = problem.result.empty(problem.device)
-        write(input, weight, coefficients, residual, result)
-        return result
+    def run(inputs: Inputs) -> Outputs:
+        outputs = Outputs(problem.result.empty(problem.device))
+        write(inputs, outputs)
+        return outputs
 
     return Plan(run, None, write, deterministic=True)
 
 
-def _epilogue(
-    problem: Problem, sums: Tensor, coefficients: Coefficients, residual: Tensor | None
-) -> Tensor:
+def _epilogue(problem: Problem, sums: Tensor, inputs: Inputs, samples: slice) -> Tensor:
     def by_channel(coefficient: Tensor) -> Tensor:
         return coefficient.view(-1, *[1] * problem.geometry.rank)
 
-    scale, bias, residual_scale, out_scale = coefficients
-    values = sums.mul_(by_channel(scale))
-    if bias is not None:
-        values += by_channel(bias)
-    if residual is not None:
-        values += residual.float() * (1 if residual_scale is None else by_channel(residual_scale))
+    values = sums.mul_(by_channel(inputs.scale))
+    if inputs.bias is not None:
+        values += by_channel(inputs.bias)
+    if inputs.residual is not None:
+        factor = 1 if inputs.residual_scale is None else by_channel(inputs.residual_scale)
+        values += inputs.residual[samples].float() * factor
     values = activations.apply(problem.activation, values, inplace=True)
-    if out_scale is not None:
-        values /= by_channel(out_scale)
+    if inputs.out_scale is not None:
+        values /= by_channel(inputs.out_scale)
     return rounding.saturate(values, problem.result.dtype)

@@ -21,7 +21,7 @@ _TOO_MANY_INT8_TERMS = 2**17
 def is_large(problem: Problem, policy: Policy) -> bool:
     threshold = LARGE_BYTES.get(problem.device.type, math.inf)
     if problem.quantized:
-        tensors = (problem.first, problem.second, problem.result, problem.residual)
+        tensors = (*problem.factors, problem.result, problem.residual)
         return any(tensor and tensor.nbytes >= threshold for tensor in tensors)
     return _most_elements(problem) * policy.dtype.itemsize >= threshold
 
@@ -60,7 +60,7 @@ def require_own_precision(problem: Problem, policy: Policy) -> None:
 
 
 def _require_floats(problem: Problem, policy: Policy) -> None:
-    if policy.dtype not in kernels.DTYPES or not problem.first.dtype.is_floating_point:
+    if policy.dtype not in kernels.DTYPES or not problem.dtype.is_floating_point:
         raise Refusal(f"it has no {policy.precision} form")
     if policy.accumulate != "float32":
         raise Refusal("it accumulates in float32")
@@ -79,4 +79,4 @@ def require_32_bit_indexes(problem: Problem) -> None:
 
 
 def _most_elements(problem: Problem) -> int:
-    return max(tensor.numel for tensor in (problem.first, problem.second, problem.result))
+    return max(tensor.numel for tensor in (*problem.factors, problem.result))

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchconv.backends import transfer
-from torchconv.backends.protocol import Coefficients, Plan, Routine, Run
-from torchconv.problem import Geometry, Layout, Operand, Problem
+from torchconv.backends.protocol import Plan, Run
+from torchconv.problem import Geometry, Inputs, Layout, Operand, Outputs, Problem, Routine
 
 
 def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: bool) -> Problem:
@@ -29,14 +29,7 @@ def inner_problem(problem: Problem, layout: Layout, dtype: torch.dtype, fused: b
         return Operand.packed(operand.shape, layout, dtype)
 
     inner = problem if fused else problem.without_epilogue()
-    return replace(
-        inner,
-        first=packed(inner.first),
-        second=packed(inner.second),
-        result=packed(inner.result),
-        bias=inner.bias and packed(inner.bias),
-        residual=inner.residual and packed(inner.residual),
-    )
+    return inner.with_inputs(inner.inputs.map(packed), result=packed(inner.result))
 
 
 def padded(inner: Problem, inputs: int = 1, outputs: int = 1) -> Problem:
@@ -48,7 +41,7 @@ def padded(inner: Problem, inputs: int = 1, outputs: int = 1) -> Problem:
     assert inner.quantized and geometry.groups == 1
     batch, _, *size = geometry.input
     wider = replace(geometry, input=(batch, c, *size), weight=(k, c, *geometry.filter))
-    tensors = (inner.first, inner.second, inner.result)
+    tensors = (inner.source, inner.weight, inner.result)
     return _quantized(inner, wider, "nhwc" if all("nhwc" in t.layouts for t in tensors) else "nchw")
 
 
@@ -63,8 +56,8 @@ def _quantized(problem: Problem, geometry: Geometry, layout: Layout) -> Problem:
     return replace(
         problem,
         geometry=geometry,
-        first=Operand.packed(geometry.input, layout, problem.first.dtype),
-        second=Operand.packed(geometry.weight, layout, problem.second.dtype),
+        source=Operand.packed(geometry.input, layout, problem.source.dtype),
+        weight=Operand.packed(geometry.weight, layout, problem.weight.dtype),
         result=Operand.packed(geometry.output, layout, problem.result.dtype),
         residual=residual and Operand.packed(geometry.output, layout, residual.dtype),
         bias=problem.bias and vector(geometry.weight[0]),
@@ -89,20 +82,16 @@ def plan(
     empty, device = (problem.result if in_place else inner.result).empty, problem.device
     stages = _Stages(problem, inner)
 
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        result = empty(device)
-        routine(first, second, bias, residual, result)
-        return result
+    def run(inputs: Inputs) -> Outputs:
+        outputs = Outputs(empty(device))
+        routine(inputs, outputs)
+        return outputs
 
-    def write(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
-        computed = result if in_place else empty(device)
-        operands = zip(stages.steps, (first, second, bias, residual), strict=True)
-        first, second, fused_bias, fused_residual = (step(tensor) for step, tensor in operands)
-        routine(first, second, fused_bias, fused_residual, computed)
+    def write(inputs: Inputs, outputs: Outputs) -> None:
+        computed = outputs if in_place else Outputs(empty(device))
+        routine(stages.staged(inputs), computed)
         if stages.deliver:
-            stages.deliver(computed, bias, residual, result)
+            stages.deliver(inputs, computed, outputs)
 
     scratch = workspace_bytes + stages.scratch_bytes
     return Plan(
@@ -122,36 +111,39 @@ def around(problem: Problem, inner: Problem, run: Run) -> Plan:
 
 
 class _Stages:
-    """A step for each operand, and the pass that delivers the result, if one is needed."""
+    """A step for each input that needs one, and the pass that delivers the result, if any."""
 
     def __init__(self, problem: Problem, inner: Problem) -> None:
-        def step(name: str) -> tuple[Callable, int]:
-            return _operand_step(problem.device, getattr(problem, name), getattr(inner, name))
-
-        bias = _together(*map(step, Coefficients._fields)) if problem.quantized else step("bias")
-        steps = [step("first"), step("second"), bias, step("residual")]
-        self.steps = [step for step, _ in steps]
         self.deliver = _delivery(problem, inner)
         self._problem, self._in_place = problem, _serves(inner.result, problem.result)
-        self.scratch_bytes = sum(scratch for _, scratch in steps)
-        self.scratch_bytes += 0 if self._in_place else inner.result.nbytes
+        self.scratch_bytes = 0 if self._in_place else inner.result.nbytes
+        self._steps: list[tuple[int, Callable[[Tensor], Tensor | None]]] = []
+        for place, (have, want) in enumerate(zip(problem.inputs, inner.inputs, strict=True)):
+            if have and not want:
+                self._steps.append((place, lambda _: None))
+            elif have and not _serves(have, want):
+                self._steps.append((place, _copying(problem.device, have, want)))
+                self.scratch_bytes += want.nbytes
+
+    def staged(self, inputs: Inputs) -> Inputs:
+        tensors = [*inputs]
+        for place, step in self._steps:
+            tensors[place] = step(tensors[place])
+        return Inputs._make(tensors)
 
     def around(self, run: Run) -> Run:
-        deliver, in_place = self.deliver, self._in_place
-        if deliver is None and all(step is _keep for step in self.steps):
+        deliver, in_place, stage = self.deliver, self._in_place, self.staged
+        if deliver is None and not self._steps:
             return run
-        to_first, to_second, to_bias, to_residual = self.steps
         empty, device = self._problem.result.empty, self._problem.device
 
-        def staged(
-            first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-        ) -> Tensor:
-            computed = run(to_first(first), to_second(second), to_bias(bias), to_residual(residual))
+        def staged(inputs: Inputs) -> Outputs:
+            computed = run(stage(inputs))
             if deliver is None:
                 return computed
-            result = computed if in_place else empty(device)
-            deliver(computed, bias, residual, result)
-            return result
+            outputs = computed if in_place else Outputs(empty(device))
+            deliver(inputs, computed, outputs)
+            return outputs
 
         return staged
 
@@ -160,46 +152,20 @@ def _serves(have: Operand, want: Operand) -> bool:
     return have.shape == want.shape and have.serves_as(want)
 
 
-def _keep(tensor: Tensor | None) -> Tensor | None:
-    return tensor
-
-
-def _drop(tensor: Tensor | None) -> None:
-    return None
-
-
-def _operand_step(
-    device: torch.device, have: Operand | None, want: Operand | None
-) -> tuple[Callable, int]:
-    if have is None:
-        return _keep, 0
-    if want is None:
-        return _drop, 0
-    if _serves(have, want):
-        return _keep, 0
-    copy = transfer.prepare(device, have, want)
+def _copying(device: torch.device, have: Operand, want: Operand) -> Callable[[Tensor], Tensor]:
+    copy, any_rank = transfer.prepare(device, have, want), have.shape == (1,)
 
     def step(tensor: Tensor) -> Tensor:
         staged = want.empty(device)
-        copy(tensor, None, None, staged)
+        copy(tensor.view(1) if any_rank else tensor, None, None, staged)
         return staged
 
-    return step, want.nbytes
+    return step
 
 
-def _together(*steps: tuple[Callable, int]) -> tuple[Callable, int]:
-    """One step for `Coefficients`, from a step for each of them."""
-    if all(step is _keep for step, _ in steps):
-        return _keep, 0
-
-    def joint(coefficients: Coefficients) -> Coefficients:
-        pairs = zip(steps, coefficients, strict=True)
-        return Coefficients._make(t if t is None else step(t.view(-1)) for (step, _), t in pairs)
-
-    return joint, sum(scratch for _, scratch in steps)
-
-
-def _delivery(problem: Problem, inner: Problem) -> transfer.Transfer | None:
+def _delivery(
+    problem: Problem, inner: Problem
+) -> Callable[[Inputs, Outputs, Outputs], None] | None:
     """Applies what `inner` left out of the epilogue, in the pass that delivers the result."""
     keeps_bias = problem.bias is not None and inner.bias is None
     keeps_residual = inner.residual is None
@@ -211,6 +177,9 @@ def _delivery(problem: Problem, inner: Problem) -> transfer.Transfer | None:
     if _serves(inner.result, problem.result) and not any(epilogue):
         return None
     deliver = transfer.prepare(problem.device, inner.result, problem.result, epilogue)
-    return lambda computed, bias, residual, result: deliver(
-        computed, bias if keeps_bias else None, residual if keeps_residual else None, result
+    return lambda inputs, computed, outputs: deliver(
+        computed.result,
+        inputs.bias if keeps_bias else None,
+        inputs.residual if keeps_residual else None,
+        outputs.result,
     )

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,16 +19,20 @@ from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Operand, Problem
+from torchconv.problem import Layout, Operand, Problem, Routine
 
 NAME = "thin"
 
-# Where the input, the weight and the output are among a pass's first, second and result.
-_PLACES = {"forward": (0, 1, 2), "grad_input": (2, 1, 0), "grad_weight": (1, 2, 0)}
+# What a pass calls the convolution's input, weight and output.
+_PLACES = {
+    "forward": ("source", "weight", "result"),
+    "grad_input": ("result", "weight", "source"),
+    "grad_weight": ("source", "result", "grad"),
+}
 
 _NARROW = 96  # channels, up to which a filter may fit in shared memory
 
-Prepare = Callable[[], tuple[staging.Routine, int]]
+Prepare = Callable[[], tuple[Routine, int]]
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -50,7 +55,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
 
 def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     geometry, mirrored = problem.geometry, problem.direction == "grad_input"
-    inputs, outputs = problem.first.shape[1], problem.result.shape[1]
+    inputs, outputs = problem.source.shape[1], problem.result.shape[1]
     if problem.direction == "grad_weight" or (mirrored and max(geometry.stride) > 1):
         return
     if geometry.rank == 1 or inputs > _NARROW or outputs < min(inputs, 9):
@@ -63,14 +68,14 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
     from torchconv.kernels.thin.layer import Layer
 
     layouts = policy.layouts(problem)
-    given = _inner_problem(problem, policy, layouts[0], wide=2)
+    given = _inner_problem(problem, policy, layouts[0], wide="result")
     offers: dict[str, tuple[Layout, Problem]] = {"sliding": (layouts[0], given)}
     # Only channels-last loads vectors, which can repay a copy.
-    if "nhwc" in layouts and "nhwc" not in given.first.layouts and inputs > 16 and inputs % 2 == 0:
-        copy = Operand.packed(given.first.shape, "nhwc", policy.dtype)
-        offers["sliding_copy"] = "nhwc", replace(given, first=copy)
+    if "nhwc" in layouts and "nhwc" not in given.source.layouts and inputs > 16 and inputs % 2 == 0:
+        copy = Operand.packed(given.source.shape, "nhwc", policy.dtype)
+        offers["sliding_copy"] = "nhwc", replace(given, source=copy)
     for name, (layout, inner) in offers.items():
-        operands = inner.first, inner.second, inner.result
+        operands = inner.source, inner.weight, inner.result
         layer = Layer.of(inner, *operands, mirrored=mirrored, precision=policy.precision)
         with contextlib.suppress(Refusal):
             prepare = partial(slide.prepare, layer, inner, tilings.for_slide(layer))
@@ -99,40 +104,44 @@ def _flattened(problem: Problem, policy: Policy) -> Iterator[Candidate]:
         yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
 
 
-def _inner_problem(problem: Problem, policy: Policy, layout: Layout, wide: int) -> Problem:
+def _inner_problem(problem: Problem, policy: Policy, layout: Layout, wide: str) -> Problem:
     """Only the wide tensor has to be in `layout`. The kernels take the others in either."""
 
-    def packed(place: int, operand: Operand, dtype: torch.dtype) -> Operand:
+    def packed(place: str, operand: Operand, dtype: torch.dtype) -> Operand:
         kept = layout if place == wide or not operand.layouts else operand.layouts[0]
         return Operand.packed(operand.shape, kept, dtype)
 
     def unrounded(operand: Operand) -> torch.dtype:
         return operand.dtype if operand.dtype in kernels.DTYPES else torch.float32
 
-    result = packed(2, problem.result, unrounded(problem.result))
+    factors: Any = {
+        place: packed(place, getattr(problem, place), policy.dtype)
+        for place in _PLACES[problem.direction]
+        if place != "result"
+    }
+    result = packed("result", problem.result, unrounded(problem.result))
     bias, residual = problem.bias, problem.residual
     return replace(
         problem,
-        first=packed(0, problem.first, policy.dtype),
-        second=packed(1, problem.second, policy.dtype),
         result=result,
         bias=bias and Operand.packed(bias.shape, layout, unrounded(bias)),
         residual=residual and replace(result, dtype=unrounded(residual)),
+        **factors,
     )
 
 
 def _routines(
-    problem: Problem, places: tuple[int, ...], mirrored: bool, precision: str
+    problem: Problem, places: tuple[str, ...], mirrored: bool, precision: str
 ) -> dict[str, Prepare]:
     """`places` says where the thin tensor, the weight and the wide tensor are."""
     from torchconv.kernels.thin import contract, correlate, expand, tilings
     from torchconv.kernels.thin.layer import Layer
 
-    thin, weight, wide = ((problem.first, problem.second, problem.result)[at] for at in places)
+    thin, weight, wide = (getattr(problem, place) for place in places)
     layer = Layer.of(problem, thin, weight, wide, mirrored=mirrored, precision=precision)
     if problem.direction == "grad_weight":
         return {
-            name: partial(correlate.prepare, layer, problem, tiling, thin_first=mirrored)
+            name: partial(correlate.prepare, layer, problem, tiling, mirrored=mirrored)
             for name, tiling in tilings.for_correlate(layer).items()
         }
     if wide is problem.result:

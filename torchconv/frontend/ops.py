@@ -19,7 +19,7 @@ from torchconv import activations
 from torchconv.frontend import batching, flops
 from torchconv.frontend.autocast import WeightCasts
 from torchconv.policy import raw_torch_flags
-from torchconv.problem import Direction, Layout, Operand, packed_strides
+from torchconv.problem import Direction, Inputs, Layout, Operand, packed_strides
 from torchconv.runtime import fingerprints, recording
 from torchconv.runtime.passes import Pass, Site, has_memory, site_of
 
@@ -88,7 +88,7 @@ def apply_at(
             or (residual is not None and residual.requires_grad)
         )
     ):
-        return site.run(first, second, bias, residual)
+        return site.run(Inputs.of(site.spec.direction, first, second, bias, residual))
     if site.gradients is None:
         if activations.needs_its_input(site.spec.activation):
             return _unfused(site.spec, first, second, bias, residual)
@@ -197,7 +197,7 @@ def _directly(site: Any, needed: Any, tensors: Any, parameter: Any) -> Sequence[
         key = fingerprints.of(first, second, grad), raw_torch_flags()
     except RuntimeError:  # A wrapper, without memory.
         return _differentiably(site, needed, tensors, parameter)
-    (_, a, b), (_, c, d) = passes = _GRADIENTS[site.spec.direction]
+    (one, a, b), (other, c, d) = passes = _GRADIENTS[site.spec.direction]
     known, sites = site.backward
     if key != known:
         if not all(map(has_memory, tensors)):
@@ -208,10 +208,10 @@ def _directly(site: Any, needed: Any, tensors: Any, parameter: Any) -> Sequence[
             for spec, (left, right) in zip(site.gradients, pairs, strict=True)
         )
         site.backward = key, sites
-    of_first = sites[0].run(tensors[a], tensors[b], None, None) if needed[0] else None
+    of_first = sites[0].run(Inputs.of(one, tensors[a], tensors[b])) if needed[0] else None
     if not needed[1]:
         return of_first, None
-    of_second = sites[1].run(tensors[c], tensors[d], None, None)
+    of_second = sites[1].run(Inputs.of(other, tensors[c], tensors[d]))
     return of_first, of_second if parameter is None else site.casts.widen(of_second)
 
 
@@ -236,7 +236,7 @@ class _EagerPass(torch.autograd.Function):
         site: Site,
     ) -> Tensor:
         cast = second if site.casts is None else site.casts.narrow(second)
-        result = site.run(first, cast, bias, residual)
+        result = site.run(Inputs.of(site.spec.direction, first, cast, bias, residual))
         _save(ctx, site, first, cast, second, result)
         return result
 
@@ -337,10 +337,11 @@ def _run_pass(
         # A batch whose size depends on data is only now known to be empty.
         return _fake_pass(first, second, bias, residual, *arguments).zero_()
     site = site_of(_pass_of(arguments), first, second, bias, residual)
+    inputs = Inputs.of(site.spec.direction, first, second, bias, residual)
     if records := recording.of_compiled_backward():
         with recording.following(records):
-            return site.run(first, second, bias, residual)
-    return site.run(first, second, bias, residual)
+            return site.run(inputs)
+    return site.run(inputs)
 
 
 def _fake_pass(first: Tensor, *arguments: Any) -> Tensor:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchconv.jit import versions
-from torchconv.problem import Operand
+from torchconv.problem import Inputs, Operand, Outputs, Routine
 
 _REBUILD = (
     "Install a C++ compiler and a CUDA build of torch, then install torchconv again from its "
@@ -55,7 +54,15 @@ def cudnn_folders() -> list[str]:
     return sorted({str(path.parent) for path in paths if path.name.startswith("libcudnn")})
 
 
-def routine(plan: Any, device: torch.device) -> Callable[..., None]:
+def routine(plan: Any, device: torch.device) -> Routine:
     """One of the extension's plans as a `Routine`, which allocates its workspace in each call."""
     workspace = Operand((plan.workspace_bytes,), (1,), torch.uint8)
-    return plan.routine(device.index, functools.partial(workspace.empty, device))
+    run = plan.routine(device.index, functools.partial(workspace.empty, device))
+
+    def positional(inputs: Inputs, outputs: Outputs) -> None:
+        (first, second), bias = inputs.factors, inputs.bias
+        if inputs.scale is not None:
+            bias = inputs.scale, bias, inputs.residual_scale, inputs.out_scale
+        run(first, second, bias, inputs.residual, outputs.result)
+
+    return positional

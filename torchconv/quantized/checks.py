@@ -4,46 +4,38 @@ from __future__ import annotations
 
 import math
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchconv.backends.protocol import Coefficients
 from torchconv.errors import UnsupportedError
 from torchconv.frontend import arguments
 from torchconv.frontend.arguments import Arguments
 from torchconv.jit import target
-from torchconv.problem import EIGHT_BIT, Shape
+from torchconv.problem import EIGHT_BIT, Inputs, Shape
 
 _WIDE = (torch.float32, torch.float16, torch.bfloat16)
-_SCALES = ("scale", "residual_scale", "out_scale")
+SCALES = ("scale", "residual_scale", "out_scale")
 _FLOAT32 = torch.finfo(torch.float32)
 _LEAST_SCALE, _MOST_SCALE = _FLOAT32.tiny, _FLOAT32.max
 
 
-def check(
-    input: Tensor,
-    weight: Tensor,
-    coefficients: Coefficients,
-    residual: Tensor | None,
-    out_dtype: torch.dtype,
-    call: Arguments,
-) -> Shape:
+def check(inputs: Inputs, out_dtype: torch.dtype, call: Arguments) -> Shape:
     """Checks all but the tensors' values, and returns the shape of the result."""
-    refuse_gradients(input, weight, coefficients, residual)
-    check_kinds(input, weight, coefficients, residual, out_dtype)
-    shape = arguments.check_shapes(input, weight, coefficients.bias, residual, call)
+    refuse_gradients(inputs)
+    check_kinds(inputs, out_dtype)
+    weight = inputs.weight
+    shape = arguments.check_shapes(inputs.source, weight, inputs.bias, inputs.residual, call)
     if weight.shape[1] == 0:
         raise RuntimeError(f"weight has shape {tuple(weight.shape)}, with no input channels")
-    check_scale_shapes(coefficients, weight.shape[0])
+    check_scale_shapes(inputs, weight.shape[0])
     return shape
 
 
-def refuse_gradients(
-    input: Tensor, weight: Tensor, coefficients: Coefficients, residual: Tensor | None
-) -> None:
-    for name, tensor in _named(input, weight, coefficients, residual):
+def refuse_gradients(inputs: Inputs) -> None:
+    for name, tensor in _named(inputs):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"{name} requires a gradient, but a quantized convolution is for inference only. "
@@ -55,20 +47,15 @@ def refuse_gradients(
             )
 
 
-def check_kinds(
-    input: Tensor,
-    weight: Tensor,
-    coefficients: Coefficients,
-    residual: Tensor | None,
-    out_dtype: torch.dtype,
-) -> None:
+def check_kinds(inputs: Inputs, out_dtype: torch.dtype) -> None:
+    input = inputs.source
     allowed = {
         "input": EIGHT_BIT,
         "weight": (input.dtype,),
         "bias": _WIDE,
         "residual": (*_WIDE, input.dtype),
     }
-    for name, tensor in _named(input, weight, coefficients, residual):
+    for name, tensor in _named(inputs):
         arguments.check_placement(name, tensor, input)
         dtypes = allowed.get(name, (torch.float32,))
         if tensor.dtype not in dtypes:
@@ -78,13 +65,13 @@ def check_kinds(
             f"out_dtype={out_dtype} is not valid for an input of {input.dtype}. "
             f"Use {_any_of(allowed['residual'])}."
         )
-    if residual is None and coefficients.residual_scale is not None:
+    if inputs.residual is None and inputs.residual_scale is not None:
         raise ValueError("residual_scale is given, but there is no residual")
 
 
-def check_scale_shapes(coefficients: Coefficients, channels: int) -> None:
-    for name in _SCALES:
-        scale = getattr(coefficients, name)
+def check_scale_shapes(inputs: Inputs, channels: int) -> None:
+    for name in SCALES:
+        scale = getattr(inputs, name)
         if scale is not None and scale.numel() != 1 and tuple(scale.shape) != (channels,):
             raise RuntimeError(
                 f"{name} has shape {tuple(scale.shape)}, but must hold one value, or have shape "
@@ -99,10 +86,10 @@ def check_number(name: str, scale: object) -> None:
         raise ValueError(f"{name}={scale!r} must be positive and finite in float32")
 
 
-def check_scale_values(coefficients: Coefficients) -> None:
+def check_scale_values(inputs: Inputs) -> None:
     """Waits for the device. Zero is the scale of a channel of zeros, but nothing divides by it."""
-    for name in _SCALES:
-        scale, divides = getattr(coefficients, name), name == "out_scale"
+    for name in SCALES:
+        scale, divides = getattr(inputs, name), name == "out_scale"
         for value in () if scale is None else (bound.item() for bound in scale.aminmax()):
             if not (_LEAST_SCALE if divides else 0) <= value < math.inf:
                 sign = "positive" if divides else "not negative"
@@ -119,11 +106,16 @@ def require_hardware(dtype: torch.dtype, device: torch.device) -> None:
         )
 
 
-def _named(
-    input: Tensor, weight: Tensor, coefficients: Coefficients, residual: Tensor | None
-) -> list[tuple[str, Tensor]]:
-    tensors = {"input": input, "weight": weight, **coefficients._asdict(), "residual": residual}
-    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+def in_schema_order(inputs: Inputs) -> tuple[Any, ...]:
+    """As the operators take them."""
+    coefficients = inputs.scale, inputs.bias, inputs.residual_scale, inputs.out_scale
+    return inputs.source, inputs.weight, *coefficients, inputs.residual
+
+
+def _named(inputs: Inputs) -> list[tuple[str, Tensor]]:
+    names = ("input", "weight", "scale", "bias", "residual_scale", "out_scale", "residual")
+    pairs = zip(names, in_schema_order(inputs), strict=True)
+    return [(name, tensor) for name, tensor in pairs if tensor is not None]
 
 
 def _any_of(dtypes: tuple[torch.dtype, ...]) -> str:

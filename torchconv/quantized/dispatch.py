@@ -10,39 +10,31 @@ from torch import Tensor
 
 import torchconv
 from torchconv import activations, config
-from torchconv.backends.protocol import Coefficients
 from torchconv.frontend import arguments
 from torchconv.frontend.arguments import Arguments
 from torchconv.frontend.dispatch import is_immutable
 from torchconv.policy import raw_torch_flags
+from torchconv.problem import Inputs
 from torchconv.quantized import checks, ops
 from torchconv.runtime import fingerprints
 from torchconv.runtime.passes import has_memory, sites
-from torchconv.tuning.measure import Operands
 
 
 def convolve(
-    input: Tensor,
-    weight: Tensor,
-    coefficients: Coefficients,
-    residual: Tensor | None,
-    out_dtype: torch.dtype,
-    spelled: tuple[Any, ...],
-    alias: Hashable = None,
+    inputs: Inputs, out_dtype: torch.dtype, spelled: tuple[Any, ...], alias: Hashable = None
 ) -> Tensor:
     """`spelled` is the stride, padding, dilation, groups, activation and encoded options.
 
     A caller with a shorter key for this very call can have the site put in `sites` as `alias` too.
     """
-    tensors = (input, weight, *coefficients, residual)
+    tensors = checks.in_schema_order(inputs)
     if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
         call = _parse(tensors, out_dtype, *spelled)
         operator = torch.ops.torchconv.quantized_convolution
         return operator(*tensors, out_dtype, *call, release=torchconv.__version__)
 
-    operands: Operands = (input, weight, coefficients, residual)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        checks.refuse_gradients(*operands)
+        checks.refuse_gradients(inputs)
     try:
         inherited = (config.thread.options, config.process_options, raw_torch_flags())
         key: Hashable = (spelled, out_dtype, inherited, fingerprints.of(*tensors))
@@ -53,13 +45,13 @@ def convolve(
     if site is None:
         call = _parse(tensors, out_dtype, *spelled)
         keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
-        spec = ops.single_pass(*operands, out_dtype, call) if keyed else None
+        spec = ops.single_pass(inputs, out_dtype, call) if keyed else None
         if spec is None:
-            return ops.convolve(*operands, out_dtype, call)
+            return ops.convolve(inputs, out_dtype, call)
         site = sites.put(key, ops.QuantizedSite(spec, out_dtype))
     if alias is not None:
         sites.put(alias, site)
-    return site.run(*operands)
+    return site.run(inputs)
 
 
 def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:

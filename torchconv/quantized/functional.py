@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchconv import activations, config
-from torchconv.backends.protocol import Coefficients
 from torchconv.config import Options
 from torchconv.frontend import arguments
 from torchconv.frontend.arguments import Sizes
+from torchconv.problem import Inputs
 from torchconv.quantized import checks, dispatch, ops
 from torchconv.tuning.memo import Memo
 
@@ -61,8 +61,8 @@ def conv(
     if type(stride) is list or type(padding) is list or type(dilation) is list:
         stride, padding, dilation = map(_hashable, (stride, padding, dilation))
     spelled = (stride, padding, dilation, groups, named, config.encode(options))
-    coefficients = Coefficients(scale, bias, residual_scale, out_scale)
-    return dispatch.convolve(input, weight, coefficients, residual, out_dtype, spelled)
+    inputs = Inputs(input, weight, None, bias, residual, scale, residual_scale, out_scale)
+    return dispatch.convolve(inputs, out_dtype, spelled)
 
 
 def _hashable(sizes: Any) -> Any:

@@ -16,12 +16,12 @@ from torchconv.backends import aten, cudnn
 from torchconv.backends.protocol import Effort, Plan
 from torchconv.errors import OverLimit, Refusal, WrongResultWarning
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Problem
 from torchconv.reports import timing
 from torchconv.reports.results import Candidate
 from torchconv.spelling import CLASSIC_ALGORITHMS
 from torchconv.tuning import verify
-from torchconv.tuning.measure import Operands, Timing
+from torchconv.tuning.measure import Timing
 from torchconv.tuning.survey import Choice, Survey
 
 _logger = logging.getLogger("torchconv")
@@ -36,7 +36,7 @@ class Census:
     """Every candidate, whatever is pinned. With no `sets` of operands, none of them runs."""
 
     def __init__(
-        self, problem: Problem, policy: Policy, chosen: Choice | None, sets: Sequence[Operands]
+        self, problem: Problem, policy: Policy, chosen: Choice | None, sets: Sequence[Inputs]
     ) -> None:
         self._survey = survey = Survey(problem, replace(policy, algorithm=None))
         self._sets = sets

@@ -15,7 +15,7 @@ from torchconv import config, functional, quantized, tuning
 from torchconv.config import Options
 from torchconv.errors import UnsupportedError
 from torchconv.frontend.arguments import Sizes
-from torchconv.problem import DIRECTIONS, EIGHT_BIT, Layout, Operand
+from torchconv.problem import DIRECTIONS, EIGHT_BIT, Inputs, Layout, Operand
 from torchconv.reports import floor, interception, shapes, timing
 from torchconv.reports.candidates import Census
 from torchconv.reports.gains import Adviser
@@ -23,7 +23,6 @@ from torchconv.reports.interception import Task
 from torchconv.reports.results import Advice, Convolution, Report
 from torchconv.text import wording
 from torchconv.tuning import measure
-from torchconv.tuning.measure import Operands
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -160,7 +159,7 @@ def _gradient(convolve: Callable[..., Tensor], x: Tensor, w: Tensor, direction: 
         torch.autograd.grad(result, wanted, grad)
 
 
-def _last_pass(call: Callable[[], object]) -> tuple[Task, Operands]:
+def _last_pass(call: Callable[[], object]) -> tuple[Task, Inputs]:
     found = interception.passes_of(call)
     if not found:
         raise ValueError("a tensor is empty, so there is nothing to compute or to explain")
@@ -168,18 +167,18 @@ def _last_pass(call: Callable[[], object]) -> tuple[Task, Operands]:
 
 
 @torch.no_grad()
-def _report(task: Task, operands: Operands, advise: bool) -> Report:
+def _report(task: Task, inputs: Inputs, advise: bool) -> Report:
     problem, policy = task.problem, task.policy
     advice: list[Advice] = []
     _logger.info("choosing a plan for %s", problem)
     try:
-        chosen, _ = tuning.choose(problem, policy, operands)
+        chosen, _ = tuning.choose(problem, policy, inputs)
     except (UnsupportedError, torch.OutOfMemoryError) as error:
         chosen = None
         advice.append(Advice("unsupported", str(error)))
 
     policy = replace(policy, precision=chosen.precision) if chosen else policy
-    sets = [] if policy.search == "heuristic" else measure.rotation(operands)
+    sets = [] if policy.search == "heuristic" else measure.rotation(inputs)
     census = Census(problem, policy, chosen, sets)
     least = floor.floor(problem, policy) if sets else None
     pytorch_us = timing.pytorch_us(task, sets) if sets else None

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from torchconv.backends.protocol import Coefficients, Plan
+from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
-from torchconv.problem import EIGHT_BIT, Geometry, Operand, Problem
+from torchconv.problem import EIGHT_BIT, Geometry, Inputs, Operand, Outputs, Problem
 from torchconv.reports import timing
-from torchconv.tuning.measure import Operands
 from torchconv.tuning.survey import Survey
 
 
@@ -48,7 +47,7 @@ def floor(problem: Problem, policy: Policy) -> Floor | None:
 
 def least_bytes(problem: Problem) -> int:
     """Each tensor once, less what a stride steps over and the taps that only ever meet padding."""
-    tensors = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
+    tensors = (*problem.factors, problem.result, problem.bias, problem.residual)
     geometry, unread = problem.geometry, 0
     uses = _uses(geometry)
     if problem.direction != "grad_input":
@@ -59,7 +58,7 @@ def least_bytes(problem: Problem) -> int:
     if problem.direction != "grad_weight":
         read = math.prod(sum(map(bool, taps)) for taps in uses)
         unread += math.prod(geometry.weight) - read * math.prod(geometry.weight[:2])
-    return sum(t.nbytes for t in tensors if t) - unread * problem.first.dtype.itemsize
+    return sum(t.nbytes for t in tensors if t) - unread * problem.dtype.itemsize
 
 
 def _uses(geometry: Geometry) -> list[list[int]]:
@@ -91,22 +90,19 @@ def _product_rate(device: torch.device, policy: Policy) -> float | None:
         # Its tiles then divide evenly among the multiprocessors.
         batch, size = 32 * torch.cuda.get_device_properties(device).multi_processor_count, 4096
     geometry = Geometry((batch, size, 1, 2), (size, size, 1, 1), (1, 1), (0, 0), (1, 1), 1)
-    first, second, result = (
-        Operand.packed(shape, "nhwc", policy.dtype) for shape in geometry.shapes("forward")
-    )
-    problem = Problem("forward", geometry, device, first, second, result)
+    problem = Problem.packed("forward", geometry, device, "nhwc", policy.dtype)
     # Zeros draw the least power, so the clock stays at its highest.
-    operands: Operands = (first.empty(device).zero_(), second.empty(device).zero_(), None, None)
+    inputs = problem.inputs.map(lambda operand: operand.empty(device).zero_())
     if policy.dtype in EIGHT_BIT:
         scale = torch.ones(1, dtype=torch.float32, device=device)
         problem = replace(problem, scale=Operand.of(scale))
-        operands = (*operands[:2], Coefficients(scale, None, None, None), None)
+        inputs = inputs._replace(scale=scale)
     seconds = []
     # The library's first suggestion too, as cuBLAS is not asked for true half.
     for algorithm in ("matmul:flat", None):
         survey = Survey(problem, replace(policy, algorithm=algorithm))
         if choice := next(survey.likeliest(), None):
-            seconds.append(timing.steady(choice.plan, [operands]).device)
+            seconds.append(timing.steady(choice.plan, [inputs]).device)
     return geometry.flops / min(seconds) if seconds else None
 
 
@@ -117,5 +113,5 @@ def _bytes_per_second(device: torch.device) -> float:
     if device.type == "cuda":
         size = max(size, 6 * torch.cuda.get_device_properties(device).L2_cache_size)
     source, target = (torch.zeros(size // 4, dtype=torch.float32, device=device) for _ in range(2))
-    copy = Plan(lambda source, target, *_: target.copy_(source), 0)
-    return 2 * source.nbytes / timing.steady(copy, [(source, target, None, None)]).device
+    copy = Plan(lambda _: Outputs(target.copy_(source)), 0)
+    return 2 * source.nbytes / timing.steady(copy, [Inputs(source)]).device

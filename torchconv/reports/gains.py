@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ class Adviser:
         self._problem, self._policy = task.problem, task.policy
         # The layout that the caller keeps its tensors in.
         fewest_copies = replace(self._policy, layout=None).layouts(self._problem)[0]
-        self._layout = _layout_of(self._problem.first, fewest_copies)
+        self._layout = _layout_of(self._problem.factors[0], fewest_copies)
         self._other_layout: Layout = "nchw" if self._layout == "nhwc" else "nhwc"
         self._times: dict[Problem, Timing | None] = {}
 
@@ -57,7 +58,7 @@ class Adviser:
 
     def _change_layout(self) -> Advice | None:
         problem, layout = self._problem, self._other_layout
-        if all(layout in t.layouts for t in (problem.first, problem.second, problem.result)):
+        if all(layout in t.layouts for t in (*problem.factors, problem.result)):
             return None
         measured = self._time(layout=layout)
         if measured is None:
@@ -86,7 +87,7 @@ class Adviser:
 
     def _halve(self) -> Advice | None:
         """Compares 16 bits with more, whichever of them the caller has."""
-        dtype = self._problem.first.dtype
+        dtype = self._problem.dtype
         has_half = dtype.itemsize == 2
         narrow, other = (dtype, torch.float32) if has_half else (torch.float16, torch.float16)
         name, speedup = wording.dtype(narrow), self._arithmetic_speedup(narrow) or math.inf
@@ -179,21 +180,16 @@ class Adviser:
     ) -> Task:
         problem = self._problem
         geometry = _padded(problem.geometry) if padded else problem.geometry
-        first, second, result = geometry.shapes(problem.direction)
+        shapes = geometry.shapes(problem.direction)
+        shapes |= {"bias": shapes["result"][1:2], "residual": shapes["result"]}
 
         def like(operand: Operand, shape: Shape) -> Operand:
             order = layout or _layout_of(operand, self._layout)
             return Operand.packed(shape, order, dtype or operand.dtype)
 
-        changed = replace(
-            problem,
-            geometry=geometry,
-            first=like(problem.first, first),
-            second=like(problem.second, second),
-            result=like(problem.result, result),
-            bias=problem.bias and like(problem.bias, result[1:2]),
-            residual=problem.residual and like(problem.residual, result),
-        )
+        given = ((name, getattr(problem, name)) for name in shapes)
+        operands: Any = {name: operand and like(operand, shapes[name]) for name, operand in given}
+        changed = replace(problem, geometry=geometry, **operands)
         if dtype:
             changed = replace(changed, scale=None, residual_scale=None, out_scale=None)
         dropped = ["algorithm"]

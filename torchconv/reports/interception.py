@@ -14,11 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconv import config, rounding
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import EIGHT_BIT, Operand, Problem
+from torchconv.problem import EIGHT_BIT, Inputs, Operand, Problem
 from torchconv.quantized import ops as quantized
 from torchconv.runtime.passes import Pass
 from torchconv.tuning import precision, quantized_data
-from torchconv.tuning.measure import Operands
 
 _RUN_QUANTIZED_PASS = torch.ops.torchconv.run_quantized_pass.default
 PASS_OPERATORS = (torch.ops.torchconv.run_pass.default, _RUN_QUANTIZED_PASS)
@@ -35,19 +34,12 @@ class Task(NamedTuple):
         policy = Policy.resolve(self.options, self.problem, TorchFlags.read())
         return precision.settle(self.problem, policy)
 
-    def operands(self) -> Operands:
+    def operands(self) -> Inputs:
         """Test data for it."""
         problem, device = self.problem, self.problem.device
         if problem.quantized:
             return quantized_data.operands(problem, seed=0)
-        first, second = generate(problem.first, device), generate(problem.second, device)
-        bias, residual = problem.bias, problem.residual
-        return (
-            first,
-            second,
-            generate(bias, device) if bias else None,
-            generate(residual, device) if residual else None,
-        )
+        return problem.inputs.map(lambda operand: generate(operand, device))
 
 
 def generate(operand: Operand, device: torch.device) -> Tensor:
@@ -95,29 +87,30 @@ class Interceptor(TorchDispatchMode):
         return False  # Skipping it means importing it, which takes seconds.
 
 
-def task_of(operator: Any, arguments: tuple[Any, ...]) -> tuple[Task, Operands]:
+def task_of(operator: Any, arguments: tuple[Any, ...]) -> tuple[Task, Inputs]:
     """From a call of one of `PASS_OPERATORS`."""
     if operator is _RUN_QUANTIZED_PASS:
-        site, operands = quantized.site_of(arguments)
-        return Task(site.problem(*operands), config.decode(site.spec.options)), operands
+        site, inputs = quantized.site_of(arguments)
+        return Task(site.problem(inputs), config.decode(site.spec.options)), inputs
     spec = Pass._make(tuple(value) if isinstance(value, list) else value for value in arguments[4:])
-    return Task(spec.problem(*arguments[:4]), config.decode(spec.options)), arguments[:4]
+    inputs = Inputs.of(spec.direction, *arguments[:4])
+    return Task(spec.problem(inputs), config.decode(spec.options)), inputs
 
 
 class _DryRun(Interceptor):
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[tuple[Task, Operands]] = []
+        self.found: list[tuple[Task, Inputs]] = []
 
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if operator not in PASS_OPERATORS:
             return operator(*arguments, **keywords)
-        task, operands = task_of(operator, arguments)
-        self.found.append((task, operands))
+        task, inputs = task_of(operator, arguments)
+        self.found.append((task, inputs))
         return task.problem.result.empty(task.problem.device)
 
 
-def passes_of(call: Callable[[], object]) -> list[tuple[Task, Operands]]:
+def passes_of(call: Callable[[], object]) -> list[tuple[Task, Inputs]]:
     """The passes that `call` asks for. None of them runs, so their results hold garbage."""
     with _DryRun() as dry_run:
         call()

@@ -60,7 +60,7 @@ def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
 @torch.no_grad()
 def _measure(task: Task) -> Row:
     problem, policy = task.problem, task.policy
-    interception.require_measurable(problem.first.dtype, problem.device)
+    interception.require_measurable(problem.dtype, problem.device)
     sets = measure.rotation(task.operands())
     choice, measured = timing.of_choice(task, sets)
     time_us, pytorch_us = measured.device * 1e6, timing.pytorch_us(task, sets)

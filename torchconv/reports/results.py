@@ -52,8 +52,8 @@ class Convolution:
             dilation=geometry.dilation,
             groups=geometry.groups,
             epilogue=tuple(epilogue),
-            dtype=wording.dtype(problem.first.dtype),
-            layout=next(iter(problem.first.layouts), None),
+            dtype=wording.dtype(problem.dtype),
+            layout=next(iter(problem.factors[0].layouts), None),
             precision=policy.precision,
             accumulate=policy.accumulate,
         )

@@ -11,10 +11,10 @@ from torchconv import tuning
 from torchconv.backends import aten, rules
 from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Problem
 from torchconv.reports.interception import Task
 from torchconv.tuning import measure
-from torchconv.tuning.measure import Operands, Timing
+from torchconv.tuning.measure import Timing
 
 # A plan that takes longer than this runs once. What a first run adds is small beside it.
 SLOW_SECONDS = 1.0
@@ -23,7 +23,7 @@ _LONG_SECONDS = 0.02
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 300e-6, 10
 
 
-def steady(plan: Plan, sets: Sequence[Operands]) -> Timing:
+def steady(plan: Plan, sets: Sequence[Inputs]) -> Timing:
     """The best of a few rounds. `sets` are copies of the operands, to keep them out of L2."""
     with torch.no_grad(), torch._C._DisableAutocast():
         timing = measure.time_plan(plan, sets[:1])
@@ -40,13 +40,13 @@ def steady(plan: Plan, sets: Sequence[Operands]) -> Timing:
     return Timing(min(t.device for t in rounds), min(t.host for t in rounds))
 
 
-def of_choice(task: Task, sets: Sequence[Operands]) -> tuple[tuning.Choice, Timing]:
+def of_choice(task: Task, sets: Sequence[Inputs]) -> tuple[tuning.Choice, Timing]:
     """What a call would run, and its time."""
     choice, _ = tuning.choose(task.problem, task.policy, sets[0])
     return choice, steady(choice.plan, sets)
 
 
-def pytorch_us(task: Task, sets: Sequence[Operands]) -> float | None:
+def pytorch_us(task: Task, sets: Sequence[Inputs]) -> float | None:
     """Under PyTorch's current flags, with no option of ours. None if it can't run, or may fail."""
     problem = task.problem
     if problem.quantized or pytorch_may_fault(problem, task.policy):

@@ -15,6 +15,7 @@ from torchconv.problem import (
     Activation,
     Direction,
     Geometry,
+    Inputs,
     Layout,
     Operand,
     Problem,
@@ -47,9 +48,8 @@ class Pass(NamedTuple):
     def without_activation(self) -> Pass:
         return self._replace(activation_name="none", slope=0.0)
 
-    def problem(
-        self, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Problem:
+    def problem(self, inputs: Inputs) -> Problem:
+        first, second = inputs.factors
         shapes = {
             "forward": (first.shape, second.shape),
             "grad_input": (self.result_shape, second.shape),
@@ -61,21 +61,22 @@ class Pass(NamedTuple):
             self.direction,
             geometry,
             first.device,
-            Operand.of(first),
-            Operand.of(second),
             Operand.packed(self.result_shape, self.result_layout, first.dtype),
-            None if bias is None else Operand.of(bias),
-            None if residual is None else Operand.of(residual),
-            self.activation,
-            self.transposed,
+            **inputs.map(Operand.of)._asdict(),
+            activation=self.activation,
+            transposed=self.transposed,
         )
         # The extension checks no shapes, so this is the last place to catch a direct call of
         # the operator with tensors that don't fit together.
-        expected = (*geometry.shapes(self.direction), self.result_shape[1:2], self.result_shape)
-        given = (problem.first, problem.second, problem.result, problem.bias, problem.residual)
+        expected = (
+            *geometry.shapes(self.direction).values(),
+            self.result_shape[1:2],
+            self.result_shape,
+        )
+        given = (*problem.factors, problem.result, problem.bias, problem.residual)
         if (
             any(t and t.shape != shape for t, shape in zip(given, expected, strict=True))
-            or any(t is not None and t.device != first.device for t in (second, bias, residual))
+            or any(t is not None and t.device != first.device for t in inputs)
             or input[1] != weight[1] * self.groups
         ):
             raise RuntimeError(f"the tensors of {problem} do not fit {self}")
@@ -95,44 +96,43 @@ class Site:
         self.casts: Any = None  # where the weight comes in float32, under autocast
         self._run: Run | None = None
 
-    def run(self, first: Tensor, second: Tensor, bias: Any, residual: Tensor | None) -> Tensor:
-        """The operands are as `protocol.Run` takes them."""
-        run = self._run or self._choose(first, second, bias, residual)
+    def run(self, inputs: Inputs) -> Tensor:
+        run = self._run or self._choose(inputs)
         try:
-            result, failure = run(first, second, bias, residual), None
+            result, failure = run(inputs).result, None
         except torch.OutOfMemoryError as error:
             failure = str(error)
         if failure is not None:
             # Outside the handler, whose traceback holds on to whatever the plan had allocated.
-            result = self._run_in_less(failure, (first, second, bias, residual))
+            result = self._run_in_less(failure, inputs)
         for calls in recording.thread.records:
             calls.append(self._call)
         return result
 
-    def problem(self, *operands: Any) -> Problem:
-        return self.spec.problem(*operands)
+    def problem(self, inputs: Inputs) -> Problem:
+        return self.spec.problem(inputs)
 
-    def _choose(self, *operands: Any) -> Run:
-        problem, policy = self._pose(operands)
-        choice, final = tuning.choose(problem, policy, operands)
+    def _choose(self, inputs: Inputs) -> Run:
+        problem, policy = self._pose(inputs)
+        choice, final = tuning.choose(problem, policy, inputs)
         self._call = _describe(problem, policy, choice)
         if final:
             self._run = choice.plan.run
         return choice.plan.run
 
-    def _run_in_less(self, failure: str, operands: tuple[Any, ...]) -> Tensor:
+    def _run_in_less(self, failure: str, inputs: Inputs) -> Tensor:
         """The plan was chosen for the memory that was free then, often before a model filled it."""
-        problem, policy = self._pose(operands)
+        problem, policy = self._pose(inputs)
         could_need_less = self._call.workspace_bytes != 0
-        choice = could_need_less and tuning.choose_again(problem, policy, operands)
+        choice = could_need_less and tuning.choose_again(problem, policy, inputs)
         if not choice:
             raise torch.OutOfMemoryError(failure)
         self._call = _describe(problem, policy, choice)
         self._run = None if choice.unproven else choice.plan.run
-        return choice.plan.run(*operands)
+        return choice.plan.run(inputs).result
 
-    def _pose(self, operands: tuple[Any, ...]) -> tuple[Problem, Policy]:
-        problem = self.problem(*operands)
+    def _pose(self, inputs: Inputs) -> tuple[Problem, Policy]:
+        problem = self.problem(inputs)
         return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
 
 

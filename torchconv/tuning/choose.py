@@ -13,7 +13,7 @@ import torch
 from torchconv.backends.protocol import Effort
 from torchconv.errors import BehindPytorch
 from torchconv.policy import Policy
-from torchconv.problem import ALIGNMENT, Problem
+from torchconv.problem import ALIGNMENT, Inputs, Problem
 from torchconv.tuning import advice, entries, measure, precision, store, trials, verify
 from torchconv.tuning.memo import Memo
 from torchconv.tuning.survey import Choice, Survey
@@ -27,10 +27,10 @@ _passed: Memo[bool] = Memo()
 Check = Callable[[Problem, Policy, Choice], None]
 
 
-def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tuple[Choice, bool]:
+def choose(problem: Problem, policy: Policy, inputs: Inputs) -> tuple[Choice, bool]:
     """The plan to run, and whether it is final.
 
-    Candidates are timed on `operands`, which are only read. While a CUDA graph is being captured
+    Candidates are timed on `inputs`, which are only read. While a CUDA graph is being captured
     nothing may be timed, so a likely plan stands in until a later call can search.
     """
     key = problem, policy
@@ -43,7 +43,7 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     began = time.perf_counter()
     # A thread that has waited here finds the other's choice, so both run what is remembered.
     with measure.lock:
-        choice = _choices.get(key) or _decide(problem, precision.settle(*key), operands)
+        choice = _choices.get(key) or _decide(problem, precision.settle(*key), inputs)
         if not choice.unproven:
             _choices.put(key, choice)
     seconds = time.perf_counter() - began
@@ -51,11 +51,11 @@ def choose(problem: Problem, policy: Policy, operands: measure.Operands) -> tupl
     return choice, not choice.unproven
 
 
-def choose_again(problem: Problem, policy: Policy, operands: measure.Operands) -> Choice | None:
+def choose_again(problem: Problem, policy: Policy, inputs: Inputs) -> Choice | None:
     """A new choice for one that has run out of memory, or None if none may take its place."""
     if policy.algorithm or policy.deterministic or trials.capturing(problem):
         return None
-    choice = _search(problem, precision.settle(problem, policy), operands, lasting=False)
+    choice = _search(problem, precision.settle(problem, policy), inputs, lasting=False)
     return choice if choice.unproven else _choices.put((problem, policy), choice)
 
 
@@ -65,16 +65,16 @@ def reconsider() -> None:
     _stand_ins.clear()
 
 
-def _decide(problem: Problem, policy: Policy, operands: measure.Operands | None) -> Choice:
-    return _recall(problem, policy, operands) or _search(problem, policy, operands)
+def _decide(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice:
+    return _recall(problem, policy, inputs) or _search(problem, policy, inputs)
 
 
-def _recall(problem: Problem, policy: Policy, operands: measure.Operands | None) -> Choice | None:
+def _recall(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice | None:
     """The first remembered choice that builds, keeps to the policy and is right."""
     for entry, checked in store.leads(entries.Question.of(problem, policy), policy):
         survey = Survey(problem, policy)
         choice = survey.rebuild(entry.algorithm, entry.layout)
-        if choice := choice and _checked_again(survey, choice, operands, entry, checked):
+        if choice := choice and _checked_again(survey, choice, inputs, entry, checked):
             return choice
         _logger.debug("passed over %s for %s: %s", entry.algorithm, problem, survey.refusals)
     return None
@@ -83,7 +83,7 @@ def _recall(problem: Problem, policy: Policy, operands: measure.Operands | None)
 def _checked_again(
     survey: Survey,
     choice: Choice,
-    operands: measure.Operands | None,
+    inputs: Inputs | None,
     entry: entries.Entry,
     checked: bool,
 ) -> Choice | None:
@@ -93,22 +93,22 @@ def _checked_again(
     kind = entry.key, entry.algorithm, entry.layout, survey.policy, *divisors
     if checked or _passed.get(kind):
         # A library picks its kernel anew for each size, and in each process.
-        return choice if own else _checked(survey, choice, operands, verify.spot_check)
-    right = _checked(survey, choice, operands, verify.check)
+        return choice if own else _checked(survey, choice, inputs, verify.spot_check)
+    right = _checked(survey, choice, inputs, verify.check)
     _passed.put(kind, bool(right) and not survey.out_of_memory)
     return right
 
 
 def _search(
-    problem: Problem, policy: Policy, operands: measure.Operands | None, lasting: bool = True
+    problem: Problem, policy: Policy, inputs: Inputs | None, lasting: bool = True
 ) -> Choice:
-    """Without `operands` nothing is timed. Only a `lasting` choice goes into the cache."""
+    """Without `inputs` nothing is timed. Only a `lasting` choice goes into the cache."""
     survey = Survey(problem, policy)
     limit = survey.workspace_limit()
-    if operands is None or not measure.is_allowed(policy):
-        choice = _first_right(survey, survey.likeliest(limit), operands)
+    if inputs is None or not measure.is_allowed(policy):
+        choice = _first_right(survey, survey.likeliest(limit), inputs)
     else:
-        choice = _first_right(survey, _fastest(survey, limit, operands), operands)
+        choice = _first_right(survey, _fastest(survey, limit, inputs), inputs)
         if choice:
             question = entries.Question.of(problem, policy)
             entry = entries.answer(question, choice.name, choice.layout, policy.search)
@@ -120,44 +120,40 @@ def _search(
         raise torch.OutOfMemoryError(survey.out_of_memory)
     if not problem.on_gpu and policy.algorithm:
         # A model that is pinned for a GPU still runs on a laptop.
-        return _decide(problem, replace(policy, algorithm=None), operands)
+        return _decide(problem, replace(policy, algorithm=None), inputs)
     if policy.workspace_limit is None and (least := advice.least_workspace(survey)):
         # The automatic limit is only an estimate of what is free.
-        return _search(problem, replace(policy, workspace_limit=least), operands, lasting=False)
+        return _search(problem, replace(policy, workspace_limit=least), inputs, lasting=False)
     permitted = precision.as_permitted(problem, policy)
     if permitted and (policy.algorithm or policy.tensor_cores):
         # To insist on what can only round is to ask for rounding.
-        return _decide(problem, permitted, operands)
+        return _decide(problem, permitted, inputs)
     if any(isinstance(refusal, BehindPytorch) for _, refusal in survey.refusals):
         # The options rule out PyTorch's own call, and nothing else is as precise.
-        return _decide(problem, replace(policy, auto_precision=False), operands)
+        return _decide(problem, replace(policy, auto_precision=False), inputs)
     raise advice.unsupported(survey)
 
 
-def _fastest(survey: Survey, limit: float, operands: measure.Operands) -> Iterator[Choice]:
+def _fastest(survey: Survey, limit: float, inputs: Inputs) -> Iterator[Choice]:
     for offers in survey.rounds(Effort[survey.policy.search.upper()]):
         choices = survey.build_all(offers, limit)
-        yield from choices if len(choices) < 2 else measure.rank(survey, choices, operands)
+        yield from choices if len(choices) < 2 else measure.rank(survey, choices, inputs)
 
 
-def _first_right(
-    survey: Survey, ranking: Iterator[Choice], operands: measure.Operands | None
-) -> Choice | None:
-    return next(filter(None, (_checked(survey, c, operands, verify.check) for c in ranking)), None)
+def _first_right(survey: Survey, ranking: Iterator[Choice], inputs: Inputs | None) -> Choice | None:
+    return next(filter(None, (_checked(survey, c, inputs, verify.check) for c in ranking)), None)
 
 
-def _checked(
-    survey: Survey, choice: Choice, operands: measure.Operands | None, check: Check
-) -> Choice | None:
+def _checked(survey: Survey, choice: Choice, inputs: Inputs | None, check: Check) -> Choice | None:
     with survey.trying(choice):
         try:
             check(survey.problem, survey.policy, choice)
             return choice
         except torch.OutOfMemoryError as error:
-            if operands is None:
+            if inputs is None:
                 raise
             survey.out_of_memory = str(error)
         # Outside the handler, whose traceback holds on to the test data.
-        proven = verify.check_on(operands, survey.problem, survey.policy, choice)
+        proven = verify.check_on(inputs, survey.problem, survey.policy, choice)
         return replace(choice, unproven=not proven)
     return None

@@ -91,7 +91,8 @@ def _machine(device: torch.device) -> tuple[str, int | None]:
 def _describe(problem: Problem) -> dict[str, Any]:
     geometry = problem.geometry
     shapes = ("input", "weight", "stride", "padding", "dilation")
-    operands = {name: getattr(problem, name) for name in _OPERANDS}
+    described = (*problem.factors, problem.result, problem.bias, problem.residual)
+    operands = dict(zip(_OPERANDS, described, strict=True))
     scales = {name: getattr(problem, name) for name in _SCALES}
     return {
         "direction": problem.direction,

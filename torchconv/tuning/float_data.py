@@ -9,9 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchconv.problem import Operand, Problem
+from torchconv.problem import Inputs, Operand, Problem
 from torchconv.tuning import oracle, trials
-from torchconv.tuning.measure import Operands
 
 # How many times its spread a large mean is, and how many times a usual result an outlier adds.
 _FAR = 30
@@ -27,17 +26,17 @@ class Kind(enum.Enum):
     OUTLIERS = "outliers"
 
 
-def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Operands:
+def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Inputs:
     """Values that `dtype` holds exactly. Most results are about 1 in size."""
     generator = torch.Generator(problem.device).manual_seed(seed)
     terms = math.prod(oracle.reduction_shape(problem))
     spread = 1.25 * terms**-0.5 if kind is Kind.ONE_SIGN else terms**-0.25
     # An expanded operand repeats a value through the sum, which must not overflow float16.
-    repeats = max(map(_repeats, (problem.first, problem.second)))
+    repeats = max(map(_repeats, problem.factors))
     far = _FAR / math.sqrt(repeats)
     summed = problem.direction == "grad_weight"  # over samples and positions
     # A few terms that are dropped from the end of a long sum would hide in its rounding.
-    plain = (t for t in (problem.first, problem.second) if _repeats(t) == 1)
+    plain = (t for t in problem.factors if _repeats(t) == 1)
     heavy = next(plain, None) if summed and kind is Kind.SIGNS else None
 
     def generate(operand: Operand, spread: float, shape: Callable[[Tensor], object]) -> Tensor:
@@ -65,17 +64,16 @@ def operands(problem: Problem, dtype: torch.dtype, kind: Kind, seed: int) -> Ope
         """A weight, or the output's gradient, which a weight gradient slides over the input."""
         if kind is Kind.ONE_SIGN:
             trials.span(filter).abs_()
-        elif kind is Kind.LARGE_MEAN and not summed and problem.second.layouts and terms > 1:
+        elif kind is Kind.LARGE_MEAN and not summed and problem.weight.layouts and terms > 1:
             taps = list(range(2, filter.dim())) if math.prod(filter.shape[2:]) > 1 else None
             filter.sub_(filter.mean(taps or [int(problem.direction == "forward")], keepdim=True))
 
-    shapes = (shape_image, shape_filter)[:: -1 if summed else 1]
-    first, second = (
-        generate(operand, spread, shape)
-        for operand, shape in zip((problem.first, problem.second), shapes, strict=True)
-    )
-    bias, residual = (t and generate(t, 0.5, id) for t in (problem.bias, problem.residual))
-    return first, second, bias, residual
+    grad = problem.grad and generate(problem.grad, spread, shape_filter)
+    source = generate(problem.source, spread, shape_image)
+    weight = problem.weight and generate(problem.weight, spread, shape_filter)
+    others = problem.inputs._replace(source=None, weight=None, grad=None)
+    epilogue = others.map(lambda operand: generate(operand, 0.5, id))
+    return epilogue._replace(source=source, weight=weight, grad=grad)
 
 
 def _repeats(operand: Operand) -> int:

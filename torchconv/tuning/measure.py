@@ -11,18 +11,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
-from torchconv.problem import Operand
+from torchconv.problem import Inputs, Operand
 from torchconv.tuning.survey import Choice, Survey
-
-# As `protocol.Run` takes them.
-Operands = tuple[Tensor, Tensor, Any, Tensor | None]
 
 _logger = logging.getLogger("torchconv")
 # Two searches at once would time each other's kernels.
@@ -60,10 +56,10 @@ def is_allowed(policy: Policy) -> bool:
     return policy.search != "heuristic" and not policy.deterministic
 
 
-def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[Choice]:
+def rank(survey: Survey, choices: Sequence[Choice], inputs: Inputs) -> list[Choice]:
     """The plans that ran, fastest first. Each runs twice, and the close ones several times more."""
     with lock, torch.no_grad():
-        timings = _first_round(survey, choices, operands)
+        timings = _first_round(survey, choices, inputs)
         weight = _QUANTIZED_HOST_WEIGHT if survey.problem.quantized else _HOST_WEIGHT
         costs = {choice: timing.cost(weight) for choice, timing in timings.items()}
         ranked = sorted(costs, key=costs.__getitem__)
@@ -79,7 +75,7 @@ def rank(survey: Survey, choices: Sequence[Choice], operands: Operands) -> list[
         finalists = dict.fromkeys((*close[:_FINALISTS], *rivals, fastest_kernel), math.inf)
         if len(finalists) == 1 or best > 0.05:
             return ranked
-        sets = rotation(operands)
+        sets = rotation(inputs)
         sets *= math.ceil(min(300e-6 / best, 10) / len(sets))
         for _, choice in itertools.product(range(_FINAL_ROUNDS), finalists):
             with survey.trying(choice):
@@ -94,9 +90,7 @@ def _team(choice: Choice) -> Hashable:
     return choice.name.rpartition(":")[0] or choice.backend, choice.layout
 
 
-def _first_round(
-    survey: Survey, choices: Sequence[Choice], operands: Operands
-) -> dict[Choice, Timing]:
+def _first_round(survey: Survey, choices: Sequence[Choice], inputs: Inputs) -> dict[Choice, Timing]:
     timings: dict[Choice, Timing] = {}
     best = math.inf
     spent: dict[Hashable, float] = defaultdict(float)
@@ -108,10 +102,10 @@ def _first_round(
             continue
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.
-            timing = _sample(choice.plan, operands)
+            timing = _sample(choice.plan, inputs)
             seconds = max(timing.device - timing.host, 0) + min(timing.host, _MOST_HOST_SECONDS)
-            if timing.device - timing.host < 2 * best + 200e-6 or not operands[0].is_cuda:
-                timing = _sample(choice.plan, operands, min(timing.host, 300e-6))
+            if timing.device - timing.host < 2 * best + 200e-6 or not inputs.source.is_cuda:
+                timing = _sample(choice.plan, inputs, min(timing.host, 300e-6))
                 seconds += timing.device
             spent[team] += seconds * (choice.plan.excerpt.share if choice.plan.excerpt else 1)
             fastest[team] = min(fastest[team], timing.device)
@@ -120,36 +114,36 @@ def _first_round(
     return timings
 
 
-def _sample(plan: Plan, operands: Operands, host: float = 0.0) -> Timing:
+def _sample(plan: Plan, inputs: Inputs, host: float = 0.0) -> Timing:
     """One run, or an estimate from an excerpt where the plan has one."""
     if plan.excerpt is None:
-        return time_plan(plan, [operands], host)
+        return time_plan(plan, [inputs], host)
     run, share = plan.excerpt
-    return Timing(*(part / share for part in time_plan(Plan(run, None), [operands], host)))
+    return Timing(*(part / share for part in time_plan(Plan(run, None), [inputs], host)))
 
 
-def rotation(operands: Operands) -> list[Operands]:
+def rotation(inputs: Inputs) -> list[Inputs]:
     """Copies of small operands to take turns on. In a model, a layer's weight is not in L2."""
-    first, second, bias, residual = operands
-    sets = [operands]
+    first, second = inputs.factors
+    sets = [inputs]
     if first.is_cuda and all(Operand.of(tensor).layouts for tensor in (first, second)):
         cache = torch.cuda.get_device_properties(first.device).L2_cache_size
         copies = 2 * cache // (first.nbytes + second.nbytes)
         # Where that many would not fill the cache, launching takes longer than reading anyway.
         with contextlib.suppress(torch.OutOfMemoryError):
             for _ in range(copies if copies <= _MOST_COPIES else 0):
-                sets.append((first.clone(), second.clone(), bias, residual))
+                sets.append(inputs.with_factors(first.clone(), second.clone()))
     return sets
 
 
-def time_plan(plan: Plan, sets: Sequence[Operands], host: float = 0.0) -> Timing:
+def time_plan(plan: Plan, sets: Sequence[Inputs], host: float = 0.0) -> Timing:
     """Runs once on each set. `host` is a call's expected host time, to be kept out of a GPU's."""
-    calls, device = len(sets), sets[0][0].device
+    calls, device = len(sets), sets[0].source.device
 
     def run() -> float:
         start = time.perf_counter()
-        for operands in sets:
-            plan.run(*operands)
+        for inputs in sets:
+            plan.run(inputs)
         return (time.perf_counter() - start) / calls
 
     if device.type != "cuda":

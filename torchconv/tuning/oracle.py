@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from torchconv import activations
-from torchconv.backends.protocol import Coefficients
-from torchconv.problem import Problem, Shape
+from torchconv.problem import Inputs, Problem, Shape
 
 # Products held in memory at once: when gathered by index, and when sliced.
 _CHUNK, _SLAB = 2**21, 2**25
@@ -28,27 +26,19 @@ def reduction_shape(problem: Problem) -> Shape:
     return (geometry.input[0], *geometry.output[2:])
 
 
-def values(problem: Problem, operands: Sequence[Any], positions: Tensor) -> tuple[Tensor, Tensor]:
+def values(problem: Problem, inputs: Inputs, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The result at `positions`, and the root of the sum of each element's squared terms.
 
     `positions` has a row per dimension and a column per element.
     """
-    first, second, bias, residual = operands
-    assert first is not None and second is not None
     terms = math.prod(reduction_shape(problem))
     if problem.direction == "grad_weight" and terms > _CHUNK:
-        parts = [_long_sum(problem, first, second, at)[:, None] for at in positions.T.tolist()]
+        parts = [_long_sum(problem, inputs, at)[:, None] for at in positions.T.tolist()]
     else:
         chunks = positions.split(max(_CHUNK // terms, 1), 1)
-        parts = [_sums(problem, first, second, at) for at in chunks]
+        parts = [_sums(problem, inputs, at) for at in chunks]
     result, sizes = torch.cat(parts, 1)
-    if problem.quantized:
-        return _scaled(problem, result, bias, residual, positions), sizes
-    if bias is not None:
-        result = result + bias[positions[1]]
-    if residual is not None:
-        result = result + residual[tuple(positions)]
-    return activations.apply(problem.activation, result), sizes
+    return _epilogue(problem, result, inputs, positions), sizes
 
 
 def read(tensor: Tensor, index: Sequence[Tensor]) -> Tensor:
@@ -56,29 +46,26 @@ def read(tensor: Tensor, index: Sequence[Tensor]) -> Tensor:
     return tensor[tuple(index)].double()
 
 
-def _scaled(
-    problem: Problem,
-    sums: Tensor,
-    coefficients: Coefficients,
-    residual: Tensor | None,
-    positions: Tensor,
-) -> Tensor:
-    """A quantized problem's epilogue, before the result is rounded or saturated."""
-    channels = problem.result.shape[1]
-    scale, bias, residual_scale, out_scale = (
-        neutral if tensor is None else read(tensor.view(-1).expand(channels), [positions[1]])
-        for tensor, neutral in zip(coefficients, (1, 0, 1, 1), strict=True)
-    )
-    added = 0 if residual is None else read(residual, positions.unbind()) * residual_scale
-    return activations.apply(problem.activation, sums * scale + bias + added) / out_scale
+def _epilogue(problem: Problem, sums: Tensor, inputs: Inputs, positions: Tensor) -> Tensor:
+    """Before the result is rounded or saturated."""
+
+    def by_channel(tensor: Tensor | None, neutral: int) -> Tensor | int:
+        channels = problem.result.shape[1]
+        return neutral if tensor is None else read(tensor.view(-1).expand(channels), [positions[1]])
+
+    sums = sums * by_channel(inputs.scale, 1) + by_channel(inputs.bias, 0)
+    if inputs.residual is not None:
+        sums += read(inputs.residual, positions.unbind()) * by_channel(inputs.residual_scale, 1)
+    return activations.apply(problem.activation, sums) / by_channel(inputs.out_scale, 1)
 
 
-def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) -> Tensor:
+def _sums(problem: Problem, tensors: Inputs, positions: Tensor) -> Tensor:
+    source, weight, grad = tensors.source, tensors.weight, tensors.grad
     geometry, shape = problem.geometry, reduction_shape(problem)
     # Indexes that broadcast to (element, *reduction).
     outer, channel, *place = (row.view(-1, *[1] * len(shape)) for row in positions)
     summed, *across = (
-        torch.arange(size, device=first.device).view(size, *[1] * (len(shape) - 1 - axis))
+        torch.arange(size, device=source.device).view(size, *[1] * (len(shape) - 1 - axis))
         for axis, size in enumerate(shape)
     )
     outputs, inputs = geometry.weight[0] // geometry.groups, geometry.weight[1]
@@ -88,19 +75,19 @@ def _sums(problem: Problem, first: Tensor, second: Tensor, positions: Tensor) ->
         return [o * s - p + r * d for o, r, (s, p, d) in zip(at, taps, axes, strict=True)]
 
     if problem.direction == "forward":
-        left = _take(first, outer, channel // outputs * inputs + summed, reads(place, across))
-        right = read(second, (channel, summed, *across))
+        left = _take(source, outer, channel // outputs * inputs + summed, reads(place, across))
+        right = read(weight, (channel, summed, *across))
     elif problem.direction == "grad_input":
         output = channel // inputs * outputs + summed
         writers = [
             torch.where((i + p - r * d) % s == 0, (i + p - r * d) // s, -1)
             for i, r, (s, p, d) in zip(place, across, axes, strict=True)
         ]
-        left = _take(first, outer, output, writers)
-        right = read(second, (output, channel % inputs, *across))
+        left = _take(source, outer, output, writers)
+        right = read(weight, (output, channel % inputs, *across))
     else:
-        left = _take(second, summed, outer // outputs * inputs + channel, reads(across, place))
-        right = read(first, (summed, outer, *across))
+        left = _take(source, summed, outer // outputs * inputs + channel, reads(across, place))
+        right = read(grad, (summed, outer, *across))
     return _reduce((left * right).flatten(1))
 
 
@@ -108,11 +95,11 @@ def _reduce(products: Tensor) -> Tensor:
     return torch.stack([products.sum(-1), vector_norm(products, dim=-1)])
 
 
-def _long_sum(problem: Problem, grad: Tensor, input: Tensor, position: Sequence[int]) -> Tensor:
+def _long_sum(problem: Problem, inputs: Inputs, position: Sequence[int]) -> Tensor:
     """One element of a weight gradient, from slices: indexes would outgrow the operands."""
     geometry, (output, channel, *taps) = problem.geometry, position
     group = output // (geometry.weight[0] // geometry.groups)
-    grad, input = grad[:, output], input[:, group * geometry.weight[1] + channel]
+    grad, input = inputs.grad[:, output], inputs.source[:, group * geometry.weight[1] + channel]
     axes = zip(taps, geometry.stride, geometry.padding, geometry.dilation, strict=True)
     for dim, (tap, s, p, d) in enumerate(axes, 1):
         skipped = max(-((tap * d - p) // s), 0)  # Outputs whose tap lies in the padding.

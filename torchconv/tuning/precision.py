@@ -51,13 +51,13 @@ def rounds(problem: Problem, plan: Plan) -> bool:
     Each element of the result is 0 or one product of `_PROBE` and 1, so that no sum blurs it.
     """
     with trials.apart(problem):
-        first, second = (trials.memory(t, problem.device) for t in (problem.first, problem.second))
-        flat, single = (second, first) if problem.direction == "grad_weight" else (first, second)
-        trials.span(flat).fill_(_PROBE)
+        inputs = problem.inputs.map(lambda operand: trials.memory(operand, problem.device))
+        single = inputs.weight if inputs.grad is None else inputs.grad
+        trials.span(inputs.source).fill_(_PROBE)
         trials.span(single).zero_()
         # The middle of a filter, or of an image, is the least likely to meet only padding.
         single[(0, 0, *(size // 2 for size in single.shape[2:]))].fill_(1)
-        product = plan.run(first, second, None, None).amax().item()
+        product = plan.run(inputs).result.amax().item()
     # An expanded operand repeats its 1, and so the product.
     return 0.5 < product < 256 and abs(product / round(product) - _PROBE) > 2**-13
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torchconv import rounding
-from torchconv.backends.protocol import Coefficients
-from torchconv.problem import EIGHT_BIT, Operand, Problem
+from torchconv.problem import EIGHT_BIT, Inputs, Operand, Problem
 from torchconv.tuning import trials
 
 
@@ -18,9 +17,7 @@ def spread(dtype: torch.dtype) -> float:
     return 0.375 * rounding.limits(dtype)[1] if dtype in EIGHT_BIT else 1.0
 
 
-def operands(
-    problem: Problem, seed: int, one_sign: bool = False
-) -> tuple[Tensor, Tensor, Coefficients, Tensor | None]:
+def operands(problem: Problem, seed: int, one_sign: bool = False) -> Inputs:
     device = problem.device
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -35,18 +32,19 @@ def operands(
         trials.span(values).uniform_(0.7 * size, 1.3 * size, generator=generator)
         return values
 
-    stored, result = spread(problem.first.dtype), spread(problem.result.dtype)
+    stored, result = spread(problem.dtype), spread(problem.result.dtype)
     # The size of what the activation sees. At 1, the curved ones show their curve.
     real = 1.0 if problem.out_scale else result
     terms = math.prod(problem.geometry.weight[1:])
     sums = stored**2 * (terms * 2 / math.pi if one_sign else math.sqrt(terms))
     added = stored if problem.residual_scale else real / 2
     assert problem.scale
-    coefficients = Coefficients(
-        scale(problem.scale, real / sums),
-        problem.bias and normal(problem.bias, real / 2),
-        problem.residual_scale and scale(problem.residual_scale, real / 2 / added),
-        problem.out_scale and scale(problem.out_scale, real / result),
+    return Inputs(
+        scale=scale(problem.scale, real / sums),
+        bias=problem.bias and normal(problem.bias, real / 2),
+        residual_scale=problem.residual_scale and scale(problem.residual_scale, real / 2 / added),
+        out_scale=problem.out_scale and scale(problem.out_scale, real / result),
+        source=normal(problem.source, stored, one_sign),
+        weight=normal(problem.weight, stored, one_sign),
+        residual=problem.residual and normal(problem.residual, added),
     )
-    first, second = (normal(t, stored, one_sign) for t in (problem.first, problem.second))
-    return first, second, coefficients, problem.residual and normal(problem.residual, added)

@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 import warnings
 import zlib
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +18,10 @@ from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
 from torchconv.errors import BehindPytorch, Refusal, WrongResultWarning
 from torchconv.policy import Policy
-from torchconv.problem import EIGHT_BIT, Problem
+from torchconv.problem import EIGHT_BIT, Inputs, Outputs, Problem
 from torchconv.tuning import bounds, float_data, oracle, precision, quantized_data, trials
 from torchconv.tuning.bounds import Error
 from torchconv.tuning.float_data import Kind
-from torchconv.tuning.measure import Operands
 from torchconv.tuning.survey import Choice
 
 _MOST_SAMPLES = 512
@@ -46,15 +43,15 @@ def spot_check(problem: Problem, policy: Policy, choice: Choice) -> None:
     _check(problem, policy, choice, [Kind.SIGNS], _SPOT)
 
 
-def check_on(operands: Sequence[Any], problem: Problem, policy: Policy, choice: Choice) -> bool:
+def check_on(inputs: Inputs, problem: Problem, policy: Policy, choice: Choice) -> bool:
     """For when test data does not fit. The caller's shows a wrong plan, but not a sloppy one.
 
     Returns False if it could show nothing, as zeros and infinities can't.
     """
     with trials.apart(problem):
         positions = _positions(problem, _SPOT, 0)
-        exact, terms = oracle.values(problem, operands, positions)
-        found = choice.plan.run(*operands)[tuple(positions)].double()
+        exact, terms = oracle.values(problem, inputs, positions)
+        found = choice.plan.run(inputs).result[tuple(positions)].double()
     # Real data can cancel, so the error is set against the size that the terms have.
     scale = max(exact.norm().item(), 0 if problem.quantized else terms.norm().item())
     if not (0 < scale < math.inf and terms.any()) or found.isinf().any():
@@ -170,7 +167,7 @@ class _Trial:
         # Each plan gets data of its own, so that no memory still holds the right answer.
         seed = zlib.crc32(f"{choice.name} {choice.layout} {kind.name}".encode())
         self._problem, self._kind = problem, kind
-        self._operands: Operands = (
+        self._inputs = (
             quantized_data.operands(problem, seed, kind is Kind.ONE_SIGN)
             if problem.quantized
             else float_data.operands(problem, policy.dtype, kind, seed)
@@ -179,7 +176,7 @@ class _Trial:
         positions = _positions(problem, effort, seed, borders=kind is not Kind.LARGE_MEAN)
         self._index = tuple(positions)
         self._exact, self._terms = (
-            part.cpu() for part in oracle.values(problem, self._operands, positions)
+            part.cpu() for part in oracle.values(problem, self._inputs, positions)
         )
 
     def error(self, plan: Plan) -> Error:
@@ -215,10 +212,10 @@ class _Trial:
         # Some engines read scratch memory that they never wrote. These bytes are NaN in any format.
         torch.full((plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=device)
         if plan.write:
-            plan.write(*self._operands, result)
+            plan.write(self._inputs, Outputs(result))
             return result
         del result  # The allocator tends to hand this block to the plan.
-        return plan.run(*self._operands)
+        return plan.run(self._inputs).result
 
 
 def _beyond_rounding(found: Tensor, exact: Tensor, problem: Problem) -> Tensor:

@@ -60,9 +60,9 @@ def traffic():
     def bits(*tensors):
         return "+".join(str(8 * t.itemsize) for t in tensors if t is not None)
 
-    def watch_conv(site, input, weight, coefficients, residual):
-        result = run(site, input, weight, coefficients, residual)
-        found.append(f"{bits(input, residual)}>{bits(result)}")
+    def watch_conv(site, inputs):
+        result = run(site, inputs)
+        found.append(f"{bits(inputs.source, inputs.residual)}>{bits(result)}")
         return result
 
     def watch_round(input, scale, dtype, rank, window):

@@ -379,10 +379,10 @@ def test_a_loader_that_fills_the_same_memory_for_each_batch(wrap, unwrap):
 
 @pytest.mark.parametrize("timed", [False, True])
 def test_a_layer_that_8_bits_are_refused_for_is_kept(monkeypatch, timed):
-    def refuse(site, input, weight, *others):
-        if len(weight) == 24:
+    def refuse(site, inputs):
+        if len(inputs.weight) == 24:
             raise torchconv.UnsupportedError("no plan\ntakes it")
-        return run(site, input, weight, *others)
+        return run(site, inputs)
 
     run, x = QuantizedSite.run, torch.randn(2, 16, 8, 8)
     monkeypatch.setattr(QuantizedSite, "run", refuse)

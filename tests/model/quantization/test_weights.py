@@ -127,7 +127,7 @@ def test_a_functional_call_neither_uses_nor_leaves_anything():
 
 def test_a_move_to_where_it_is_frees_nothing_that_a_cuda_graph_would_read(monkeypatch):
     converted, scales, run = convert(Net(), [x := images()]), [], QuantizedSite.run
-    monkeypatch.setattr(QuantizedSite, "run", lambda *a: scales.append(a[3].scale) or run(*a))
+    monkeypatch.setattr(QuantizedSite, "run", lambda *a: scales.append(a[1].scale) or run(*a))
     converted(x)
     converted.to("cpu", torch.float32)(x)
     assert len(scales) == 10

@@ -33,8 +33,8 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
 
 
 def _check(problem: Problem, policy: Policy) -> None:
-    if problem.first.dtype not in _DTYPES:
-        raise Refusal(f"cuDNN has no convolution for {problem.first.dtype}")
+    if problem.dtype not in _DTYPES:
+        raise Refusal(f"cuDNN has no convolution for {problem.dtype}")
     true_half = policy.accumulate == policy.precision == "float16"
     if not true_half and policy.accumulate != default_accumulate(policy.precision):
         raise Refusal(f"cuDNN cannot accumulate {policy.precision} products in {policy.accumulate}")

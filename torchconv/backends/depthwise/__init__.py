@@ -18,7 +18,7 @@ from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Problem
+from torchconv.problem import Layout, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.common.products import Form
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 NAME = "depthwise"
 
-Prepare = Callable[..., tuple[staging.Routine, int]]
+Prepare = Callable[..., tuple[Routine, int]]
 
 _QUICK_KERNELS = 2  # Triton parses them one at a time, since that holds the GIL.
 

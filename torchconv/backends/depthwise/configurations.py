@@ -25,13 +25,13 @@ def likeliest_first(problem: Problem, layout: Layout, form: Form) -> list[Shape 
     direct = [shape for shape in fitting if not shape.stacked]
     if math.prod(problem.geometry.filter) <= LARGE:
         # Twice the bytes leave FMAs time enough, so TF32 would lose precision for nothing.
-        return [*direct] if problem.first.dtype == torch.float32 else [*fitting]
+        return [*direct] if problem.dtype == torch.float32 else [*fitting]
     if layout == "nhwc":
         # Just one, so that a quick search also reaches tensor cores through a change of layout.
         return [*direct[:1]]
     stacked = [shape for shape in fitting if shape.stacked]
     banded = _banded(problem)
-    if problem.direction == "grad_weight" and problem.first.dtype == torch.float32:
+    if problem.direction == "grad_weight" and problem.dtype == torch.float32:
         stacked = []  # Its window of rows would take twice the registers.
     # In 1D these are two cuts for one kernel.
     cuts = stacked[: 2 if problem.geometry.rank == 1 else 1]
@@ -50,7 +50,7 @@ def _nhwc(problem: Problem) -> list[Shape]:
     def shape(channels: int, columns: int, ahead: int, strips: int) -> Shape:
         if geometry.rank > 1 and problem.direction != "grad_input":
             ahead = math.ceil(ahead / geometry.stride[-2])  # A step loads that many rows.
-        most = min(channels, 16 // problem.first.dtype.itemsize)
+        most = min(channels, 16 // problem.dtype.itemsize)
         return Shape("nhwc", columns, ahead, strips, channels=divisor(geometry.groups, most=most))
 
     if geometry.rank == 1 and small:
@@ -114,11 +114,11 @@ def _banded(problem: Problem) -> list[Tile]:
     columns = 16 if width <= 16 else 64 if 32 < width <= 64 else 32
     if weight:
         aligned = divisor(geometry.input[3], geometry.output[3]) >= 8
-        if aligned and columns > 16 and problem.first.dtype != torch.float32:
+        if aligned and columns > 16 and problem.dtype != torch.float32:
             return [Tile(32, 128 // columns, columns, columns, 4, 4)]
         # Narrow loads and many diagonals take registers, which a thread gains from fewer sums.
         return [Tile(32, 1 if columns == 64 else 2, columns, columns, 4, 3)]
-    chunk = min(columns, 128 // problem.first.dtype.itemsize)
+    chunk = min(columns, 128 // problem.dtype.itemsize)
     return [
         Tile(128, 256 // columns, columns, chunk, 8, 4),
         Tile(128, 128 // columns, columns, chunk, 4, 3),

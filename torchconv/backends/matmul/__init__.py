@@ -16,17 +16,25 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from torchconv import kernels
 from torchconv.backends import rules, staging
 from torchconv.backends.matmul import patches, product
 from torchconv.backends.matmul.product import Matrix, Product
 from torchconv.backends.protocol import Candidate, Effort, Plan
-from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
-from torchconv.problem import ALIGNMENT, Activation, Geometry, Layout, Operand, Problem
+from torchconv.problem import (
+    ALIGNMENT,
+    Activation,
+    Geometry,
+    Inputs,
+    Layout,
+    Operand,
+    Outputs,
+    Problem,
+    Routine,
+)
 
 NAME = "matmul"
 
@@ -65,8 +73,8 @@ def _check(problem: Problem, policy: Policy) -> None:
             raise Refusal("the filter's positions overlap, and a copy of them would be large")
     if not (problem.on_gpu or problem.device.type == "cpu"):
         raise Refusal("it needs an NVIDIA GPU or a CPU")
-    if not {problem.first.dtype, policy.dtype} <= {*kernels.DTYPES, torch.float64}:
-        raise Refusal(f"it has no form for {problem.first.dtype}")
+    if not {problem.dtype, policy.dtype} <= {*kernels.DTYPES, torch.float64}:
+        raise Refusal(f"it has no form for {problem.dtype}")
     if policy.accumulate != default_accumulate(policy.precision):
         raise Refusal(f"it accumulates in {default_accumulate(policy.precision)}")
     if policy.tensor_cores and policy.precision == "float32":
@@ -92,7 +100,7 @@ def _gathers(geometry: Geometry) -> bool:
 
 def _suits_batches(problem: Problem) -> bool:
     """cuBLAS's fast kernels need aligned rows, and gathered patches make partial sums large."""
-    aligned = math.prod(problem.geometry.output[2:]) * problem.first.dtype.itemsize % ALIGNMENT == 0
+    aligned = math.prod(problem.geometry.output[2:]) * problem.dtype.itemsize % ALIGNMENT == 0
     summed = problem.direction == "grad_weight" and not _is_pointwise(problem.geometry)
     return (aligned or not problem.on_gpu) and not summed
 
@@ -111,9 +119,9 @@ def _build(problem: Problem, policy: Policy, layout: Layout, batched: bool, rank
     sums = batched and direction == "grad_weight" and geometry.input[0] > 1
     inner = _inner_problem(problem, policy, layout, batched, sums)
     rows, window = patches.shape(geometry)
-    pitch = patches.pitch(problem.device, geometry, inner.first.dtype) if gathers else window
-    gathered = Operand.packed((rows, pitch), "nchw", inner.first.dtype)
-    weight = inner.result if direction == "grad_weight" else inner.second
+    pitch = patches.pitch(problem.device, geometry, inner.dtype) if gathers else window
+    gathered = Operand.packed((rows, pitch), "nchw", inner.dtype)
+    weight = inner.result if direction == "grad_weight" else inner.weight
     padded = Operand.packed((geometry.weight[0], pitch), "nchw", weight.dtype)
     partials = Operand.packed((geometry.input[0], padded.numel), "nchw", weight.dtype)
     scratch = gathers * gathered.nbytes + sums * partials.nbytes + (pitch > window) * padded.nbytes
@@ -146,8 +154,10 @@ def _inner_problem(
     output = Operand.packed(problem.geometry.output, "nchw" if batched else "nhwc", dtype)
     if problem.direction == "forward":
         inner = replace(inner, result=output)
+    elif problem.direction == "grad_input":
+        inner = replace(inner, source=output)
     else:
-        inner = replace(inner, first=output)
+        inner = replace(inner, grad=output)
     if sums:
         inner = replace(inner, result=replace(inner.result, dtype=wide))
 
@@ -181,12 +191,10 @@ def _product(problem: Problem, batched: bool, gathers: bool, window: int) -> Pro
 
 
 def _summing(multiply: Routine, partials: Operand, device: torch.device) -> Routine:
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         each = partials.empty(device)
-        multiply(first, second, None, None, each)
-        torch.sum(each, 0, out=result.as_strided(partials.shape[1:], (1,)))
+        multiply(inputs, Outputs(each))
+        torch.sum(each, 0, out=outputs.result.as_strided(partials.shape[1:], (1,)))
 
     return routine
 
@@ -196,37 +204,29 @@ def _padding(multiply: Routine, padded: Operand, problem: Problem, layout: Layou
     device, writes = problem.device, problem.direction == "grad_weight"
     copy = patches.prepare(device, patches.of_weight(problem.geometry), layout, padded, writes)
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         weight = padded.empty(device)
         if writes:
-            multiply(first, second, None, None, weight)
-            copy(result, weight)
+            multiply(inputs, Outputs(weight))
+            copy(outputs.result, weight)
         else:
-            copy(second, weight)
-            multiply(first, weight, bias, residual, result)
+            copy(inputs.weight, weight)
+            multiply(inputs._replace(weight=weight), outputs)
 
     return routine
 
 
 def _gathering(multiply: Routine, gathered: Operand, problem: Problem, layout: Layout) -> Routine:
-    device, direction = problem.device, problem.direction
-    scatters = direction == "grad_input"
+    device, scatters = problem.device, problem.direction == "grad_input"
     copy = patches.prepare(device, problem.geometry, layout, gathered, scatters)
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         matrix = gathered.empty(device)
-        if direction == "forward":
-            copy(first, matrix)
-            multiply(matrix, second, bias, residual, result)
-        elif direction == "grad_weight":
-            copy(second, matrix)
-            multiply(first, matrix, None, None, result)
+        if scatters:
+            multiply(inputs, Outputs(matrix))
+            copy(outputs.result, matrix)
         else:
-            multiply(first, second, None, None, matrix)
-            copy(result, matrix)
+            copy(inputs.source, matrix)
+            multiply(inputs._replace(source=matrix), outputs)
 
     return routine

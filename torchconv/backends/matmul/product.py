@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv.backends.staging import Routine
 from torchconv.errors import Refusal
 from torchconv.jit import extension
 from torchconv.policy import Policy
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Outputs, Problem, Routine
 
 
 class Matrix(NamedTuple):
@@ -92,10 +91,13 @@ def with_torch(product: Product) -> Routine:
     """For float32 and float64 on a CPU. It has no epilogue."""
     batch, left, right, out = product
 
-    def routine(
-        first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
-        a, b, c = left.view(first, batch), right.view(second, batch), out.view(result, batch)
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
+        first, second = inputs.factors
+        a, b, c = (
+            left.view(first, batch),
+            right.view(second, batch),
+            out.view(outputs.result, batch),
+        )
         if torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee"):
             torch.bmm(a, b, out=c)
         else:

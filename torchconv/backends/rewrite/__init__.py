@@ -31,8 +31,8 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     rewrites = list(_rewrites(problem, policy))
     if not rewrites:
         raise Refusal("none of its rewrites fits this shape and layout")
-    if not problem.first.dtype.is_floating_point:
-        raise Refusal(f"it has no form for {problem.first.dtype}")
+    if not problem.dtype.is_floating_point:
+        raise Refusal(f"it has no form for {problem.dtype}")
     rules.require_32_bit_indexes(problem)
     found, refusals = [], []
     for name, restate, backend in rewrites:

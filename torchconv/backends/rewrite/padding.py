@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchconv.backends import staging, transfer
 from torchconv.backends.protocol import Plan
-from torchconv.backends.rewrite.restatement import Restatement, channels_last
-from torchconv.problem import Geometry, Operand, Problem
+from torchconv.backends.rewrite.restatement import Restatement
+from torchconv.problem import Geometry, Inputs, Operand, Outputs, Problem
 
 _MULTIPLE = 8
 _THIN = 16
@@ -26,13 +26,10 @@ def applies(problem: Problem, result_too: bool) -> bool:
 def restate(problem: Problem, dtype: torch.dtype, result_too: bool) -> Restatement:
     """Without `result_too`, it pads only the channels that are summed over, and saves a pass."""
     device = problem.device
-    inner = channels_last(problem.direction, _padded(problem, result_too), device, dtype)
+    inner = Problem.packed(problem.direction, _padded(problem, result_too), device, "nhwc", dtype)
     cropped = inner.result.shape != problem.result.shape
-    given = replace(problem, first=_packed(problem.first), second=_packed(problem.second))
-    given = replace(
-        given,
-        bias=problem.bias and _packed(problem.bias),
-        residual=problem.residual and problem.result,
+    given = problem.with_inputs(
+        problem.inputs.map(_packed), residual=problem.residual and problem.result
     )
     if not cropped:
         inner = replace(
@@ -45,25 +42,28 @@ def restate(problem: Problem, dtype: torch.dtype, result_too: bool) -> Restateme
         )
 
     def wrap(plan: Plan) -> Plan:
-        pad_first, first_bytes = _padding(device, given.first, inner.first)
-        pad_second, second_bytes = _padding(device, given.second, inner.second)
+        pairs = zip(given.factors, inner.factors, strict=True)
+        (pad_first, pad_second), copies = zip(
+            *(_padding(device, *pair) for pair in pairs), strict=True
+        )
         epilogue = transfer.Epilogue(given.bias, given.residual, problem.activation)
         crop = (
             transfer.resizing(device, inner.result, problem.result, epilogue) if cropped else None
         )
 
-        def run(
-            first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-        ) -> Tensor:
+        def run(inputs: Inputs) -> Outputs:
+            first, second = inputs.factors
+            padded = Inputs.of(problem.direction, pad_first(first), pad_second(second))
             if crop is None:
-                return plan.run(pad_first(first), pad_second(second), bias, residual)
-            wide = plan.run(pad_first(first), pad_second(second), None, None)
+                return plan.run(padded._replace(bias=inputs.bias, residual=inputs.residual))
+            wide = plan.run(padded).result
+            del padded  # The result may take their memory.
             result = problem.result.empty(device)
-            crop(wide, bias, residual, result)
-            return result
+            crop(wide, inputs.bias, inputs.residual, result)
+            return Outputs(result)
 
         staged = staging.around(problem, given, run)
-        scratch = first_bytes + second_bytes + cropped * inner.result.nbytes
+        scratch = sum(copies) + cropped * inner.result.nbytes
         return Plan(staged.run, scratch + (staged.workspace_bytes or 0))
 
     return Restatement(inner, wrap)
@@ -84,7 +84,7 @@ def _padded(problem: Problem, result_too: bool) -> Geometry:
 
 
 def _packed(operand: Operand) -> Operand:
-    return Operand.packed(operand.shape, (*operand.layouts, "nhwc")[0], operand.dtype)
+    return Operand.packed(operand.shape, operand.nearest_layout, operand.dtype)
 
 
 def _padding(

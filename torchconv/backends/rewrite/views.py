@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchconv.backends import staging
 from torchconv.backends.protocol import Plan
 from torchconv.backends.rewrite.restatement import Restatement
-from torchconv.problem import Direction, Geometry, Layout, Operand, Problem
+from torchconv.problem import Direction, Geometry, Inputs, Layout, Operand, Outputs, Problem
 
 _VECTOR = 8
 
@@ -89,39 +90,29 @@ def patch_rows(geometry: Geometry, layout: Layout) -> Geometry | None:
 
 def restate(problem: Problem, dtype: torch.dtype, view: Geometry, layout: Layout) -> Restatement:
     """The input and weight in `layout` are channels-last in `view`. The output keeps its order."""
-    output = problem.result if problem.direction == "forward" else problem.first
-    layouts: list[Layout] = [layout, layout, layout]
-    viewed: list[Layout] = ["nhwc", "nhwc", "nhwc"]
-    side = 2 if problem.direction == "forward" else 0
-    layouts[side] = viewed[side] = (*output.layouts, "nhwc")[0]
+    output = {"forward": "result", "grad_input": "source", "grad_weight": "grad"}[problem.direction]
+    order = getattr(problem, output).nearest_layout
 
-    def stated(geometry: Geometry, layouts: list[Layout], fused: bool) -> Problem:
-        shapes = zip(geometry.shapes(problem.direction), layouts, strict=True)
-        first, second, result = (Operand.packed(*pair, dtype) for pair in shapes)
+    def stated(geometry: Geometry, layout: Layout, fused: bool) -> Problem:
+        operands: Any = {
+            name: Operand.packed(shape, order if name == output else layout, dtype)
+            for name, shape in geometry.shapes(problem.direction).items()
+        }
         kept = problem if fused else problem.without_epilogue()
-        return replace(
-            kept,
-            geometry=geometry,
-            first=first,
-            second=second,
-            result=result,
-            bias=kept.bias and Operand.packed(kept.bias.shape, "nhwc", dtype),
-            residual=kept.residual and result,
-        )
+        bias = kept.bias and Operand.packed(kept.bias.shape, "nhwc", dtype)
+        residual = kept.residual and operands["result"]
+        return replace(kept, geometry=geometry, bias=bias, residual=residual, **operands)
 
-    delivers = stated(problem.geometry, layouts, False).result.serves_as(problem.result)
+    delivers = stated(problem.geometry, layout, False).result.serves_as(problem.result)
     fused = delivers and problem.direction == "forward"
-    given, inner = stated(problem.geometry, layouts, fused), stated(view, viewed, fused)
+    given, inner = stated(problem.geometry, layout, fused), stated(view, "nhwc", fused)
     written = problem.result if delivers else given.result
+    viewed = inner.inputs
 
     def wrap(plan: Plan) -> Plan:
-        def run(
-            first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-        ) -> Tensor:
-            first, second = _view(first, inner.first), _view(second, inner.second)
-            residual = None if residual is None else _view(residual, inner.result)
-            result = plan.run(first, second, bias, residual)
-            return result.as_strided_(written.shape, written.strides)
+        def run(inputs: Inputs) -> Outputs:
+            result = plan.run(inputs.map(_view, viewed)).result
+            return Outputs(result.as_strided_(written.shape, written.strides))
 
         return staging.around(problem, given, run)
 

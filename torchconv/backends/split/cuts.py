@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchconv.errors import Refusal
-from torchconv.problem import ALIGNMENT, Geometry, Layout, Operand, Problem, Shape
+from torchconv.problem import ALIGNMENT, Geometry, Inputs, Layout, Operand, Problem, Shape
 
 BATCH, GROUPS = 0, 1  # The spatial axes follow, as in a tensor.
 MOST_PIECES = 4096
@@ -88,16 +88,14 @@ class Cut:
             else:
                 inputs[axis], outputs[axis], padding[axis - 2] = _spatial(problem, axis, size)
 
-        first, second, result = {
-            "forward": (inputs, weights, outputs),
-            "grad_input": (outputs, weights, inputs),
-            "grad_weight": (outputs, inputs, weights),
+        source, result = {
+            "forward": (inputs, outputs),
+            "grad_input": (outputs, inputs),
+            "grad_weight": (inputs, weights),
         }[problem.direction]
-        self.first, self.second = Window(problem.first, first), Window(problem.second, second)
-        self.result = Window(problem.result, result)
         channels = {0: result[GROUPS]} if GROUPS in result else {}
-        self.bias = problem.bias and Window(problem.bias, channels)
-        self.residual = problem.residual and Window(problem.residual, result)
+        spans = Inputs(source, weight=weights, grad=outputs, bias=channels, residual=result)
+        self.inputs, self.result = problem.inputs.map(Window, spans), Window(problem.result, result)
         self.geometry = Geometry(
             tuple(inputs[dim].length if dim in inputs else n for dim, n in enumerate(whole.input)),
             (weights[0].length if weights else whole.weight[0], *whole.weight[1:]),
@@ -129,8 +127,7 @@ class Cut:
 
     @property
     def windows(self) -> list[Window]:
-        every = (self.first, self.second, self.bias, self.residual, self.result)
-        return [window for window in every if window]
+        return [window for window in (*self.inputs, self.result) if window]
 
     @property
     def sums(self) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torchconv import kernels
 from torchconv.backends.protocol import Excerpt, Plan
 from torchconv.backends.split.cuts import Cut, Window
 from torchconv.errors import Refusal
-from torchconv.problem import Layout, Operand, Shape
+from torchconv.problem import Inputs, Layout, Operand, Outputs, Shape
 
 Box = tuple[slice, ...]
 Copy = Callable[[Tensor, Tensor], object]  # (source, target)
@@ -62,7 +62,7 @@ class _Pane:
 
 
 class _Step(NamedTuple):
-    readers: list[Callable[[Any], Any]]  # of first, second, bias and residual
+    readers: Inputs  # for each, the function that gives its piece
     result: _Pane
     write: Copy | None  # None where the result is used in place, or summed
 
@@ -78,14 +78,8 @@ class Pieces:
 
         whole = cut.problem
         self._cut = cut
-        self.problem = replace(
-            whole,
-            geometry=cut.geometry,
-            first=packed(cut.first),
-            second=packed(cut.second),
-            result=packed(cut.result),
-            bias=packed(cut.bias) if cut.bias else None,
-            residual=packed(cut.residual) if cut.residual else None,
+        self.problem = whole.with_inputs(
+            cut.inputs.map(packed), geometry=cut.geometry, result=packed(cut.result)
         )
         self._sum = replace(
             whole.result, dtype=torch.promote_types(whole.result.dtype, torch.float32)
@@ -96,8 +90,8 @@ class Pieces:
         cut = self._cut
         total = sum(
             piece.nbytes
-            for window, piece in self._operands()
-            if window and piece and window.copied_share(cut.counts)
+            for window, piece in zip(cut.inputs, self.problem.inputs, strict=True)
+            if window and window.copied_share(cut.counts)
         )
         if cut.sums or cut.result.copied_share(cut.counts) or not writes_in_place:
             total += self.problem.result.nbytes
@@ -113,58 +107,42 @@ class Pieces:
             inner, run=run, workspace_bytes=scratch, write=None, excerpt=excerpt, is_pytorchs=False
         )
 
-    def _run(self, inner: Plan, steps: Sequence[_Step], *operands: Tensor | None) -> Tensor:
+    def _run(self, inner: Plan, steps: Sequence[_Step], inputs: Inputs) -> Outputs:
         whole, sums = self._cut.problem, self._cut.sums
         total = self._sum.empty(whole.device).zero_() if sums else whole.result.empty(whole.device)
         for step in steps:
-            self._run_one(inner, step, operands, total)
+            self._run_one(inner, step, inputs, total)
         if total.dtype == whole.result.dtype:
-            return total
-        return whole.result.empty(whole.device).copy_(total)
+            return Outputs(total)
+        return Outputs(whole.result.empty(whole.device).copy_(total))
 
-    def _run_one(
-        self, inner: Plan, step: _Step, operands: Sequence[Tensor | None], total: Tensor
-    ) -> None:
+    def _run_one(self, inner: Plan, step: _Step, inputs: Inputs, total: Tensor) -> None:
         """A call of its own, so that a piece's copies are freed before the next one's are made."""
-        pane = step.result
-        first, second, bias, residual = (
-            read(tensor) for read, tensor in zip(step.readers, operands, strict=True)
-        )
+        pane, piece = step.result, step.readers.map(lambda read, tensor: read(tensor), inputs)
         if self._cut.sums:
-            total[pane.in_whole].add_(inner.run(first, second, bias, residual)[pane.in_piece])
+            total[pane.in_whole].add_(inner.run(piece).result[pane.in_piece])
         elif step.write:
-            step.write(inner.run(first, second, bias, residual), total)
+            step.write(inner.run(piece).result, total)
         elif inner.write:
-            inner.write(first, second, bias, residual, pane.view(total))
+            inner.write(piece, Outputs(pane.view(total)))
         else:
-            pane.view(total).copy_(inner.run(first, second, bias, residual))
-
-    def _operands(self) -> list[tuple[Window | None, Operand | None]]:
-        cut, piece = self._cut, self.problem
-        windows = (cut.first, cut.second, cut.bias, cut.residual)
-        return list(
-            zip(windows, (piece.first, piece.second, piece.bias, piece.residual), strict=True)
-        )
+            pane.view(total).copy_(inner.run(piece).result)
 
     @cached_property
     def _steps(self) -> list[_Step]:
-        cut, device, steps = self._cut, self.problem.device, []
-        for numbers in cut.pieces():
-            readers = [
-                _Pane(window, window.corner(numbers), piece, device).reader()
-                if window and piece and window.spans
-                else _keep
-                for window, piece in self._operands()
-            ]
-            result = _Pane(cut.result, cut.result.corner(numbers), self.problem.result, device)
-            steps.append(
-                _Step(readers, result, None if cut.sums or result.in_place else result.writer())
-            )
-        return steps
+        return [*map(self._step, self._cut.pieces())]
 
+    def _step(self, numbers: dict[int, int]) -> _Step:
+        def pane(window: Window, piece: Operand) -> _Pane:
+            return _Pane(window, window.corner(numbers), piece, self.problem.device)
 
-def _keep(tensor: Tensor | None) -> Tensor | None:
-    return tensor
+        def reader(window: Window, piece: Operand) -> Callable[[Tensor], Tensor]:
+            return pane(window, piece).reader() if window.spans else lambda whole: whole
+
+        cut = self._cut
+        readers = cut.inputs.map(reader, self.problem.inputs)
+        result = pane(cut.result, self.problem.result)
+        return _Step(readers, result, None if cut.sums or result.in_place else result.writer())
 
 
 def _overlap(corner: Sequence[int], shape: Shape, bounds: Shape) -> Box:

@@ -58,7 +58,7 @@ def in_place(problem: Problem) -> Cut | None:
 
 def is_in_place(cut: Cut) -> bool:
     """Whether nothing is copied but the likes of a bias or a group's weight."""
-    return _copied_bytes(cut) < 0.01 * footprint(cut, cut.first.whole.dtype)
+    return _copied_bytes(cut) < 0.01 * footprint(cut, cut.problem.dtype)
 
 
 def _copied_bytes(cut: Cut) -> float:
@@ -72,7 +72,7 @@ def _copied_bytes(cut: Cut) -> float:
 def _cost(cut: Cut) -> float:
     rank = cut.geometry.rank
     copies = 2 * _copied_bytes(cut) * (_SHORT_ROWS if rank > 1 and rank + 1 in cut.sizes else 1)
-    return cut.count * (footprint(cut, cut.first.whole.dtype) + copies + _BYTES_PER_PIECE)
+    return cut.count * (footprint(cut, cut.problem.dtype) + copies + _BYTES_PER_PIECE)
 
 
 def _by_batch(problem: Problem, most: int) -> Iterator[Cut]:

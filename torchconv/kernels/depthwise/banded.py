@@ -5,12 +5,9 @@ never stored whole. Its columns are shifts of the filter's rows, so a first kern
 at 8 shifts, among which every column is an aligned run. Loads from L2 bound the speed.
 """
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch, target
@@ -19,7 +16,7 @@ from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded
 from torchconv.kernels.depthwise import bands
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Outputs, Problem, Routine
 
 _BLOCK = 1024
 
@@ -121,17 +118,17 @@ def _fitted(tile: bands.Tile, problem: Problem, form: Form) -> bands.Tile:
         # Lower patches leave registers for the second set of sums.
         tile = tile._replace(rows=max(tile.rows // 2, 1), chunk=min(tile.chunk, form.split))
     sides = tile.patches, tile.rows * tile.columns, tile.chunk
-    loop = Loop(*sides, tile.stages, problem.first.dtype.itemsize, form, stored=True)
+    loop = Loop(*sides, tile.stages, problem.dtype.itemsize, form, stored=True)
     loop = loop.fitted(target.of(problem.device))
     return tile._replace(chunk=loop.depth, stages=loop.stages)
 
 
-def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Callable[..., None], int]:
-    """A function of (first, weight, bias, residual, result) in NCHW, and its scratch bytes."""
+def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, int]:
+    """A routine for NCHW, and its scratch bytes."""
     tile = _fitted(tile, problem, form)
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
-    device, dtype = problem.device, problem.second.dtype
+    device, dtype = problem.device, problem.weight.dtype
     span = triton.cdiv(filter_columns + 7, 8) * 8
     size = channels * filter_rows * 8 * span
     if form.parts * size > 2**30:
@@ -153,8 +150,8 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Callable[..
         divisors={"size": 16},
     )
     operands = {
-        "source": problem.first,
-        "shifted": problem.second,
+        "source": problem.source,
+        "shifted": problem.weight,
         "bias": problem.bias,
         "residual": problem.residual,
         "target": problem.result,
@@ -178,11 +175,9 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Callable[..
         stages=tile.stages,
     )
 
-    def routine(
-        first: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, result: Tensor
-    ) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         shifted = torch.empty(form.parts * size, dtype=dtype, device=device)
-        shift(weight, shifted)
-        convolve(first, shifted, bias, residual, result)
+        shift(inputs.weight, shifted)
+        convolve(inputs.source, shifted, inputs.bias, inputs.residual, outputs.result)
 
     return routine, form.parts * size * dtype.itemsize

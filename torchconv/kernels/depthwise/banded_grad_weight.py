@@ -107,7 +107,7 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> partial_sums.TwoP
         _correlate,
         problem.device,
         [blocks * shares],
-        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"shares": shares, **scalars},
         {
             **constants,

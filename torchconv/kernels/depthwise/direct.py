@@ -8,15 +8,14 @@ then complete. Memory bandwidth bounds filters of up to about 25 taps, and FMAs 
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment, misc"
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.depthwise import rows, strips, words
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -152,17 +151,17 @@ def _convolve(
         step += 1
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
-    """A function of (first, weight, bias, residual, result), and its scratch bytes."""
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
+    """A routine, and its scratch bytes."""
     cut = strips.cut(problem, shape)
     operands = {
-        "source": problem.first,
-        "weight": problem.second,
+        "source": problem.source,
+        "weight": problem.weight,
         "bias": problem.bias,
         "residual": problem.residual,
         "target": problem.result,
     }
-    routine = launch.prepare(
+    run = launch.prepare(
         _convolve,
         problem.device,
         [triton.cdiv(cut.positions * cut.channels, cut.strip.per_block)],
@@ -177,4 +176,4 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None],
         warps=strips.WARPS,
         stages=1,
     )
-    return routine, 0
+    return routines.of(run), 0

@@ -123,7 +123,7 @@ def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
         _correlate,
         problem.device,
         [triton.cdiv(threads, cut.strip.per_block)],
-        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"neighbours": neighbours, "parts": parts, **cut.scalars},
         {"STRIP": cut.strip.for_triton()},
         divisors=cut.divisors,

@@ -10,17 +10,16 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Outputs, Problem, Routine
 
 _ELEMENTS = 4096  # that a block loads at once
 
 
 class TwoPasses(NamedTuple):
-    routine: Callable[..., None]  # of (grad_output, input, None, None, grad_weight)
+    routine: Routine
     workspace_bytes: int
 
 
@@ -61,9 +60,9 @@ def after(first_pass: Callable[..., None], problem: Problem, parts: int) -> TwoP
         warps=8,
     )
 
-    def routine(grad: Tensor, input: Tensor, bias: None, residual: None, result: Tensor) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         partials = torch.empty(parts * size, dtype=torch.float32, device=device)
-        first_pass(grad, input, partials)
-        add_up(partials, result)
+        first_pass(inputs.grad, inputs.source, partials)
+        add_up(partials, outputs.result)
 
     return TwoPasses(routine, 4 * parts * size)

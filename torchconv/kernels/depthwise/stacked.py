@@ -9,7 +9,6 @@ infinity in the source spreads across the strip.
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment"
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import triton
@@ -17,11 +16,12 @@ import triton.language as tl
 
 from torchconv.jit import launch, target
 from torchconv.jit.target import Target
+from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.common.pipeline import RESERVE
 from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.depthwise import rows, strips
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -114,20 +114,20 @@ def _stages(strip: strips.Strip, itemsize: int, form: Form, gpu: Target) -> int:
     return min(max(room // (strip.per_block * strip.source_rows * run), 1), strip.ahead + 1)
 
 
-def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Callable[..., None], int]:
-    """A function of (first, weight, bias, residual, result), and its scratch bytes."""
+def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Routine, int]:
+    """A routine, and its scratch bytes."""
     cut = strips.cut(problem, shape)
     # A band is mostly zeros, which add no error. Cut any finer, Triton would keep it in registers.
     form = replace(form, split=32) if form.split else form
     operands = {
-        "source": problem.first,
-        "weight": problem.second,
+        "source": problem.source,
+        "weight": problem.weight,
         "bias": problem.bias,
         "residual": problem.residual,
         "target": problem.result,
     }
     activation = problem.activation
-    routine = launch.prepare(
+    run = launch.prepare(
         _convolve,
         problem.device,
         [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
@@ -141,6 +141,6 @@ def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Callable
         },
         divisors=cut.divisors,
         warps=1,
-        stages=_stages(cut.strip, problem.first.dtype.itemsize, form, target.of(problem.device)),
+        stages=_stages(cut.strip, problem.dtype.itemsize, form, target.of(problem.device)),
     )
-    return routine, 0
+    return routines.of(run), 0

@@ -91,7 +91,7 @@ def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
         _correlate,
         problem.device,
         [parts * cut.channels],
-        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"neighbours": shape.stacked, **cut.scalars},
         {
             "STRIP": cut.strip.for_triton(),

@@ -262,7 +262,7 @@ def _axes(problem: Problem, layout: Layout) -> tuple[Axis, Axis, Axis, Axis, Axi
 
 def _strip(problem: Problem, shape: Shape) -> Strip:
     _, channel, depth, rows, columns = _axes(problem, shape.layout)
-    taps, dtype = depth.taps * rows.taps * columns.taps, problem.first.dtype
+    taps, dtype = depth.taps * rows.taps * columns.taps, problem.dtype
     if taps > _MOST_TAPS or max(problem.geometry.stride) > _LONGEST_STRIDE:
         raise Refusal("its filter or stride is too large for a thread's registers")
     source_rows, target_rows = rows.period
@@ -349,7 +349,7 @@ def _grains(columns: Axis, periods: int) -> tuple[int, int]:
 
 def _thread_row(problem: Problem, columns: Axis, periods: int, shape: Shape) -> _Row:
     """Just the columns that are read, in as few aligned vectors as hold them."""
-    targets, itemsize = periods * columns.period[1], problem.first.dtype.itemsize
+    targets, itemsize = periods * columns.period[1], problem.dtype.itemsize
     source_grain, target_grain = _grains(columns, periods)
     vector = 1 if shape.layout == "nhwc" else ALIGNMENT // itemsize
     longest = min(vector, source_grain)

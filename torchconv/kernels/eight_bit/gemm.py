@@ -9,18 +9,18 @@ that see only padding.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import within
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 _MUCH_PADDING = 4  # rows
 
@@ -156,10 +156,10 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
     return rows * triton.cdiv(sweep.outputs, tiling.columns) * sweep.bundles
 
 
-def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., None]:
-    """A function of (source, bundled weight, *coefficients, residual, target)."""
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
+    """A routine that takes the bundled weight."""
     rank = 0 if is_pointwise(sweep) else problem.geometry.rank
-    return launch.prepare(
+    run = launch.prepare(
         _multiply,
         problem.device,
         [blocks(sweep, tiling)],
@@ -177,3 +177,4 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., Non
         },
         stages=tiling.stages,
     )
+    return routines.of(run, tiles.INPUTS)

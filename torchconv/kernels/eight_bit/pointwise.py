@@ -5,17 +5,17 @@ tiles of positions past them, with the next ones' input and residual already on 
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch, target
+from torchconv.kernels.common import routines
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 _SPARE_BYTES = 3 * 1024  # of shared memory
 
@@ -79,8 +79,7 @@ def _fitting(problem: Problem, tiling: Tiling, step: int) -> int:
     return (target.of(problem.device).shared_bytes - _SPARE_BYTES) // shared
 
 
-def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., None]:
-    """A function of (source, weight, *coefficients, residual, target)."""
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
     rows, across = sweep.batch * math.prod(sweep.target), triton.cdiv(sweep.outputs, tiling.columns)
     step = max(triton.next_power_of_2(sweep.inputs), 32)
     while tiling.stages > 1 and not _fitting(problem, tiling, step):
@@ -88,7 +87,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., Non
     # With more blocks than a multiprocessor runs at once, the last would run alone.
     resident = max(min(_fitting(problem, tiling, step), 4 if tiling.columns <= 64 else 2), 1)
     room = max(resident * target.of(problem.device).multiprocessors // across, 1)
-    return launch.prepare(
+    run = launch.prepare(
         _stream,
         problem.device,
         [across * min(room, triton.cdiv(rows, tiling.rows))],
@@ -106,3 +105,4 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Callable[..., Non
         stages=tiling.stages,
         registers=min(512 // resident // 8 * 8, 255),
     )
+    return routines.of(run, tiles.INPUTS)

@@ -16,6 +16,8 @@ from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.common.products import slices
 from torchconv.problem import Problem
 
+INPUTS = ("source", "weight", "scale", "bias", "residual_scale", "out_scale", "residual")
+
 # In float32, this plus a small integer has that integer in its low bits.
 _SHIFT = tl.constexpr(1.5 * 2**23)
 _SHIFT_BITS = tl.constexpr(0x4B400000)
@@ -137,16 +139,7 @@ def finish(
 
 def tensors(problem: Problem) -> dict[str, torch.dtype | None]:
     """The kernels' first parameters."""
-    operands = {
-        "source": problem.first,
-        "weight": problem.second,
-        "scale": problem.scale,
-        "bias": problem.bias,
-        "residual_scale": problem.residual_scale,
-        "out_scale": problem.out_scale,
-        "residual": problem.residual,
-        "target": problem.result,
-    }
+    operands = {name: getattr(problem, name) for name in INPUTS} | {"target": problem.result}
     return {name: operand.dtype if operand else None for name, operand in operands.items()}
 
 

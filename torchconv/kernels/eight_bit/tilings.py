@@ -21,7 +21,7 @@ def for_pointwise(sweep: Sweep) -> list[pointwise.Tiling]:
 
 
 def for_gemm(problem: Problem, sweep: Sweep) -> list[gemm.Tiling]:
-    int8 = problem.first.dtype == torch.int8
+    int8 = problem.dtype == torch.int8
     # Three stages leave room for a third block, whose products fill the pauses of the others:
     # a short window's start and end, and float8's additions at every step.
     stages = 4 if int8 and sweep.taps * sweep.inputs > _SHORT_WINDOW else 3

@@ -14,7 +14,6 @@ flattened filter window. Traffic from L2 bounds a narrow tile, and the tensor co
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,12 +21,12 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch, target
-from torchconv.kernels.common import products
+from torchconv.kernels.common import products, routines
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import deliver, widths, within
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 _MUCH_PADDING = 4  # rows
 
@@ -280,15 +279,13 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
     return triton.cdiv(rows, tiling.rows) * tiles * sweep.bundles * math.prod(sweep.spread)
 
 
-def prepare(
-    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form
-) -> Callable[..., None]:
-    """A function of (source, bundled weight, bias, residual, target).
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form) -> Routine:
+    """A routine that takes the bundled weight.
 
     Several splits, which take no fold or spread, write float32 partial sums without an epilogue, in
     the order of the tiles: lines, samples, columns, channels.
     """
-    dtype = problem.first.dtype
+    dtype = problem.dtype
     fused = problem if splits == 1 else problem.without_epilogue()
     columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
     step = tiling.step_bytes // dtype.itemsize
@@ -299,14 +296,14 @@ def prepare(
     loop = loop.fitted(target.of(problem.device))
     sums = tiling.rows * (columns + tail) * form.parts
     planar_source, planar_target = (
-        "nhwc" not in t.layouts for t in (problem.first, problem.result)
+        "nhwc" not in t.layouts for t in (problem.source, problem.result)
     )
     volume = math.prod(sweep.target)
     vector = launch.divisor(volume, most=8 if planar_source or planar_target else 1)
     if vector < 8 and problem.geometry.rank == 1:
         vector = 1  # Lengths vary from call to call, and each class of them is compiled.
     padded = sweep.padding[1] >= _MUCH_PADDING and max(tiling.fold, *sweep.spread) == 1
-    return launch.prepare(
+    run = launch.prepare(
         _multiply,
         problem.device,
         [blocks(sweep, tiling), splits],
@@ -339,3 +336,4 @@ def prepare(
         warps=8 if sums > 128 * 96 else 4,
         stages=loop.stages,
     )
+    return routines.of(run)

@@ -8,7 +8,6 @@ at which that tap sees padding. Traffic from L2 bounds it.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,11 +15,12 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch, target
+from torchconv.kernels.common import routines
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import widths, within
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 _PIXELS = 64  # in one step
 
@@ -229,11 +229,9 @@ def _box(sweep: Sweep, fold: int, pixels: int) -> tuple[int, int, int]:
     )
 
 
-def prepare(
-    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form
-) -> Callable[..., None]:
-    """A function of (grad_output, input, target). Several splits write float32 partial sums."""
-    dtype = problem.first.dtype
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form) -> Routine:
+    """Several splits write float32 partial sums."""
+    dtype = problem.dtype
     columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
     pixels = _PIXELS * 2 // dtype.itemsize
     loop = Loop(
@@ -242,7 +240,7 @@ def prepare(
     loop = loop.fitted(target.of(problem.device))
     deep, high, wide = _box(sweep, tiling.fold, loop.depth)
     sums = tiling.rows * (columns + tail) * form.parts
-    return launch.prepare(
+    run = launch.prepare(
         _correlate,
         problem.device,
         [blocks(sweep, tiling), splits],
@@ -265,3 +263,4 @@ def prepare(
         warps=8 if tiling.rows >= 128 and sums >= 128 * 96 else 4,
         stages=loop.stages,
     )
+    return routines.of(run, routines.CORRELATION)

@@ -7,7 +7,6 @@ Memory bandwidth bounds small groups, and shared memory's bandwidth the rest.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -16,12 +15,12 @@ import triton.language as tl
 from torchconv import kernels
 from torchconv.jit import launch, target
 from torchconv.jit.target import Target
-from torchconv.kernels.common import products
+from torchconv.kernels.common import products, routines
 from torchconv.kernels.common.pipeline import RESERVE
 from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import deliver, widths, within
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -203,12 +202,12 @@ def _output_tile(sweep: Sweep, most: int) -> int:
     return min(max(triton.next_power_of_2(sweep.outputs), 16), most)
 
 
-def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Callable[..., None]:
-    """A function of (source, bundled weight, bias, residual, target).
+def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routine:
+    """A routine that takes the bundled weight.
 
     The sweep has no stride or spread, and no dilation along the height.
     """
-    dtype = problem.first.dtype
+    dtype = problem.dtype
     depth, height, width = sweep.target
     strips = sweep.bundles * triton.cdiv(sweep.batch * depth * width, tiling.strip)
     # Each run of rows reads two more than it writes, so they are no shorter than they must be.
@@ -216,7 +215,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Calla
     run = max(math.ceil(height / runs), 2)
     head, tail = widths(sweep.taps // 3 * sweep.inputs, most=2**16)
     channels_last = "nhwc" in problem.result.layouts
-    return launch.prepare(
+    walk = launch.prepare(
         _walk,
         problem.device,
         [strips, triton.cdiv(height, run), triton.cdiv(sweep.outputs, tiling.outputs)],
@@ -230,7 +229,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Calla
         {**sweep.sizes(), "run": run},
         {
             **sweep.constants(),
-            "FROM_CHANNELS_LAST": "nhwc" in problem.first.layouts,
+            "FROM_CHANNELS_LAST": "nhwc" in problem.source.layouts,
             "TO_CHANNELS_LAST": channels_last,
             "STRIP": tiling.strip,
             "HEAD": head,
@@ -245,3 +244,4 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Calla
         warps=tiling.strip // 16,
         stages=tiling.stages,
     )
+    return routines.of(walk)

@@ -10,15 +10,15 @@ The latency of shared memory bounds it.
 # mypy: disable-error-code="assignment"
 
 import math
-from collections.abc import Callable
 
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped.tiles import deliver
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 BUNDLE = 16  # channels of a warp
 
@@ -162,7 +162,7 @@ def shapes(problem: Problem) -> list[strips.Shape]:
     channels, group = geometry.weight[:2]
     if channels != geometry.input[1] or channels % 8 or channels < 2 * BUNDLE or BUNDLE % group:
         return []
-    if problem.first.dtype.itemsize > 2 or geometry.rank != 2 or math.prod(geometry.filter) > 9:
+    if problem.dtype.itemsize > 2 or geometry.rank != 2 or math.prod(geometry.filter) > 9:
         return []
     # With a stride an implicit GEMM rereads little, unless it has to run in phases.
     if max(geometry.stride) > 1 + (problem.direction == "grad_input") or max(geometry.dilation) > 1:
@@ -174,27 +174,27 @@ def shapes(problem: Problem) -> list[strips.Shape]:
 
 
 def weight_strides(problem: Problem) -> dict[str, int]:
-    weight = problem.result if problem.direction == "grad_weight" else problem.second
+    weight = problem.result if problem.direction == "grad_weight" else problem.weight
     group = weight.shape[1]
     taps = weight.numel // (weight.shape[0] * group)
     input, tap = (1, group) if "nhwc" in weight.layouts else (taps, 1)
     return {"GROUP": group, "INPUT_STRIDE": input, "TAP_STRIDE": tap}
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> Callable[..., None]:
-    """A function of (first, weight, bias, residual, result), for 16-bit tensors in NHWC.
+def prepare(problem: Problem, shape: strips.Shape) -> Routine:
+    """For 16-bit tensors in NHWC.
 
     The weight may be packed in either layout.
     """
     cut = strips.cut(problem, shape)
     operands = {
-        "source": problem.first,
-        "weight": problem.second,
+        "source": problem.source,
+        "weight": problem.weight,
         "bias": problem.bias,
         "residual": problem.residual,
         "target": problem.result,
     }
-    return launch.prepare(
+    run = launch.prepare(
         _convolve,
         problem.device,
         [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
@@ -210,3 +210,4 @@ def prepare(problem: Problem, shape: strips.Shape) -> Callable[..., None]:
         warps=shape.channels // BUNDLE,
         stages=shape.ahead + 1,
     )
+    return routines.of(run)

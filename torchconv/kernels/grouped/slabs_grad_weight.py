@@ -8,16 +8,15 @@ Memory bandwidth bounds it.
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment"
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped import slabs
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -104,19 +103,19 @@ def _correlate(
             tl.store(partials + (r * STRIP.column_taps + j) * TAP_STRIDE, total, on_diagonal)
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> tuple[Callable[..., None], int]:
-    """A function of (grad_output, input, float32 partial sums), and how many of those it writes."""
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
+    """A routine that writes float32 partial sums, and how many of those."""
     cut = strips.cut(problem, shape)
     parts = triton.cdiv(cut.positions, shape.stacked)
-    routine = launch.prepare(
+    run = launch.prepare(
         _correlate,
         problem.device,
         [parts * cut.channels],
-        {"grad": problem.first.dtype, "source": problem.second.dtype, "partials": torch.float32},
+        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         cut.scalars,
         {"STRIP": cut.strip.for_triton(), **slabs.weight_strides(problem)},
         divisors=cut.divisors,
         warps=shape.channels // slabs.BUNDLE,
         stages=shape.ahead + 1,
     )
-    return routine, parts
+    return routines.of(run, routines.CORRELATION), parts

@@ -11,7 +11,6 @@ or an infinity in the wide tensor therefore also reaches the thin rows in those 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,10 +19,11 @@ import triton.language as tl
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin.layer import Layer
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def _band(rows: int, open_rows: int, strips: int, resident: int) -> int:
     return min((triton.cdiv(rows, count) for count in counts), key=duration)
 
 
-def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
+def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, int]:
     """A routine, and the bytes that it allocates."""
     filter, strip = layer.filter, tiling.strip
     batch, size, strides, wide = layer.batch, layer.thin_size, layer.thin_strides, layer.wide_size
@@ -308,4 +308,4 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return run, 0
+    return routines.of(run), 0

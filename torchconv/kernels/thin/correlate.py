@@ -5,14 +5,12 @@ elements in registers, and writes it once, in float32. A second kernel adds thos
 so the result repeats bit for bit. Reading the wide tensor bounds it.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch
@@ -21,7 +19,7 @@ from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
-from torchconv.problem import Operand, Problem
+from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
 
 
 @triton.jit
@@ -109,10 +107,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def prepare(
-    layer: Layer, problem: Problem, tiling: Tiling, thin_first: bool
-) -> tuple[Callable[..., None], int]:
-    """A routine, and the bytes that it allocates. `thin_first` gives its operands' order."""
+def prepare(layer: Layer, problem: Problem, tiling: Tiling, mirrored: bool) -> tuple[Routine, int]:
+    """A routine, and the bytes that it allocates. If `mirrored`, `grad` is the thin tensor."""
     # One product in the loop, as ptxas 12.8 miscompiles several that differ in width.
     shape = window.describe(layer, tiling.padded)
     slices = triton.cdiv(shape.columns, tiling.columns)
@@ -145,10 +141,10 @@ def prepare(
     )
     fetch = source.fetch
 
-    def routine(first: Tensor, second: Tensor, bias: None, residual: None, result: Tensor) -> None:
-        thin, wide = (first, second) if thin_first else (second, first)
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
+        thin, wide = (inputs.grad, inputs.source) if mirrored else (inputs.source, inputs.grad)
         sums = partial.empty(device)
         correlate(fetch(thin), wide, sums)
-        add(sums, result)
+        add(sums, outputs.result)
 
     return routine, source.workspace_bytes + partial.nbytes

@@ -5,12 +5,10 @@ outputs. A block keeps its channels' weights on chip and walks over tiles of con
 gathering the next tile's windows while it stores this one. Writing the wide tensor bounds it.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv.jit import launch
 from torchconv.kernels.common.epilogue import activate
@@ -19,7 +17,7 @@ from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
-from torchconv.problem import Problem
+from torchconv.problem import Inputs, Outputs, Problem, Routine
 
 
 @triton.jit
@@ -117,7 +115,7 @@ class Tiling(NamedTuple):
     consecutive: bool
 
 
-def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
+def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, int]:
     """A routine, and the bytes that it allocates."""
     source = window.source(layer, window.describe(layer, tiling.padded))
     blocks = layer.gpu.multiprocessors * tiling.blocks
@@ -149,7 +147,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
     )
     fetch = source.fetch
 
-    def routine(thin: Tensor, *others: Tensor | None) -> None:
-        run(fetch(thin), *others)
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
+        run(fetch(inputs.source), inputs.weight, inputs.bias, inputs.residual, outputs.result)
 
     return routine, source.workspace_bytes

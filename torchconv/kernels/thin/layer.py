@@ -84,7 +84,7 @@ class Layer:
         return Layer(
             filter=filter,
             device=problem.device,
-            dtype=problem.first.dtype,
+            dtype=problem.dtype,
             form=replace(Form.of(problem, precision), clears=False),
             batch=wide.shape[0],
             padding=padding,

@@ -10,23 +10,22 @@ With kept sums, and a stride that doesn't divide the filter, the rows just above
 weights. A NaN or an infinity there reaches that window too.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv import kernels
 from torchconv.jit import launch
+from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import pieces, slab, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab
 from torchconv.kernels.thin.window import as_matrix
-from torchconv.problem import Operand, Problem
+from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
 
 
 @dataclass(frozen=True)
@@ -301,7 +300,7 @@ def _share(strips: int, height: int, blocks: int, slack: float) -> tuple[int, in
     return (span, period) if span <= slack * even + 1 else (even, height)
 
 
-def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..., None], int]:
+def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, int]:
     """A routine, and the bytes that it allocates."""
     filter, tile, shape, dtype = layer.filter, tiling.tile, tiling.tile.slab, layer.dtype
     size, padding, (height, planes, width), strides = (
@@ -327,7 +326,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
             "wide": problem.result.dtype,
         },
         {
-            "numel": problem.first.numel,
+            "numel": problem.source.numel,
             "size": size,
             "strides": tuple(n // shape.loaded for n in (*layer.thin_strides[:2], *strides[:2])),
             "padding": padding,
@@ -351,15 +350,15 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Callable[..
         registers=min(512 // tiling.blocks // 8 * 8, 255),
     )
     if not tile.arranged:
-        return run, 0
+        return routines.of(run), 0
 
     arranged = Operand.packed((groups * tile.breadth, tile.depth), "nchw", dtype)
     tensors, device = {"weight": dtype, "arranged": dtype}, layer.device
     arrange = launch.prepare(_arrange, device, [arranged.numel // 256], tensors, {}, constants)
 
-    def routine(thin: Tensor, weight: Tensor, *others: Tensor | None) -> None:
+    def routine(inputs: Inputs, outputs: Outputs) -> None:
         matrix = arranged.empty(device)
-        arrange(weight, matrix)
-        run(thin, matrix, *others)
+        arrange(inputs.weight, matrix)
+        run(inputs.source, matrix, inputs.bias, inputs.residual, outputs.result)
 
     return routine, arranged.nbytes

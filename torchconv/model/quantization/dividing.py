@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from torch import Tensor
 
-from torchconv.backends.protocol import Coefficients
 from torchconv.model.quantization.weights import Weights
+from torchconv.problem import Inputs
 
 _version = attrgetter("_version")
 _formats = attrgetter("formats")
@@ -30,11 +30,14 @@ class Divided:
         self._formats = [*map(_formats, self._layers)]
 
         out_scale = self.out_scale
-        self.alone = Coefficients(self._scale / out_scale, self._shift / out_scale, None, None)
-        of_residual = (1 if residual_scale is None else residual_scale) / out_scale
-        self.with_residual = self.alone._replace(residual_scale=of_residual)
+        self._factor, self._bias = self._scale / out_scale, self._shift / out_scale
+        self._of_residual = (1 if residual_scale is None else residual_scale) / out_scale
         # Stands for these coefficients in a key, and keeps no tensor alive there.
         self.token = object()
+
+    def inputs(self, source: Tensor, weight: Tensor, residual: Tensor | None) -> Inputs:
+        of_residual = None if residual is None else self._of_residual
+        return Inputs(source, weight, None, self._bias, residual, self._factor, of_residual)
 
     def stands(self, residual_scale: Tensor | None) -> bool:
         own = self._weights._buffers

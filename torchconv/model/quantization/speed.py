@@ -21,6 +21,7 @@ from torchconv.model.quantization.calibration import Calibration, keep
 from torchconv.model.quantization.steps import Layer, MaxPool, Quantized, Step
 from torchconv.model.quantization.weights import Weights
 from torchconv.policy import TorchFlags
+from torchconv.problem import Inputs, Outputs
 from torchconv.tuning import measure
 
 # Tensor cores multiply 8-bit channels 16 or more at a time.
@@ -161,7 +162,7 @@ def _kind(value: Any) -> Hashable:
 def seconds(step: Step, operands: tuple[Any, ...]) -> float:
     """For a step that has run on them once, and so has its plan."""
     input = operands[0].data if isinstance(operands[0], Quantized) else operands[0]
-    plan, sets = Plan(lambda *_: step.run(*operands), None), [(input, input, None, None)] * _CALLS
+    plan, sets = Plan(lambda _: Outputs(step.run(*operands)), None), [Inputs(input)] * _CALLS
     with measure.lock:
         host = measure.time_plan(plan, sets[:1]).host
         return min(measure.time_plan(plan, sets, host).cost() for _ in range(_ROUNDS))

@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchconv import activations, config, kernels, rounding
-from torchconv.backends.protocol import Coefficients
 from torchconv.errors import Refusal
 from torchconv.frontend import ops
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.quantization.dividing import Divided
 from torchconv.model.quantization.weights import Weights
 from torchconv.policy import raw_torch_flags
-from torchconv.problem import Operand
+from torchconv.problem import Inputs, Operand
 from torchconv.quantized.dispatch import convolve
 from torchconv.runtime import fingerprints
 from torchconv.runtime.passes import sites
@@ -118,16 +117,16 @@ class Layer(Step):
             return self.run(input, residual)
         kept, (data, _, real) = self._kept, input
         if residual is None:
-            other, scale, coefficients = None, None, kept.alone
+            other, scale = None, None
         elif type(residual) is Quantized and residual.dtype is real:
-            other, scale, coefficients = residual.data, residual.scale, kept.with_residual
+            other, scale = residual.data, residual.scale
         else:
             return self.run(input, residual)
         weight: Any = self.weights._buffers["qdata"]
         if kept.stands(scale) and ops.is_plain(data, weight, None, other):
             site = sites.get(_key(kept, data, weight, other))
             if site is not None:
-                return Quantized(site.run(data, weight, coefficients, other), kept.out_scale, real)
+                return Quantized(site.run(kept.inputs(data, weight, other)), kept.out_scale, real)
         return self.run(input, residual)
 
     def run(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
@@ -145,9 +144,11 @@ class Layer(Step):
             return self._convolve(input, data, scale)
         # It broadcasts or promotes, which an epilogue does not.
         residual = residual if scale is None else residual.dequantize(self.rank)
-        coefficients = Coefficients(tensors["scale"], tensors["shift"], None, None)
+        inputs = Inputs(
+            input.data, tensors["qdata"], None, tensors["shift"], None, tensors["scale"]
+        )
         spelled = (*step.spelled[1:5], None, config.encode(self._options))
-        result = convolve(input.data, tensors["qdata"], coefficients, None, input.dtype, spelled)
+        result = convolve(inputs, input.dtype, spelled)
         add = step.add or torch.add
         result = add(residual, result) if step.residual_first else add(result, residual)
         return activations.apply(step.activation, result)
@@ -173,17 +174,18 @@ class Layer(Step):
         wanted, dtype = self.wanted(scale.numel())
         if dtype != data.dtype:
             wanted, dtype = None, real
-        weight, coefficients = tensors["qdata"], Coefficients(scale, shift, residual_scale, wanted)
+        weight = tensors["qdata"]
+        inputs = Inputs(data, weight, None, shift, residual, scale, residual_scale, wanted)
         divides = wanted is not None and step.activation.name in _HOMOGENEOUS
         key = None
         # A compiled graph would divide again at each call.
         if divides and not torch.compiler.is_compiling():
             plain = ops.is_plain(data, weight, None, residual)
             divided = self._divided(data, residual_scale, plain)
-            coefficients = divided.alone if residual is None else divided.with_residual
+            inputs = divided.inputs(data, weight, residual)
             key = _key(divided, data, weight, residual) if divided is self._kept and plain else None
         spelled = (*step.spelled[1:5], step.activation, config.encode(self._options))
-        result = convolve(data, weight, coefficients, residual, dtype, spelled, key)
+        result = convolve(inputs, dtype, spelled, key)
         return result if wanted is None else Quantized(result, wanted, real)
 
     def _divided(self, input: Tensor, residual_scale: Tensor | None, plain: bool) -> Divided:
