@@ -9,10 +9,10 @@ from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS, pinned
 from tests.kernels import offline
 from tests.reference import Case, in_layout
-from torchconv import target
 from torchconv.backends import thin
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
+from torchconv.jit import target
 from torchconv.problem import DIRECTIONS, Activation, Geometry
 
 pytestmark = pytest.mark.usefixtures("poisoned")
