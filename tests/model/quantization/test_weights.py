@@ -95,7 +95,7 @@ def test_a_warm_layer_between_8_bit_ones_goes_straight_to_its_site(device, monke
     converted = convert(Net().to(device), [x := images(device=device)], only_if_faster=False)
     batches, routed, route = (x, x[:2], x[..., :30]), [], steps.convolve
     first = [converted(batch) for batch in batches]
-    monkeypatch.setattr(steps, "convolve", lambda *a: routed.append(a[4]) or route(*a))
+    monkeypatch.setattr(steps, "convolve", lambda *a: routed.append(a[1]) or route(*a))
     for batch, expected in zip(batches, first, strict=True):
         assert torch.equal(converted(batch), expected)
     assert routed == [INT8, torch.float32] * 3  # what the first and the last layer give
