@@ -18,7 +18,7 @@ from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
-from torchconv.problem import ALIGNMENT, Inputs, Operand, Outputs, Problem, Routine
+from torchconv.problem import ALIGNMENT, Operand, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.eight_bit import gemm, pointwise
@@ -100,6 +100,7 @@ def _build_gemm(problem: Problem, inner: Problem, sweep: Sweep, tiling: gemm.Til
 
 def _bundling(problem: Problem, inner: Problem, sweep: Sweep, multiply: Routine) -> Plan:
     """A plan around a kernel that takes the weight of the bundles."""
+    from torchconv.kernels.common import routines
     from torchconv.kernels.common.products import Form
     from torchconv.kernels.grouped import weights
 
@@ -114,10 +115,5 @@ def _bundling(problem: Problem, inner: Problem, sweep: Sweep, multiply: Routine)
     if bundled.numel > rules.MOST_ELEMENTS:
         raise Refusal("its indexes have 32 bits")
     rewrite = weights.prepare(device, given, groups, bundle, mirror=False, form=Form())
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        weight = bundled.empty(device)
-        rewrite(inputs.weight, weight)
-        multiply(inputs._replace(weight=weight), outputs)
-
+    routine = routines.on_copy(multiply, "weight", rewrite, bundled, device)
     return _plan(problem, replace(inner, weight=given), routine, bundled.nbytes)

@@ -21,7 +21,7 @@ from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
-from torchconv.problem import Inputs, Layout, Operand, Outputs, Problem, Routine
+from torchconv.problem import Layout, Operand, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.common.products import Form
@@ -289,25 +289,25 @@ def _adding(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, in
 
 def _summing(inner: Problem, multiply: Routine, splits: int) -> tuple[Routine, int]:
     """Follows a routine that writes partial sums with their sum. Also gives their bytes."""
-    from torchconv.kernels.grouped import partials
+    from torchconv.jit.launch import divisor
+    from torchconv.kernels.common import reduce
 
-    if splits * inner.result.numel > 2**30:
-        raise Refusal("its partial sums' indexes have 32 bits")
-    sums = Operand.packed((splits * inner.result.numel,), "nchw", torch.float32)
-    add, device = partials.prepare(inner, splits), inner.device
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        each = sums.empty(device)
-        multiply(Inputs(inputs.source, inputs.weight, inputs.grad), Outputs(each))
-        add(each, inputs.bias, inputs.residual, outputs.result)
-
-    return routine, sums.nbytes
+    result, weight = inner.result, inner.direction == "grad_weight"
+    # A small weight has too few elements to occupy the GPU, and many partial sums of each.
+    parts, sums = (32, 64) if weight and result.numel < 2**16 else (4, 512)
+    tile = reduce.Tile(parts, sums, 4, divisor(result.numel if weight else result.shape[1], most=4))
+    if weight:
+        return reduce.after(multiply, inner, splits, tile, columns=1, run=result.numel)
+    # The partial sums have the lines of all samples interleaved.
+    line = result.shape[1] * result.shape[-1]
+    return reduce.after(multiply, inner, splits, tile, columns=result.shape[0], run=line)
 
 
 def _bundling(
     problem: Problem, inner: Problem, policy: Policy, sweep: Sweep, multiply: Routine, scratch: int
 ) -> Plan:
     """A plan around a routine that takes the weight of the bundles."""
+    from torchconv.kernels.common import routines
     from torchconv.kernels.grouped import weights
 
     groups, device = problem.geometry.groups, problem.device
@@ -322,10 +322,5 @@ def _bundling(
     if bundled.numel > 2**30:
         raise Refusal("its indexes have 32 bits")
     rewrite = weights.prepare(device, given, groups, bundle, mirror, form)
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        weight = bundled.empty(device)
-        rewrite(inputs.weight, weight)
-        multiply(inputs._replace(weight=weight), outputs)
-
+    routine = routines.on_copy(multiply, "weight", rewrite, bundled, device)
     return _plan(problem, replace(inner, weight=given), routine, scratch + bundled.nbytes)

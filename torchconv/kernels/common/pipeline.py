@@ -5,6 +5,9 @@ Triton decides what a kernel takes. This bounds it from above, as tests/kernels/
 
 from typing import NamedTuple
 
+import triton
+import triton.language as tl
+
 from torchconv.jit.target import Target
 from torchconv.kernels.common.products import Form
 
@@ -45,3 +48,11 @@ class Loop(NamedTuple):
             else:
                 loop = loop._replace(depth=loop.depth // 2)
         return loop
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor) -> None:
+    """Into L2, where shared memory has no room for a longer pipeline."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
+    )

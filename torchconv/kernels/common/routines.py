@@ -1,15 +1,49 @@
-"""Turns the launch of a kernel, which takes its tensors in order, into a routine."""
+"""Makes routines of kernels, which take their tensors in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
-from torchconv.problem import Routine
+import torch
 
-CONVOLUTION = ("source", "weight", "bias", "residual")
-CORRELATION = ("grad", "source")
+from torchconv.jit import launch
+from torchconv.kernels.common.epilogue import Epilogue
+from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
 
 
-def of(launch: Callable[..., None], names: tuple[str, ...] = CONVOLUTION) -> Routine:
-    """For a kernel that takes the inputs of these names, and then the result."""
-    read = attrgetter(*names)
-    return lambda inputs, outputs: launch(*read(inputs), outputs.result)
+def prepare(
+    kernel: Any,
+    problem: Problem,
+    grid: Sequence[int],
+    scalars: Mapping[str, launch.Scalar],
+    constants: Mapping[str, Any],
+    *,
+    reads: Sequence[str] = ("source", "weight", "bias", "residual"),
+    **options: Any,
+) -> Routine:
+    """As `launch.prepare`, for a kernel that takes the inputs that it `reads`, then the result.
+
+    Their dtypes are the problem's, and so is the kernel's EPILOGUE if it has one.
+    """
+    read = attrgetter(*reads)
+    operands = zip(kernel.arg_names, (*read(problem), problem.result), strict=False)
+    tensors = {name: operand and operand.dtype for name, operand in operands}
+    if "EPILOGUE" in kernel.arg_names:
+        constants = {**constants, "EPILOGUE": Epilogue(*problem.activation)}
+    run = launch.prepare(kernel, problem.device, grid, tensors, scalars, constants, **options)
+    return lambda inputs, outputs: run(*read(inputs), outputs.result)
+
+
+def on_copy(
+    routine: Routine, name: str, fill: Callable[..., None], copy: Operand, device: torch.device
+) -> Routine:
+    """Gives `routine`, for the input of this name, what `fill(input, copy)` makes of it."""
+    place = Inputs._fields.index(name)
+
+    def preceded(inputs: Inputs, outputs: Outputs) -> None:
+        tensors = [*inputs]
+        tensors[place] = copy.empty(device)
+        fill(inputs[place], tensors[place])
+        routine(Inputs._make(tensors), outputs)
+
+    return preceded

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.epilogue import Epilogue, deliver
 from torchconv.problem import Activation, Operand
 
 _ELEMENTS = 4096  # per block
@@ -47,8 +47,7 @@ def _resize(
     TO_CHANNELS_LAST: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(positions, POSITIONS)
     sample = tl.program_id(0) // tiles
@@ -58,13 +57,11 @@ def _resize(
     x = tl.load(source + index, (position < positions) & (channel < HAVE) & (sample < samples), 0.0)
     index = _index(sample, position, channel, positions, WANT, TO_CHANNELS_LAST)
     mask = (position < positions) & (channel < WANT)
-    if bias is not None or residual is not None or ACTIVATION != "none":
+    if bias is not None or residual is not None or EPILOGUE.activation != "none":
         x = x.to(tl.float32)
     if bias is not None:
-        x += tl.load(bias + channel, channel < WANT).to(tl.float32)
-    if residual is not None:
-        x += tl.load(residual + index, mask).to(tl.float32)
-    tl.store(target + index, activate(x, ACTIVATION, SLOPE), mask)
+        bias = tl.load(bias + channel, channel < WANT)
+    deliver(x, bias, residual, target, index, mask, EPILOGUE)
 
 
 def prepare(
@@ -97,8 +94,7 @@ def prepare(
             "TO_CHANNELS_LAST": "nhwc" in target.layouts,
             "POSITIONS": rows,
             "CHANNELS": channels,
-            "ACTIVATION": activation.name,
-            "SLOPE": activation.slope,
+            "EPILOGUE": Epilogue(*activation),
         },
         divisors={"positions": launch.divisor(positions, most=8) if across else 1},
     )

@@ -14,7 +14,8 @@ import triton.language as tl
 from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.jit import launch
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.arithmetic import small_quotient
+from torchconv.kernels.common.epilogue import Epilogue, deliver
 from torchconv.problem import Activation, Operand
 
 _ELEMENTS = 4096  # per block
@@ -23,8 +24,7 @@ _ELEMENTS = 4096  # per block
 @triton.jit
 def _divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
     """n // d for n < d + 4096. A true division per element would outlast its memory traffic."""
-    reciprocal = (0x7FFFFFFF // d).to(tl.uint32) + 1
-    quotient = tl.umulhi(n.to(tl.uint32) * 2, reciprocal).to(tl.int32)
+    quotient = small_quotient(n, d)
     return tl.where(d > 16384, (n >= d).to(tl.int32), quotient)
 
 
@@ -37,15 +37,12 @@ def _map_run(
     index: tl.tensor,
     channel: tl.tensor,
     mask: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     x = tl.load(source + index, mask).to(tl.float32)
     if bias is not None:
-        x += tl.load(bias + channel).to(tl.float32)
-    if residual is not None:
-        x += tl.load(residual + index, mask).to(tl.float32)
-    tl.store(target + index, activate(x, ACTIVATION, SLOPE), mask)
+        bias = tl.load(bias + channel)
+    deliver(x, bias, residual, target, index, mask, EPILOGUE)
 
 
 @triton.jit
@@ -60,8 +57,7 @@ def _map(
     CHANNELS_LAST: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     start = tl.program_id(0) * BLOCK
     offset = tl.arange(0, BLOCK)
@@ -80,9 +76,9 @@ def _map(
     index = start + offset
     # Only the last block is masked, so that the others vectorise whatever the size.
     if start + BLOCK <= numel:
-        _map_run(source, bias, residual, target, index, channel, None, ACTIVATION, SLOPE)
+        _map_run(source, bias, residual, target, index, channel, None, EPILOGUE)
     else:
-        _map_run(source, bias, residual, target, index, channel, index < numel, ACTIVATION, SLOPE)
+        _map_run(source, bias, residual, target, index, channel, index < numel, EPILOGUE)
 
 
 @triton.jit
@@ -96,8 +92,7 @@ def _transpose(
     TO_CHANNELS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     """Each sample of the target is `rows` by `columns`, and the source's is its transpose."""
     column_tiles = tl.cdiv(columns, COLUMNS)
@@ -108,14 +103,9 @@ def _transpose(
     mask = (row < rows) & (column < columns)
     x = tl.load(source + sample + column * rows + row, mask).to(tl.float32)
     if bias is not None:
-        if TO_CHANNELS_LAST:
-            x += tl.load(bias + column, column < columns).to(tl.float32)
-        else:
-            x += tl.load(bias + row, row < rows).to(tl.float32)
-    index = sample + row * columns + column
-    if residual is not None:
-        x += tl.load(residual + index, mask).to(tl.float32)
-    tl.store(target + index, activate(x, ACTIVATION, SLOPE), mask)
+        channel = column if TO_CHANNELS_LAST else row
+        bias = tl.load(bias + channel, channel < (columns if TO_CHANNELS_LAST else rows))
+    deliver(x, bias, residual, target, sample + row * columns + column, mask, EPILOGUE)
 
 
 def prepare(
@@ -138,7 +128,7 @@ def prepare(
         raise Refusal("its indexes have 32 bits")
 
     tensors = {name: operand and operand.dtype for name, operand in operands.items()}
-    epilogue = {"ACTIVATION": activation.name, "SLOPE": activation.slope}
+    epilogue = {"EPILOGUE": Epilogue(*activation)}
     channels_last = "nhwc" in target.layouts
     channels = target.shape[1] if len(target.shape) > 1 else 1
     positions = math.prod(target.shape[2:])

@@ -5,18 +5,17 @@ never stored whole. Its columns are shifts of the filter's rows, so a first kern
 at 8 shifts, among which every column is an aligned run. Loads from L2 bound the speed.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch, target
-from torchconv.kernels.common import products
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common import products, routines
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded
 from torchconv.kernels.depthwise import bands
-from torchconv.problem import Inputs, Outputs, Problem, Routine
+from torchconv.problem import Operand, Problem, Routine
 
 _BLOCK = 1024
 
@@ -71,8 +70,7 @@ def _convolve(
     CHUNKS: tl.constexpr,
     SPAN: tl.constexpr,
     FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(patches, PATCHES)
     channel, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * PATCHES
@@ -107,10 +105,8 @@ def _convolve(
     index = (plane * target_rows + top + row) * target_columns + left + column
     inside = (patch < patches) & (top + row < target_rows) & (left + column < target_columns)
     if bias is not None:
-        total += tl.load(bias + channel).to(tl.float32)
-    if residual is not None:
-        total += tl.load(residual + index, inside).to(tl.float32)
-    tl.store(target + index, activate(total, ACTIVATION, SLOPE), inside)
+        bias = tl.load(bias + channel)
+    deliver(total, bias, residual, target, index, inside, EPILOGUE)
 
 
 def _fitted(tile: bands.Tile, problem: Problem, form: Form) -> bands.Tile:
@@ -149,35 +145,15 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, in
         },
         divisors={"size": 16},
     )
-    operands = {
-        "source": problem.source,
-        "shifted": problem.weight,
-        "bias": problem.bias,
-        "residual": problem.residual,
-        "target": problem.result,
-    }
-    activation = problem.activation
-    convolve = launch.prepare(
+    convolve = routines.prepare(
         _convolve,
-        device,
+        problem,
         [channels * triton.cdiv(scalars["patches"], tile.patches)],
-        {name: operand and operand.dtype for name, operand in operands.items()},
         scalars,
-        {
-            **constants,
-            "SPAN": span,
-            "FORM": form,
-            "ACTIVATION": activation.name,
-            "SLOPE": activation.slope,
-        },
+        {**constants, "SPAN": span, "FORM": form},
         divisors=divisors,
         warps=tile.warps,
         stages=tile.stages,
     )
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        shifted = torch.empty(form.parts * size, dtype=dtype, device=device)
-        shift(inputs.weight, shifted)
-        convolve(inputs.source, shifted, inputs.bias, inputs.residual, outputs.result)
-
-    return routine, form.parts * size * dtype.itemsize
+    shifted = Operand.packed((form.parts * size,), "nchw", dtype)
+    return routines.on_copy(convolve, "weight", shift, shifted, device), shifted.nbytes

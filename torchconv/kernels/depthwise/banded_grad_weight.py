@@ -6,15 +6,15 @@ block forms a few window rows' part of the product, over a share of the patches,
 diagonals. Loads from L2 bound the speed.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
-from torchconv.jit import launch, target
+from torchconv.jit import target
+from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.depthwise import bands, partial_sums
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 _PRODUCT_ROWS = 128
 
@@ -92,7 +92,7 @@ def _correlate(
     tl.store(partials + tap * channels + channel, sums, is_tap)
 
 
-def prepare(problem: Problem, tile: bands.Tile, form: Form) -> partial_sums.TwoPasses:
+def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, int]:
     """For an output gradient and an input that are packed in NCHW."""
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
@@ -103,11 +103,10 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> partial_sums.TwoP
     blocks = channels * constants["CHUNKS"] * triton.cdiv(filter_rows + tile.rows - 1, window_rows)
     wanted = 8 * target.of(problem.device).multiprocessors // blocks
     shares = max(min(wanted, scalars["patches"] // (8 * tile.patches)), 1)
-    first_pass = launch.prepare(
+    first_pass = routines.prepare(
         _correlate,
-        problem.device,
+        reduce.first_pass(problem),
         [blocks * shares],
-        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"shares": shares, **scalars},
         {
             **constants,
@@ -116,6 +115,7 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> partial_sums.TwoP
             "WINDOW_ROWS": window_rows,
             "FORM": form,
         },
+        reads=("grad", "source"),
         divisors=divisors,
         warps=tile.warps,
         stages=tile.stages,

@@ -17,6 +17,7 @@ import triton.language as tl
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch
+from torchconv.kernels.common.arithmetic import small_quotient
 from torchconv.problem import Problem
 
 
@@ -107,14 +108,7 @@ def locate(
 
     Patches at one height are numbered together, so that a block can skip rows of padding.
     """
-    height = _divide(patch, abreast)
+    height = small_quotient(patch, abreast)
     patch -= height * abreast
-    sample = _divide(patch, across)
+    sample = small_quotient(patch, across)
     return sample, height * ROWS, (patch - sample * across) * COLUMNS
-
-
-@triton.jit
-def _divide(n: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """n // d where n * d < 2 ** 31, in one instruction once the reciprocal is known."""
-    reciprocal = (0x7FFFFFFF // d).to(tl.uint32) + 1
-    return tl.umulhi(n.to(tl.uint32) * 2, reciprocal).to(tl.int32)

@@ -11,7 +11,6 @@ then complete. Memory bandwidth bounds filters of up to about 25 taps, and FMAs 
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
 from torchconv.kernels.depthwise import rows, strips, words
@@ -85,8 +84,7 @@ def _retire(
     view: tl.tuple,
     step: tl.tensor,
     STRIP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> tl.tuple:
     """Writes the rows that `step` completed, and makes room for new ones."""
     for r in tl.static_range(STRIP.target_rows):
@@ -98,7 +96,7 @@ def _retire(
         elements = ()
         for i in tl.static_range(len(fresh)):
             y = pending[r][i] if residual is None else pending[r][i] + added[i]
-            elements += (activate(y, ACTIVATION, SLOPE),)
+            elements += (activate(y, EPILOGUE),)
         rows.store_target(target, view, row, elements, STRIP)
         pending += (fresh,)
     return pending[STRIP.target_rows :]
@@ -118,8 +116,7 @@ def _convolve(
     source_pitches: tl.tuple,
     target_pitches: tl.tuple,
     STRIP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     channel, reading, writing = rows.locate(
         neighbours, counts, sizes, source_pitches, target_pitches, STRIP
@@ -141,39 +138,25 @@ def _convolve(
         for _ in tl.static_range(STRIP.ahead):
             queue += (rows.load_source(source, reading, step + STRIP.ahead, end_step, STRIP),)
             pending = _accumulate(pending, queue[0], taps, STRIP)
-            pending = _retire(
-                pending, fresh, residual, target, writing, step, STRIP, ACTIVATION, SLOPE
-            )
+            pending = _retire(pending, fresh, residual, target, writing, step, STRIP, EPILOGUE)
             queue = queue[1:]
             step += 1
     while step < counts[4] + STRIP.lag:
-        pending = _retire(pending, fresh, residual, target, writing, step, STRIP, ACTIVATION, SLOPE)
+        pending = _retire(pending, fresh, residual, target, writing, step, STRIP, EPILOGUE)
         step += 1
 
 
 def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """A routine, and its scratch bytes."""
     cut = strips.cut(problem, shape)
-    operands = {
-        "source": problem.source,
-        "weight": problem.weight,
-        "bias": problem.bias,
-        "residual": problem.residual,
-        "target": problem.result,
-    }
-    run = launch.prepare(
+    routine = routines.prepare(
         _convolve,
-        problem.device,
+        problem,
         [triton.cdiv(cut.positions * cut.channels, cut.strip.per_block)],
-        {name: operand and operand.dtype for name, operand in operands.items()},
         {"neighbours": cut.in_channel, **cut.scalars},
-        {
-            "STRIP": cut.strip.for_triton(),
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
-        },
+        {"STRIP": cut.strip.for_triton()},
         divisors=cut.divisors,
         warps=strips.WARPS,
         stages=1,
     )
-    return routines.of(run), 0
+    return routine, 0

@@ -2,19 +2,18 @@
 
 A thread walks down a strip as in direct.py, with the roles swapped: it keeps a sum for each tap,
 and a window of the output gradient's rows. Its sums go to memory, a warp's together in NCHW, for
-partial_sums.py to add up. The same limits bound it: memory for small filters, FMAs for large.
+reduce.py to add up. The same limits bound it: memory for small filters, FMAs for large.
 """
 
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment, misc"
 
-import torch
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
+from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.depthwise import partial_sums, rows, strips, words
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -113,19 +112,19 @@ def _correlate(
             partials += channels * STRIP.channels
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """For an output gradient and an input that are packed in the shape's layout."""
     cut = strips.cut(problem, shape)
     neighbours = 1 if cut.strip.channels_last else 32
     parts = triton.cdiv(cut.positions, neighbours)
     threads = parts * neighbours * cut.channels
-    first_pass = launch.prepare(
+    first_pass = routines.prepare(
         _correlate,
-        problem.device,
+        reduce.first_pass(problem),
         [triton.cdiv(threads, cut.strip.per_block)],
-        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"neighbours": neighbours, "parts": parts, **cut.scalars},
         {"STRIP": cut.strip.for_triton()},
+        reads=("grad", "source"),
         divisors=cut.divisors,
         warps=strips.WARPS,
         stages=1,

@@ -10,6 +10,7 @@ one for each element, and shifting is indexing the tuple. A column's channels ar
 import triton
 import triton.language as tl
 
+from torchconv.kernels.common.arithmetic import unsigned_divmod, within
 from torchconv.kernels.depthwise import words
 
 
@@ -31,22 +32,22 @@ def locate(
     source_depth, source_rows, source_columns, target_depth, target_rows, target_columns = sizes
     strip = tl.program_id(0) * STRIP.per_block + tl.arange(0, STRIP.per_block)[:, None]
     if STRIP.channels_last and not STRIP.stacked:
-        position, channel = _divmod(strip, channels)
+        position, channel = unsigned_divmod(strip, channels)
     else:
-        group, neighbour = _divmod(strip, neighbours)
-        part, channel = _divmod(group, channels)
+        group, neighbour = unsigned_divmod(strip, neighbours)
+        part, channel = unsigned_divmod(group, channels)
         position = part * neighbours + neighbour
     live = position < positions
-    line, tile = _divmod(position, tiles)
-    plane, nth = _divmod(line, segments)
-    batch, depth = _divmod(plane, target_depth)
+    line, tile = unsigned_divmod(position, tiles)
+    plane, nth = unsigned_divmod(line, segments)
+    batch, depth = unsigned_divmod(plane, target_depth)
     down, across = 0, 0
     if STRIP.row_phases > 1:
-        nth, down = _divmod(nth, STRIP.row_phases)
+        nth, down = unsigned_divmod(nth, STRIP.row_phases)
         source_rows = tl.cdiv(source_rows - down, STRIP.row_phases)
         target_rows = tl.cdiv(target_rows - down, STRIP.row_phases)
     if STRIP.column_phases > 1:
-        tile, across = _divmod(tile, STRIP.column_phases)
+        tile, across = unsigned_divmod(tile, STRIP.column_phases)
         source_columns = tl.cdiv(source_columns - across, STRIP.column_phases)
         target_columns = tl.cdiv(target_columns - across, STRIP.column_phases)
 
@@ -63,12 +64,6 @@ def locate(
     own_rows = tl.minimum(target_rows - row, segment * STRIP.target_rows)
     own_rows = tl.where(live & (own_rows > 0), own_rows, 0)
     return channel, of_source, (offset, own_rows, row_pitch, column, target_columns)
-
-
-@triton.jit
-def _divmod(n: tl.tensor, d: tl.tensor) -> tl.tuple:
-    quotient = (n.to(tl.uint32) // tl.cast(d, tl.uint32)).to(tl.int32)
-    return quotient, n - quotient * d
 
 
 @triton.jit
@@ -106,15 +101,9 @@ def _planes(
         else:
             plane = depth * STRIP.depth_stride + (tap * STRIP.depth_dilation - STRIP.depth_padding)
             inside = live
-        rows = tl.where(inside & below(plane, source_depth), source_rows, 0)
+        rows = tl.where(inside & within(plane, source_depth), source_rows, 0)
         planes += ((offset + plane * pitch, rows),)
     return planes
-
-
-@triton.jit
-def below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """0 <= index < size, in one comparison."""
-    return tl.cast(index, tl.uint32) < tl.cast(size, tl.uint32)
 
 
 @triton.jit
@@ -135,10 +124,10 @@ def run(
     LENGTH: tl.constexpr = RUN[1]
     row += FIRST * STRIP.column_phases * STRIP.column_pitch
     if LENGTH <= GRAIN:
-        mask = below(column + FIRST // GRAIN * GRAIN, columns)
+        mask = within(column + FIRST // GRAIN * GRAIN, columns)
     else:
         column += FIRST + tl.arange(0, LENGTH)[None, :] // GRAIN * GRAIN
-        mask = below(tl.max_constancy(column, (1, GRAIN)), columns)
+        mask = within(tl.max_constancy(column, (1, GRAIN)), columns)
     if STRIP.stacked or LENGTH > GRAIN:
         row += tl.arange(0, LENGTH)[None, :]
     return row, mask
@@ -162,7 +151,7 @@ def load_source(
         for i in tl.static_range(STRIP.source_rows):
             row = first_row + (step * STRIP.source_rows + i)
             pointers = source + (planes[tap][0] + row * row_pitch)
-            present = tl.where((step < end_step) & below(row, planes[tap][1]), columns, 0)
+            present = tl.where((step < end_step) & within(row, planes[tap][1]), columns, 0)
             rows += (
                 _load_row(pointers, column, present, STRIP.source_runs, STRIP.source_grain, STRIP),
             )
@@ -173,7 +162,7 @@ def load_source(
 def load_target(target: tl.tensor, view: tl.tuple, row: tl.tensor, STRIP: tl.constexpr) -> tl.tuple:
     origin, own_rows, row_pitch, column, columns = view
     pointers = target + (origin + row * row_pitch)
-    present = tl.where(below(row, own_rows), columns, 0)
+    present = tl.where(within(row, own_rows), columns, 0)
     return _load_row(pointers, column, present, STRIP.target_runs, STRIP.target_grain, STRIP)
 
 
@@ -202,7 +191,7 @@ def store_target(
 ) -> None:
     origin, own_rows, row_pitch, column, columns = view
     target += origin + row * row_pitch
-    present = tl.where(below(row, own_rows), columns, 0)
+    present = tl.where(within(row, own_rows), columns, 0)
     LENGTH: tl.constexpr = STRIP.target_runs[0][1] * STRIP.channels
     for i in tl.static_range(len(STRIP.target_runs)):
         pointers, mask = target_run(target, column, present, i, STRIP)

@@ -14,10 +14,11 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch, target
+from torchconv.jit import target
 from torchconv.jit.target import Target
 from torchconv.kernels.common import routines
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.arithmetic import within
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import RESERVE
 from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.depthwise import rows, strips
@@ -34,7 +35,7 @@ def _load_bands(weight: tl.tensor, STRIP: tl.constexpr, FORM: tl.constexpr) -> t
     else:
         shift = source - target * STRIP.column_stride + STRIP.column_padding
     tap = shift // STRIP.column_dilation
-    in_band = rows.below(tap, STRIP.column_taps)
+    in_band = within(tap, STRIP.column_taps)
     in_band &= tap * STRIP.column_dilation == shift
     bands = ()
     for row in tl.static_range(STRIP.depth_taps * STRIP.row_taps):
@@ -74,8 +75,7 @@ def _convolve(
     target_pitches: tl.tuple,
     STRIP: tl.constexpr,
     FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     _channel, reading, writing = rows.locate(
         neighbours, counts, sizes, source_pitches, target_pitches, STRIP
@@ -96,13 +96,10 @@ def _convolve(
         for r in tl.static_range(STRIP.target_rows):
             row = (step - STRIP.lag) * STRIP.target_rows + r
             offset = origin + row * row_pitch
-            present = tl.where(rows.below(row, own_rows), columns, 0)
-            y = pending[r]
-            if residual is not None:
-                pointers, mask = rows.target_run(residual + offset, column, present, 0, STRIP)
-                y += tl.load(pointers, mask).to(tl.float32)
-            pointers, mask = rows.target_run(target + offset, column, present, 0, STRIP)
-            tl.store(pointers, activate(y, ACTIVATION, SLOPE), mask)
+            present = tl.where(within(row, own_rows), columns, 0)
+            index, mask = rows.target_run(0, column, present, 0, STRIP)
+            added = None if residual is None else residual + offset
+            deliver(pending[r], None, added, target + offset, index, mask, EPILOGUE)
         pending = pending[STRIP.target_rows :] + rows.repeat((fresh,), STRIP.target_rows)
 
 
@@ -119,28 +116,14 @@ def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Routine,
     cut = strips.cut(problem, shape)
     # A band is mostly zeros, which add no error. Cut any finer, Triton would keep it in registers.
     form = replace(form, split=32) if form.split else form
-    operands = {
-        "source": problem.source,
-        "weight": problem.weight,
-        "bias": problem.bias,
-        "residual": problem.residual,
-        "target": problem.result,
-    }
-    activation = problem.activation
-    run = launch.prepare(
+    routine = routines.prepare(
         _convolve,
-        problem.device,
+        problem,
         [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
-        {name: operand and operand.dtype for name, operand in operands.items()},
         {"neighbours": shape.stacked, **cut.scalars},
-        {
-            "STRIP": cut.strip.for_triton(),
-            "FORM": form,
-            "ACTIVATION": activation.name,
-            "SLOPE": activation.slope,
-        },
+        {"STRIP": cut.strip.for_triton(), "FORM": form},
         divisors=cut.divisors,
         warps=1,
         stages=_stages(cut.strip, problem.dtype.itemsize, form, target.of(problem.device)),
     )
-    return routines.of(run), 0
+    return routine, 0

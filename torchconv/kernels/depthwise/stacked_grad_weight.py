@@ -2,19 +2,18 @@
 
 A warp walks down a stack of strips as in stacked.py, and keeps a window of the input's rows. Each
 of them, transposed, times a row of the output gradient adds to the gradient of one banded matrix.
-The sums of its diagonals go to memory, for partial_sums.py to add up. Memory bandwidth bounds it.
+The sums of its diagonals go to memory, for reduce.py to add up. Memory bandwidth bounds it.
 """
 
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment, var-annotated"
 
-import torch
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
+from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.depthwise import partial_sums, rows, strips
-from torchconv.problem import Problem
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -83,20 +82,20 @@ def _correlate(
         partials += channels * STRIP.column_taps
 
 
-def prepare(problem: Problem, shape: strips.Shape) -> partial_sums.TwoPasses:
+def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """For an output gradient and an input that are packed in the shape's layout."""
     cut = strips.cut(problem, shape)
     parts = triton.cdiv(cut.positions, shape.stacked)
-    first_pass = launch.prepare(
+    first_pass = routines.prepare(
         _correlate,
-        problem.device,
+        reduce.first_pass(problem),
         [parts * cut.channels],
-        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         {"neighbours": shape.stacked, **cut.scalars},
         {
             "STRIP": cut.strip.for_triton(),
             "DIAGONALS": triton.next_power_of_2(cut.strip.column_taps),
         },
+        reads=("grad", "source"),
         divisors=cut.divisors,
         warps=1,
         stages=shape.ahead + 1,

@@ -14,22 +14,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
 from torchconv.kernels.common import routines
+from torchconv.kernels.common.arithmetic import unsigned_divmod, within
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import within
 from torchconv.problem import Problem, Routine
 
 _MUCH_PADDING = 4  # rows
-
-
-@triton.jit
-def _divide(n: tl.tensor, d: tl.tensor) -> tl.tuple:
-    """Quotient and remainder. Without signs they take half the instructions."""
-    quotient = (n.to(tl.uint32) // tl.cast(d, tl.uint32)).to(tl.int32)
-    return quotient, n - quotient * d
 
 
 @triton.jit
@@ -62,8 +54,7 @@ def _multiply(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     STAGED: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
@@ -82,15 +73,15 @@ def _multiply(
 
     corner = row
     if RANK > 0:
-        sample, w = _divide(row, out_width)
+        sample, w = unsigned_divmod(row, out_width)
         d, h = 0, 0
         if SKIP:
-            h, sample = _divide(sample, batch)
+            h, sample = unsigned_divmod(sample, batch)
             row = (sample * out_height + h) * out_width + w
         elif RANK > 1:
-            sample, h = _divide(sample, out_height)
+            sample, h = unsigned_divmod(sample, out_height)
         if RANK > 2:
-            sample, d = _divide(sample, out_depth)
+            sample, d = unsigned_divmod(sample, out_depth)
         d = d * STRIDE[0] - PADDING[0]
         h = h * STRIDE[1] - PADDING[1]
         w = w * STRIDE[2] - PADDING[2]
@@ -136,7 +127,7 @@ def _multiply(
     output = bundle * OUTPUTS + column % OUTPUTS
     loaded = coefficients(scale, bias, residual_scale, out_scale, output, PER_CHANNEL)
     DTYPE: tl.constexpr = target.dtype.element_ty
-    y = finish(gathered(total), added, loaded, DTYPE, ACTIVATION, SLOPE, INTERPRETED)
+    y = finish(gathered(total), added, loaded, DTYPE, EPILOGUE, INTERPRETED)
     tl.store(target + index, y, written)
 
 
@@ -159,11 +150,10 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
     """A routine that takes the bundled weight."""
     rank = 0 if is_pointwise(sweep) else problem.geometry.rank
-    run = launch.prepare(
+    return routines.prepare(
         _multiply,
-        problem.device,
+        problem,
         [blocks(sweep, tiling)],
-        tiles.tensors(problem),
         sweep.sizes(),
         {
             **sweep.constants(),
@@ -175,6 +165,6 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
             "STEP": tiling.step,
             **tiles.constants(problem),
         },
+        reads=tiles.INPUTS,
         stages=tiling.stages,
     )
-    return routines.of(run, tiles.INPUTS)

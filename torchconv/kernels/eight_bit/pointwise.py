@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch, target
+from torchconv.jit import target
 from torchconv.kernels.common import routines
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
@@ -38,8 +38,7 @@ def _stream(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     STAGED: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
@@ -59,7 +58,7 @@ def _stream(
         index, written = row * OUTPUTS + column[None, :], (row < rows) & (column < OUTPUTS)[None, :]
         added = None if residual is None else tl.load(residual + index, written)
         total = gathered(product(x, filters, None, STAGED))
-        y = finish(total, added, loaded, DTYPE, ACTIVATION, SLOPE, INTERPRETED)
+        y = finish(total, added, loaded, DTYPE, EPILOGUE, INTERPRETED)
         tl.store(target + index, y, written)
 
 
@@ -87,11 +86,10 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
     # With more blocks than a multiprocessor runs at once, the last would run alone.
     resident = max(min(_fitting(problem, tiling, step), 4 if tiling.columns <= 64 else 2), 1)
     room = max(resident * target.of(problem.device).multiprocessors // across, 1)
-    run = launch.prepare(
+    return routines.prepare(
         _stream,
-        problem.device,
+        problem,
         [across * min(room, triton.cdiv(rows, tiling.rows))],
-        tiles.tensors(problem),
         {"rows": rows},
         {
             "INPUTS": sweep.inputs,
@@ -102,7 +100,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
             "STAGES": tiling.stages,
             **tiles.constants(problem),
         },
+        reads=tiles.INPUTS,
         stages=tiling.stages,
         registers=min(512 // resident // 8 * 8, 255),
     )
-    return routines.of(run, tiles.INPUTS)

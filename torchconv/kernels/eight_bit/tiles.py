@@ -6,7 +6,6 @@ here, an int8 result with a bias and ReLU takes about three of them for each ele
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -109,8 +108,7 @@ def finish(
     residual: tl.tensor,
     loaded: tl.tuple,
     DTYPE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> tl.tensor:
     """The values to store. `residual` holds values too, or is None."""
@@ -121,12 +119,12 @@ def finish(
             # A cast is slow, and Triton would send its 32-bit results through shared memory.
             residual = (residual.to(tl.int32) + _SHIFT_BITS).to(tl.float32, bitcast=True) - _SHIFT
         y += residual.to(tl.float32) * residual_factor
-    if ACTIVATION == "relu":
+    if EPILOGUE.activation == "relu":
         # Last and in this form, it merges into the rounding. In int8, NaN becomes 0 anyway.
         NAN: tl.constexpr = tl.PropagateNan.NONE if DTYPE.is_int() else tl.PropagateNan.ALL
         y = tl.maximum(y * out_factor, 0.0, NAN)
     else:
-        y = activate(y, ACTIVATION, SLOPE) * out_factor
+        y = activate(y, EPILOGUE) * out_factor
 
     if DTYPE.is_floating():
         return y.to(DTYPE)  # A cast to float8 saturates.
@@ -137,19 +135,11 @@ def finish(
         return tl.inline_asm_elementwise(_PACK, "=r,r,r,r,r", [y], tl.int8, is_pure=True, pack=4)
 
 
-def tensors(problem: Problem) -> dict[str, torch.dtype | None]:
-    """The kernels' first parameters."""
-    operands = {name: getattr(problem, name) for name in INPUTS} | {"target": problem.result}
-    return {name: operand.dtype if operand else None for name, operand in operands.items()}
-
-
 def constants(problem: Problem) -> dict[str, Any]:
     """The kernels' last parameters."""
     operands = (problem.scale, problem.bias, problem.residual_scale, problem.out_scale)
     return {
         "PER_CHANNEL": tuple(operand is not None and operand.numel > 1 for operand in operands),
-        "ACTIVATION": problem.activation.name,
-        "SLOPE": problem.activation.slope,
         "STAGED": target.of(problem.device).stages_float8_sums,
         "INTERPRETED": kernels.interpreted(),
     }

@@ -16,16 +16,17 @@ flattened filter window. Traffic from L2 bounds a narrow tile, and the tensor co
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from torchconv.jit import launch, target
-from torchconv.kernels.common import products, routines
+from torchconv.kernels.common import products, reduce, routines
+from torchconv.kernels.common.arithmetic import within
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import deliver, widths, within
+from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
 
 _MUCH_PADDING = 4  # rows
@@ -89,8 +90,7 @@ def _write(
     bundle: tl.tensor,
     BUNDLES: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     """`place` is each row's index in channel 0, and `room` how many of its positions exist."""
     channel, shift = bundle * OUTPUTS + column % OUTPUTS, column // OUTPUTS
@@ -100,7 +100,7 @@ def _write(
     index = place[:, None] + offset[None, :]
     if bias is not None:
         bias = tl.load(bias + channel)[None, :]
-    deliver(total, bias, residual, target, index, shift[None, :] < room[:, None], ACTIVATION, SLOPE)
+    deliver(total, bias, residual, target, index, shift[None, :] < room[:, None], EPILOGUE)
 
 
 @triton.jit
@@ -136,8 +136,7 @@ def _multiply(
     TAIL: tl.constexpr,
     STEP: tl.constexpr,
     FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     # Blocks that read the same positions run side by side, so that L2 serves all but one.
     TILES: tl.constexpr = (FOLD * OUTPUTS + COLUMNS + TAIL - 1) // (COLUMNS + TAIL)
@@ -254,12 +253,12 @@ def _multiply(
         room = tl.where(exists, tl.minimum(out_width - w, FOLD), 0)
     _write(
         total, bias, residual, target, place, room, channel_stride, column, bundle,
-        BUNDLES, OUTPUTS, ACTIVATION, SLOPE,
+        BUNDLES, OUTPUTS, EPILOGUE,
     )  # fmt: skip
     if TAIL > 0:
         _write(
             tail, bias, residual, target, place, room, channel_stride, tail_column, bundle,
-            BUNDLES, OUTPUTS, ACTIVATION, SLOPE,
+            BUNDLES, OUTPUTS, EPILOGUE,
         )  # fmt: skip
 
 
@@ -286,7 +285,6 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
     the order of the tiles: lines, samples, columns, channels.
     """
     dtype = problem.dtype
-    fused = problem if splits == 1 else problem.without_epilogue()
     columns, tail = widths(tiling.fold * sweep.outputs, tiling.columns)
     step = tiling.step_bytes // dtype.itemsize
     # A step that divides the channels is cheaper, if it is not much shorter.
@@ -303,17 +301,10 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
     if vector < 8 and problem.geometry.rank == 1:
         vector = 1  # Lengths vary from call to call, and each class of them is compiled.
     padded = sweep.padding[1] >= _MUCH_PADDING and max(tiling.fold, *sweep.spread) == 1
-    run = launch.prepare(
+    return routines.prepare(
         _multiply,
-        problem.device,
+        problem if splits == 1 else reduce.first_pass(problem),
         [blocks(sweep, tiling), splits],
-        {
-            "source": dtype,
-            "weight": dtype,
-            "bias": dtype if fused.bias else None,
-            "residual": dtype if fused.residual else None,
-            "target": dtype if splits == 1 else torch.float32,
-        },
         {**sweep.sizes(), "volume": volume},
         {
             **sweep.constants(),
@@ -329,11 +320,8 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
             "TAIL": tail,
             "STEP": loop.depth,
             "FORM": form,
-            "ACTIVATION": fused.activation.name,
-            "SLOPE": fused.activation.slope,
         },
         divisors={"volume": vector},
         warps=8 if sums > 128 * 96 else 4,
         stages=loop.stages,
     )
-    return routines.of(run)

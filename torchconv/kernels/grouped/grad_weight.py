@@ -10,16 +10,16 @@ at which that tap sees padding. Traffic from L2 bounds it.
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch, target
-from torchconv.kernels.common import routines
+from torchconv.jit import target
+from torchconv.kernels.common import reduce, routines
+from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, operand, product, rounded
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import widths, within
+from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
 
 _PIXELS = 64  # in one step
@@ -240,11 +240,10 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
     loop = loop.fitted(target.of(problem.device))
     deep, high, wide = _box(sweep, tiling.fold, loop.depth)
     sums = tiling.rows * (columns + tail) * form.parts
-    run = launch.prepare(
+    return routines.prepare(
         _correlate,
-        problem.device,
+        problem if splits == 1 else reduce.first_pass(problem),
         [blocks(sweep, tiling), splits],
-        {"grad_output": dtype, "input": dtype, "target": dtype if splits == 1 else torch.float32},
         sweep.sizes(),
         {
             **sweep.constants(),
@@ -260,7 +259,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
             "CHANNELS_LAST": "nhwc" in problem.result.layouts,
             "FORM": form,
         },
+        reads=("grad", "source"),
         warps=8 if tiling.rows >= 128 and sums >= 128 * 96 else 4,
         stages=loop.stages,
     )
-    return routines.of(run, routines.CORRELATION)

@@ -16,10 +16,12 @@ from torchconv import kernels
 from torchconv.jit import launch, target
 from torchconv.jit.target import Target
 from torchconv.kernels.common import products, routines
-from torchconv.kernels.common.pipeline import RESERVE
+from torchconv.kernels.common.arithmetic import within
+from torchconv.kernels.common.epilogue import deliver
+from torchconv.kernels.common.pipeline import RESERVE, prefetch
 from torchconv.kernels.common.products import Form, product, rounded, transposed
 from torchconv.kernels.grouped.sweep import Sweep
-from torchconv.kernels.grouped.tiles import deliver, widths, within
+from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
 
 
@@ -80,13 +82,6 @@ def _add_part(totals: tl.tuple, x: tl.tensor, part: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _prefetch(pointer: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
-    )
-
-
-@triton.jit
 def _walk(
     source: tl.tensor,
     weight: tl.tensor,
@@ -115,8 +110,7 @@ def _walk(
     OUTPUT_TILE: tl.constexpr,
     AHEAD: tl.constexpr,
     FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     bundle = tl.program_id(0) % BUNDLES
     # A strip runs on into the next plane and sample, so that no width wastes part of it.
@@ -166,12 +160,12 @@ def _walk(
             tail_x = rounded(tl.load(row + tail[0], tail[1] & exists, 0.0), FORM)
         if AHEAD > 0:
             later = tl.minimum(read + AHEAD, bottom + 1 - PADDING[1])
-            _prefetch(source + (tl.maximum(tl.minimum(later, height - 1), 0) * line + below))
+            prefetch(source + (tl.maximum(tl.minimum(later, height - 1), 0) * line + below))
         totals = _add_part((this_row, next_row, zeros), x, head)
         if TAIL > 0:
             totals = _add_part(totals, tail_x, tail)
         index = place + h * out_line
-        deliver(totals[0], bias, residual, target, index, writes & (h >= top), ACTIVATION, SLOPE)
+        deliver(totals[0], bias, residual, target, index, writes & (h >= top), EPILOGUE)
         # A plain move of a sum that is still in flight makes ptxas serialise every product.
         this_row = tl.where(h + 1 < bottom, totals[1], 0.0)
         next_row = tl.where(h + 2 < bottom, totals[2], 0.0)
@@ -207,7 +201,6 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routi
 
     The sweep has no stride or spread, and no dilation along the height.
     """
-    dtype = problem.dtype
     depth, height, width = sweep.target
     strips = sweep.bundles * triton.cdiv(sweep.batch * depth * width, tiling.strip)
     # Each run of rows reads two more than it writes, so they are no shorter than they must be.
@@ -215,17 +208,10 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routi
     run = max(math.ceil(height / runs), 2)
     head, tail = widths(sweep.taps // 3 * sweep.inputs, most=2**16)
     channels_last = "nhwc" in problem.result.layouts
-    walk = launch.prepare(
+    return routines.prepare(
         _walk,
-        problem.device,
+        problem,
         [strips, triton.cdiv(height, run), triton.cdiv(sweep.outputs, tiling.outputs)],
-        {
-            "source": dtype,
-            "weight": dtype,
-            "bias": dtype if problem.bias else None,
-            "residual": dtype if problem.residual else None,
-            "target": dtype,
-        },
         {**sweep.sizes(), "run": run},
         {
             **sweep.constants(),
@@ -237,11 +223,8 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routi
             "OUTPUT_TILE": _output_tile(sweep, tiling.outputs),
             "AHEAD": 0 if kernels.interpreted() else tiling.ahead,
             "FORM": form,
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
         },
         divisors={"out_width": launch.divisor(width, most=1 if channels_last else 8)},
         warps=tiling.strip // 16,
         stages=tiling.stages,
     )
-    return routines.of(walk)

@@ -14,10 +14,10 @@ import math
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
 from torchconv.kernels.common import routines
+from torchconv.kernels.common.arithmetic import within
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.depthwise import rows, strips
-from torchconv.kernels.grouped.tiles import deliver
 from torchconv.problem import Problem, Routine
 
 BUNDLE = 16  # channels of a warp
@@ -41,7 +41,7 @@ def position(
 ) -> tl.tuple:
     """The offsets [warps, strips, 16] of the strips' NTH column, and their mask."""
     row += NTH * STRIP.column_phases * STRIP.column_pitch
-    mask = rows.below(column + NTH, columns)[None, :, :] & channels[1]
+    mask = within(column + NTH, columns)[None, :, :] & channels[1]
     return row[None, :, :] + channels[0], mask
 
 
@@ -59,7 +59,7 @@ def load_source(
     loaded = ()
     for i in tl.static_range(STRIP.source_rows):
         row = first_row + (step * STRIP.source_rows + i)
-        present = tl.where((step < end_step) & rows.below(row, planes[0][1]), columns, 0)
+        present = tl.where((step < end_step) & within(row, planes[0][1]), columns, 0)
         origin, tiles = planes[0][0] + row * row_pitch, ()
         for j in tl.static_range(len(STRIP.source_runs)):
             index, mask = position(
@@ -110,8 +110,7 @@ def _convolve(
     GROUP: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
     TAP_STRIDE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     _slab, reading, writing = rows.locate(
         STRIP.per_block, counts, sizes, source_pitches, target_pitches, STRIP
@@ -147,12 +146,12 @@ def _convolve(
             sums += (totals,)
         for r in tl.static_range(STRIP.target_rows):
             row = (step - STRIP.lag) * STRIP.target_rows + r
-            present = tl.where(rows.below(row, own_rows), columns, 0)
+            present = tl.where(within(row, own_rows), columns, 0)
             for j in tl.static_range(STRIP.target_columns):
                 index, mask = position(
                     origin + row * row_pitch, column, present, j, channels, STRIP
                 )
-                deliver(sums[r][j], bias, residual, target, index, mask, ACTIVATION, SLOPE)
+                deliver(sums[r][j], bias, residual, target, index, mask, EPILOGUE)
         pending = sums[STRIP.target_rows :]
 
 
@@ -187,27 +186,13 @@ def prepare(problem: Problem, shape: strips.Shape) -> Routine:
     The weight may be packed in either layout.
     """
     cut = strips.cut(problem, shape)
-    operands = {
-        "source": problem.source,
-        "weight": problem.weight,
-        "bias": problem.bias,
-        "residual": problem.residual,
-        "target": problem.result,
-    }
-    run = launch.prepare(
+    return routines.prepare(
         _convolve,
-        problem.device,
+        problem,
         [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
-        {name: operand and operand.dtype for name, operand in operands.items()},
         cut.scalars,
-        {
-            "STRIP": cut.strip.for_triton(),
-            **weight_strides(problem),
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
-        },
+        {"STRIP": cut.strip.for_triton(), **weight_strides(problem)},
         divisors=cut.divisors,
         warps=shape.channels // BUNDLE,
         stages=shape.ahead + 1,
     )
-    return routines.of(run)

@@ -1,19 +1,17 @@
 """The weight gradient of small filters on groups of up to 16 channels.
 
 A block walks down a slab as in slabs.py, and keeps a window of the output gradient's rows. A warp
-sums a 16 by 16 matrix for each tap, whose diagonal blocks go to memory for partials.py to add up.
+sums a 16 by 16 matrix for each tap, whose diagonal blocks go to memory for reduce.py to add up.
 Memory bandwidth bounds it.
 """
 
 # Tuples grow as loops unroll, and Triton takes an annotated variable for a constant.
 # mypy: disable-error-code="assignment"
 
-import torch
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
-from torchconv.kernels.common import routines
+from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped import slabs
 from torchconv.problem import Problem, Routine
@@ -107,15 +105,15 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """A routine that writes float32 partial sums, and how many of those."""
     cut = strips.cut(problem, shape)
     parts = triton.cdiv(cut.positions, shape.stacked)
-    run = launch.prepare(
+    routine = routines.prepare(
         _correlate,
-        problem.device,
+        reduce.first_pass(problem),
         [parts * cut.channels],
-        {"grad": problem.dtype, "source": problem.source.dtype, "partials": torch.float32},
         cut.scalars,
         {"STRIP": cut.strip.for_triton(), **slabs.weight_strides(problem)},
+        reads=("grad", "source"),
         divisors=cut.divisors,
         warps=shape.channels // slabs.BUNDLE,
         stages=shape.ahead + 1,
     )
-    return routines.of(run, routines.CORRELATION), parts
+    return routine, parts

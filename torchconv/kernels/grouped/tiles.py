@@ -1,34 +1,6 @@
-"""What the kernels of this package share: the epilogue and the widths of a tile."""
+"""The widths of a tile."""
 
 import triton
-import triton.language as tl
-
-from torchconv.kernels.common.epilogue import activate
-
-
-@triton.jit
-def within(position: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """0 <= position < size, in one comparison."""
-    return position.to(tl.uint32) < tl.cast(size, tl.uint32)
-
-
-@triton.jit
-def deliver(
-    total: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    target: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
-) -> None:
-    """`bias` holds values, and `residual` is a pointer."""
-    if bias is not None:
-        total += bias.to(tl.float32)
-    if residual is not None:
-        total += tl.load(residual + index, mask).to(tl.float32)
-    tl.store(target + index, activate(total, ACTIVATION, SLOPE), mask)
 
 
 def widths(columns: int, most: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.jit import launch, target
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.epilogue import Epilogue, deliver
 from torchconv.problem import Activation, Operand
 
 _ROWS, _COLUMNS = 64, 64  # positions and channels in a tile
@@ -110,8 +110,7 @@ def _normalise(
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     tile, across, sample = tl.program_id(0), tl.cdiv(CHANNELS, COLUMNS), tl.program_id(1)
     channel = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -123,8 +122,8 @@ def _normalise(
         scale *= tl.load(weight + channel, real).to(tl.float32)
     x = (tl.load(input + index, mask).to(tl.float32) - tl.load(moments, real)) * scale
     if bias is not None:
-        x += tl.load(bias + channel, real).to(tl.float32)
-    tl.store(result + index, activate(x, ACTIVATION, SLOPE), mask)
+        bias = tl.load(bias + channel, real)
+    deliver(x, bias, None, result, index, mask, EPILOGUE)
 
 
 def prepare(
@@ -175,7 +174,7 @@ def prepare(
         (across * down, batch),
         {"input": dtype, "moments": wide, **affine, "result": dtype},
         sizes,
-        {**tile, "ACTIVATION": activation.name, "SLOPE": activation.slope},
+        {**tile, "EPILOGUE": Epilogue(*activation)},
     )
     shapes = ((batch, runs, 2, channels), (batch, 2, channels))
     made = [

@@ -20,7 +20,7 @@ import triton.language as tl
 from torchconv.errors import Refusal
 from torchconv.jit import launch
 from torchconv.kernels.common import routines
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Problem, Routine
@@ -115,8 +115,7 @@ def _contract(
     S: tl.constexpr,
     FORM: tl.constexpr,
     BLOCK: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     size_z, size_y, size_x = size
     stride_n, stride_c, stride_z, stride_y, stride_x = strides
@@ -149,7 +148,7 @@ def _contract(
     owned &= ((strip == 0) | (place >= halo)) & ((strips == 1) | (place < halo + strip_pitch))
     target = sample * stride_n + line % F.thin * stride_c + z * stride_z + x * stride_x
     if bias is not None:
-        shift = tl.load(bias + line % F.thin).to(tl.float32)
+        bias = tl.load(bias + line % F.thin).to(tl.float32)
 
     term = tl.arange(0, S.terms)[:, None]
     tap, origin = phase + term * F.stride[2], place - term * F.dilation[2]
@@ -180,11 +179,7 @@ def _contract(
         result = tl.sum(tl.where(counts, terms, 0.0), 0)
         y = row * F.stride[1] + line // F.thin - pad_y
         stored = owned & (row >= top) & (y >= 0) & (y < size_y)
-        if bias is not None:
-            result += shift
-        if residual is not None:
-            result += tl.load(residual + (target + y * stride_y), stored).to(tl.float32)
-        tl.store(thin + (target + y * stride_y), activate(result, ACTIVATION, SLOPE), stored)
+        deliver(result, bias, residual, thin, target + y * stride_y, stored, EPILOGUE)
 
 
 class Tiling(NamedTuple):
@@ -269,17 +264,10 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
     divisors = {"steps": launch.divisor(filter.wide, most=8)}
     if not filter.channels_last:
         divisors = dict.fromkeys(("steps", "wide_x", "strip_pitch"), alignment)
-    run = launch.prepare(
+    routine = routines.prepare(
         _contract,
-        layer.device,
+        problem,
         [batch * bands * size[0] * strips * strip.shares],
-        {
-            "wide": layer.dtype,
-            "weight": layer.dtype,
-            "bias": problem.bias and problem.bias.dtype,
-            "residual": problem.residual and problem.residual.dtype,
-            "thin": problem.result.dtype,
-        },
         {
             "size": size,
             "strides": strides,
@@ -296,16 +284,9 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
             "first_row": first,
             "end_row": end,
         },
-        {
-            "F": filter,
-            "S": strip,
-            "FORM": layer.form,
-            "BLOCK": tiling.columns,
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
-        },
+        {"F": filter, "S": strip, "FORM": layer.form, "BLOCK": tiling.columns},
         divisors=divisors,
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return routines.of(run), 0
+    return routine, 0

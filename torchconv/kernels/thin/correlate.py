@@ -8,18 +8,18 @@ so the result repeats bit for bit. Reading the wide tensor bounds it.
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from torchconv.errors import Refusal
-from torchconv.jit import launch
+from torchconv.kernels.common import reduce, routines
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
-from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -81,22 +81,20 @@ def _correlate(
 
 
 @triton.jit
-def _add(
-    partial: tl.tensor,
-    result: tl.tensor,
+def _add_up(
+    partials: tl.tensor,
+    residual: tl.tensor,
+    target: tl.tensor,
     parts: tl.tensor,
     F: tl.constexpr,
     W: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    sums = tl.zeros((PARTS, BLOCK), tl.float32)
-    for first in range(0, parts, PARTS):
-        part = first + tl.arange(0, PARTS)[:, None]
-        sums += tl.load(partial + part * (F.wide * W.columns) + index, part < parts, 0.0)
+    index = tl.program_id(0) * 16 + tl.arange(0, 16)
+    total = reduce.sum_parts(partials, index, None, parts, F.wide * W.columns, 256)
     offset, exists = weight_offsets(index % W.columns, F, W)
-    tl.store(result + index // W.columns * F.weight_strides[0] + offset, tl.sum(sums, 0), exists)
+    offset += index // W.columns * F.weight_strides[0]
+    deliver(total, None, residual, target, offset, exists, EPILOGUE)
 
 
 class Tiling(NamedTuple):
@@ -113,38 +111,28 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling, mirrored: bool) -> t
     shape = window.describe(layer, tiling.padded)
     slices = triton.cdiv(shape.columns, tiling.columns)
     shape = replace(shape, columns=slices * tiling.columns, chunks=((0, tiling.columns),))
-    source = window.source(layer, shape)
+    thin, wide = ("grad", "source") if mirrored else ("source", "grad")
+    source = window.source(layer, shape, thin)
     blocks = layer.gpu.multiprocessors * tiling.blocks
     route = walk.plan(layer, tiling.tile, blocks // slices)
-    numel, device = layer.filter.wide * source.window.columns, layer.device
-    partial = Operand.packed((route.walkers, numel), "nchw", torch.float32)
-    if partial.numel >= 2**31:
+    numel = layer.filter.wide * source.window.columns
+    if route.walkers * numel >= 2**31:
         raise Refusal("its indexes have 32 bits")
-    correlate = launch.prepare(
+    correlate = routines.prepare(
         _correlate,
-        device,
+        reduce.first_pass(problem),
         [route.blocks * slices],
-        {"thin": layer.dtype, "wide": layer.dtype, "partial": partial.dtype},
         {**route.scalars, **source.scalars},
         {"F": layer.filter, "W": source.window, "T": tiling.tile, "FORM": layer.form},
+        reads=(thin, wide),
         divisors=route.divisors,
         warps=window.WARPS,
         stages=tiling.stages,
     )
-    add = launch.prepare(
-        _add,
-        device,
-        [numel // 16],
-        {"partial": partial.dtype, "result": problem.result.dtype},
-        {"parts": route.walkers},
-        {"F": layer.filter, "W": source.window, "PARTS": 256, "BLOCK": 16},
+    adding = reduce.second_pass(problem, route.walkers * numel)
+    scalars, constants = {"parts": route.walkers}, {"F": layer.filter, "W": source.window}
+    add_up = routines.prepare(
+        _add_up, adding, [numel // 16], scalars, constants, reads=("source", "residual")
     )
-    fetch = source.fetch
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        thin, wide = (inputs.grad, inputs.source) if mirrored else (inputs.source, inputs.grad)
-        sums = partial.empty(device)
-        correlate(fetch(thin), wide, sums)
-        add(sums, outputs.result)
-
-    return routine, source.workspace_bytes + partial.nbytes
+    routine, partial_bytes = reduce.in_two_passes(source.around(correlate), add_up, adding)
+    return routine, source.workspace_bytes + partial_bytes

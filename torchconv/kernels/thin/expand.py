@@ -10,29 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchconv.jit import launch
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common import routines
+from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
 from torchconv.kernels.thin.window import as_matrix, gather, weight_offsets
-from torchconv.problem import Inputs, Outputs, Problem, Routine
-
-
-@triton.jit
-def _store(
-    result: tl.tensor,
-    residual: tl.tensor,
-    wide: tl.tensor,
-    target: tl.tensor,
-    mask: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
-) -> None:
-    if residual is not None:
-        result += tl.load(residual + target, mask).to(tl.float32)
-    tl.store(wide + target, activate(result, ACTIVATION, SLOPE), mask)
+from torchconv.problem import Problem, Routine
 
 
 @triton.jit
@@ -57,8 +42,7 @@ def _expand(
     W: tl.constexpr,
     T: tl.constexpr,
     FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     geometry = (size, strides, padding, rows, columns)
     BLOCK: tl.constexpr = T.positions
@@ -96,16 +80,16 @@ def _expand(
         loaded = gather(thin, sample, first, 0, positions, geometry, BLOCK, F, W)
 
         if bias is not None:
-            result += shift
+            result += shift  # Once for both stores, which spares registers.
         if T.classes == 1:
             mask = (position < positions) & (channel < F.wide)
-            _store(result, residual, wide, target, mask, ACTIVATION, SLOPE)
+            deliver(result, None, residual, wide, target, mask, EPILOGUE)
         else:
             # Triton 3.6 fails to compile a product that only the branches of an `if` use.
-            _store(result, residual, wide, target, whole & (channel < F.wide), ACTIVATION, SLOPE)
+            deliver(result, None, residual, wide, target, whole & (channel < F.wide), EPILOGUE)
             if not whole:
                 ends = (position >= 0) & (position < positions) & (channel < F.wide)
-                _store(result, residual, wide, target, ends, ACTIVATION, SLOPE)
+                deliver(result, None, residual, wide, target, ends, EPILOGUE)
 
 
 class Tiling(NamedTuple):
@@ -120,34 +104,14 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
     source = window.source(layer, window.describe(layer, tiling.padded))
     blocks = layer.gpu.multiprocessors * tiling.blocks
     route = walk.plan(layer, tiling.tile, blocks, tiling.consecutive)
-    dtype = layer.dtype
-    run = launch.prepare(
+    routine = routines.prepare(
         _expand,
-        layer.device,
+        problem,
         [route.blocks],
-        {
-            "thin": dtype,
-            "weight": dtype,
-            "bias": problem.bias and problem.bias.dtype,
-            "residual": problem.residual and problem.residual.dtype,
-            "wide": problem.result.dtype,
-        },
         {**route.scalars, **source.scalars},
-        {
-            "F": layer.filter,
-            "W": source.window,
-            "T": tiling.tile,
-            "FORM": layer.form,
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
-        },
+        {"F": layer.filter, "W": source.window, "T": tiling.tile, "FORM": layer.form},
         divisors=route.divisors,
         warps=window.WARPS,
         stages=1,
     )
-    fetch = source.fetch
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        run(fetch(inputs.source), inputs.weight, inputs.bias, inputs.residual, outputs.result)
-
-    return routine, source.workspace_bytes
+    return source.around(routine), source.workspace_bytes

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from torchconv.errors import Refusal
 from torchconv.jit import launch
-from torchconv.kernels.thin.arithmetic import divide, reciprocal
+from torchconv.kernels.common.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Operand
 

@@ -19,13 +19,14 @@ import triton.language as tl
 from torchconv import kernels
 from torchconv.jit import launch
 from torchconv.kernels.common import routines
-from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.epilogue import deliver
+from torchconv.kernels.common.pipeline import prefetch
 from torchconv.kernels.common.products import operand, product, rounded
 from torchconv.kernels.thin import pieces, slab, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab
 from torchconv.kernels.thin.window import as_matrix
-from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
+from torchconv.problem import Operand, Problem, Routine
 
 
 @dataclass(frozen=True)
@@ -170,24 +171,12 @@ def _deliver(
     step: tl.tensor,
     exists: tl.tensor,
     F: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     for part in tl.static_range(len(results)):
-        result, target = results[part], place + channels[part] * (1 if F.channels_last else step)
-        mask = exists & (channels[part] < F.wide)
-        if len(shifts) > 0:
-            result += shifts[part]
-        if residual is not None:
-            result += tl.load(residual + target, mask).to(tl.float32)
-        tl.store(wide + target, activate(result, ACTIVATION, SLOPE), mask)
-
-
-@triton.jit
-def _prefetch(pointer: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointer], tl.int32, False, 1
-    )
+        index = place + channels[part] * (1 if F.channels_last else step)
+        mask, bias = exists & (channels[part] < F.wide), shifts[part] if len(shifts) > 0 else None
+        deliver(results[part], bias, residual, wide, index, mask, EPILOGUE)
 
 
 @triton.jit
@@ -213,8 +202,7 @@ def _slide(
     T: tl.constexpr,
     FORM: tl.constexpr,
     AHEAD: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = T.positions
     GROUPS: tl.constexpr = (F.wide - 1) // T.channels + 1
@@ -263,7 +251,7 @@ def _slide(
             if AHEAD > 0:
                 later = at + tl.minimum(AHEAD, bottom - row - 2) * S.stride[0]
                 index = samples + later * strides[2] * S.loaded
-                _prefetch(thin + tl.maximum(tl.minimum(index, numel - 1), 0))
+                prefetch(thin + tl.maximum(tl.minimum(index, numel - 1), 0))
             inputs = words
             if not T.keeps_sums:
                 inputs, kept = _with_slabs(kept, words, S, T)
@@ -275,7 +263,7 @@ def _slide(
                 _deliver(
                     results, channels, shifts, residual, wide,
                     place + row * pitch, height * planes * width, (position < total) & (row >= top),
-                    F, ACTIVATION, SLOPE,
+                    F, EPILOGUE,
                 )  # fmt: skip
             words = slab.as_words(loaded, BLOCK, FORM, S)
 
@@ -314,17 +302,10 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
     span, period = _share(strips, height, blocks, 1.25 if filter.channels_last else 2)
     aligned = 1 if filter.channels_last else launch.divisor(width, most=8)
     constants = {"F": filter, "S": shape, "T": tile, "FORM": layer.form}
-    run = launch.prepare(
+    routine = routines.prepare(
         _slide,
-        layer.device,
+        problem,
         [groups * triton.cdiv(strips * period, span)],
-        {
-            "thin": dtype,
-            "weight": dtype,
-            "bias": problem.bias and problem.bias.dtype,
-            "residual": problem.residual and problem.residual.dtype,
-            "wide": problem.result.dtype,
-        },
         {
             "numel": problem.source.numel,
             "size": size,
@@ -338,27 +319,16 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
             "span": span,
             "period": period,
         },
-        {
-            **constants,
-            "AHEAD": 0 if kernels.interpreted() else tiling.ahead,
-            "ACTIVATION": problem.activation.name,
-            "SLOPE": problem.activation.slope,
-        },
+        {**constants, "AHEAD": 0 if kernels.interpreted() else tiling.ahead},
         divisors=dict.fromkeys(("width", "line", "total"), aligned),
         warps=window.WARPS,
         stages=1,
         registers=min(512 // tiling.blocks // 8 * 8, 255),
     )
     if not tile.arranged:
-        return routines.of(run), 0
+        return routine, 0
 
     arranged = Operand.packed((groups * tile.breadth, tile.depth), "nchw", dtype)
     tensors, device = {"weight": dtype, "arranged": dtype}, layer.device
     arrange = launch.prepare(_arrange, device, [arranged.numel // 256], tensors, {}, constants)
-
-    def routine(inputs: Inputs, outputs: Outputs) -> None:
-        matrix = arranged.empty(device)
-        arrange(inputs.weight, matrix)
-        run(inputs.source, matrix, inputs.bias, inputs.residual, outputs.result)
-
-    return routine, arranged.nbytes
+    return routines.on_copy(routine, "weight", arrange, arranged, device), arranged.nbytes

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch
-from torchconv.kernels.thin.arithmetic import divide, reciprocal
+from torchconv.kernels.common.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
 
 

@@ -11,16 +11,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from torchconv.errors import Refusal
+from torchconv.kernels.common import routines
+from torchconv.kernels.common.arithmetic import divide, reciprocal
 from torchconv.kernels.thin import pad
-from torchconv.kernels.thin.arithmetic import divide, reciprocal
 from torchconv.kernels.thin.layer import Layer
-from torchconv.problem import Shape
+from torchconv.problem import Routine, Shape
 
 WARPS = 4
 
@@ -45,7 +46,7 @@ class Source:
 
     window: Window
     scalars: dict[str, Shape]
-    fetch: Callable[[Tensor], Tensor]
+    around: Callable[[Routine], Routine]  # puts the copy, if any, before a kernel's routine
     workspace_bytes: int
 
 
@@ -72,7 +73,8 @@ def describe(layer: Layer, padded: bool) -> Window:
     )
 
 
-def source(layer: Layer, window: Window) -> Source:
+def source(layer: Layer, window: Window, name: str = "source") -> Source:
+    """`name` says which of the inputs is the thin tensor."""
     padded = window.padded
     if sum(k for k, checked in zip(layer.filter.size, window.checked, strict=True) if checked) > 31:
         raise Refusal("its filter is too long to track which taps fall in the padding")
@@ -89,15 +91,11 @@ def source(layer: Layer, window: Window) -> Source:
         "columns": reciprocal(layer.wide_size[2]),
     }
     if not padded:
-        return Source(window, scalars, lambda thin: thin, 0)
-    fill, device = pad.prepare(layer), layer.device
-
-    def fetch(thin: Tensor) -> Tensor:
-        target = copy.empty(device)
-        fill(thin, target)
-        return target
-
-    return Source(window, scalars, fetch, copy.nbytes)
+        return Source(window, scalars, lambda routine: routine, 0)
+    around = partial(
+        routines.on_copy, name=name, fill=pad.prepare(layer), copy=copy, device=layer.device
+    )
+    return Source(window, scalars, around, copy.nbytes)
 
 
 @triton.jit
