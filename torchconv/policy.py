@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchconv import _torch
 from torchconv.problem import LAYOUTS, Layout, Problem, user_direction
 
 
@@ -27,14 +28,13 @@ class TorchFlags(NamedTuple):
 
 def raw_torch_flags() -> tuple[str, bool, bool, bool, bool]:
     """The switches as a cache key. Their public properties are too slow for a warm call."""
-    state = torch._C
     return (
-        state._get_fp32_precision_getter("cuda", "conv"),
-        state._get_cudnn_deterministic(),
-        state._get_deterministic_algorithms(),
+        _torch.float32_precision("cuda", "conv"),
+        _torch.is_cudnn_deterministic(),
+        _torch.is_deterministic(),
         # These two bear on the strides of PyTorch's result.
-        state._get_cudnn_enabled(),
-        state._get_mkldnn_enabled(),
+        _torch.is_cudnn_enabled(),
+        _torch.is_mkldnn_enabled(),
     )
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from torchconv import _torch
 
 
 def register(operator: Any, count: Callable[..., int]) -> None:
@@ -17,7 +18,7 @@ def register(operator: Any, count: Callable[..., int]) -> None:
     if module is None:
         return
     # A counter that is already open has its own copy of the registry.
-    counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+    counters = (getattr(mode, "counter", None) for mode in _torch.dispatch_modes())
     for holder in (module, *counters):
         if holder is module or isinstance(holder, module.FlopCounterMode):
             holder.flop_registry.setdefault(operator, count)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchconv import _torch
 from torchconv.frontend import ops
 from torchconv.frontend.dispatch import convolve
 from torchconv.problem import Activation
@@ -40,7 +41,7 @@ def scriptable(function: _Function) -> _Function:
         overloads = {k: f"{v}, {sizes} dilation=1, int groups=1" for k, v in paddings.items()}
     for overload, steps in overloads.items():
         _define(name + overload, f"{_TENSORS}, {sizes} stride=1, {steps}, *, {_KEYWORDS}", function)
-    torch.jit._builtins._register_builtin(function, f"torchconv::{name}")
+    _torch.register_script_builtin(function, f"torchconv::{name}")
     return function
 
 

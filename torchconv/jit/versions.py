@@ -8,15 +8,15 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
+
+from torchconv import _torch
 
 
 def cudnn() -> int:
     """`torch.backends.cudnn.version()` raises if any GPU in the machine is too old for cuDNN."""
-    state: Any = torch._C
-    return state._cudnn.getVersionInt() if torch.backends.cudnn.is_available() else 0
+    return _torch.cudnn_version() if torch.backends.cudnn.is_available() else 0
 
 
 def triton() -> str:

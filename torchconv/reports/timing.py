@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchconv import tuning
+from torchconv import _torch, tuning
 from torchconv.backends import aten, rules
 from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
@@ -25,7 +25,7 @@ _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 300e-6, 10
 
 def steady(plan: Plan, sets: Sequence[Inputs]) -> Timing:
     """The best of a few rounds. `sets` are copies of the operands, to keep them out of L2."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), _torch.without_autocast():
         timing = measure.time_plan(plan, sets[:1])
         if timing.device - timing.host > SLOW_SECONDS:
             return timing

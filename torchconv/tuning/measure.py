@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchconv import _torch
 from torchconv.backends.protocol import Plan
 from torchconv.policy import Policy
 from torchconv.problem import Inputs, Operand
@@ -151,7 +152,7 @@ def time_plan(plan: Plan, sets: Sequence[Inputs], host: float = 0.0) -> Timing:
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The GPU spins until every call is queued, and then runs them back to back.
-        torch.cuda._sleep(int((calls * host + 30e-6) * _SPIN_CYCLES_PER_SECOND))
+        _torch.spin_gpu(int((calls * host + 30e-6) * _SPIN_CYCLES_PER_SECOND))
         start.record()
         host = run()
         end.record()

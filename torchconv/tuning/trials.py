@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchconv import _torch
 from torchconv.backends import rules
 from torchconv.jit import extension
 from torchconv.policy import Policy
@@ -27,9 +28,8 @@ def capturing(problem: Problem) -> bool:
 @contextlib.contextmanager
 def apart(problem: Problem) -> Iterator[None]:
     """Outside autograd, autocast, a CUDA graph's capture, and the vmap of batched gradients."""
-    state: Any = torch._C
-    vmap = state.DispatchKeySet(state._parse_dispatch_key("VmapMode"))  # It forbids random data.
-    with torch.no_grad(), state._DisableAutocast(), state._ExcludeDispatchKeyGuard(vmap):
+    vmap = _torch.DispatchKeySet(_torch.dispatch_key("VmapMode"))  # It forbids random data.
+    with torch.no_grad(), _torch.without_autocast(), _torch.without_dispatch_keys(vmap):
         if not capturing(problem):
             yield
             return

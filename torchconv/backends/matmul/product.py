@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchconv import _torch
 from torchconv.errors import Refusal
 from torchconv.jit import extension
 from torchconv.policy import Policy
@@ -98,7 +99,7 @@ def with_torch(product: Product) -> Routine:
             right.view(second, batch),
             out.view(outputs.result, batch),
         )
-        if torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee"):
+        if _torch.float32_precision("mkldnn", "matmul") in ("none", "ieee"):
             torch.bmm(a, b, out=c)
         else:
             # torch.set_float32_matmul_precision lets oneDNN round float32 operands.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torchconv import _torch
 from torchconv.frontend import calls
 from torchconv.frontend.dispatch import convolve
 from torchconv.model.compiler import epilogues, gradients, layouts, reshapes
@@ -38,7 +39,7 @@ def backend(
                     node.target = routed_general
             inner.recompile()
     _guard_on_options()
-    return torch._TorchCompileInductorWrapper(mode, options, None)(module, example_inputs)
+    return _torch.Inductor(mode, options, None)(module, example_inputs)
 
 
 def routed(input: Tensor, weight: Tensor, bias: Tensor | None, spelled: Any) -> Tensor:
@@ -62,14 +63,10 @@ def routed_general(
 
 def _guard_on_options() -> None:
     """Dynamo has not seen them read, since it traced PyTorch's convolutions."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    config = InstructionTranslator.current_tx().import_source("torchconv.config")
-    of_thread = AttrSource(AttrSource(config, "thread"), "options")
-    for source in (of_thread, AttrSource(config, "process_options")):
-        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    config = _torch.current_trace().import_source("torchconv.config")
+    of_thread = _torch.AttrSource(_torch.AttrSource(config, "thread"), "options")
+    for source in (of_thread, _torch.AttrSource(config, "process_options")):
+        _torch.install_guard(source.make_guard(_torch.GuardBuilder.EQUALS_MATCH))
 
 
 def optimise(graph: fx.Graph) -> int:

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.decomposition import select_decomp_table
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchconv import activations
+from torchconv import _torch, activations
 from torchconv.model.compiler.nodes import CAST, value
 from torchconv.problem import Activation
 
@@ -60,9 +58,11 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, Any]) -> str:
 
 @functools.cache
 def _formula_of(activation: Activation) -> str:
-    with unset_fake_temporarily(), FakeTensorMode():
+    with _torch.without_fake_mode(), _torch.FakeTensorMode():
         function = lambda x: activations.apply(activation, x)  # noqa: E731
-        graph = make_fx(function, select_decomp_table())(torch.empty(2, device="cpu")).graph
+        graph = make_fx(function, _torch.inductor_decompositions())(
+            torch.empty(2, device="cpu")
+        ).graph
     start, *nodes, output = graph.nodes
     formulas = {start: "x"}
     for node in nodes:

@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import TracingContext
-from torch._inductor import config
-from torch.utils._python_dispatch import _disable_current_modes
+
+from torchconv import _torch
 
 
 def is_frozen() -> bool:
-    return bool(config.freezing) and not torch.is_grad_enabled()
+    return bool(_torch.inductor_config.freezing) and not torch.is_grad_enabled()
 
 
 @contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Inductor's passes run under a mode that makes every result fake."""
-    with _disable_current_modes(), torch._C._DisableAutocast():
+    with _torch.without_dispatch_modes(), _torch.without_autocast():
         yield
 
 
@@ -44,7 +43,7 @@ def values(nodes: Sequence[fx.Node]) -> list[Tensor] | None:
 
 def _parameters(graph: fx.Graph) -> dict[fx.Node, Any]:
     """They are the first inputs. Those that the graph changes or returns stay inputs."""
-    context: Any = TracingContext.try_get()
+    context: Any = _torch.TracingContext.try_get()
     if not (is_frozen() and context and context.fw_metadata):
         return {}
     metadata, tensors = context.fw_metadata, context.params_flat_unwrap_subclasses or []

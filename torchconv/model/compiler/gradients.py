@@ -6,8 +6,8 @@ It does so for PyTorch's convolutions. Any other operator would get a copy of it
 from __future__ import annotations
 
 from torch import fx
-from torch._inductor import inductor_prims
 
+from torchconv import _torch
 from torchconv.model.compiler.nodes import RUN_PASS, has_strides, insert, is_static, value
 from torchconv.problem import LAYOUTS, packed_strides
 
@@ -17,7 +17,7 @@ def share(graph: fx.Graph) -> None:
         passes = [user for user in node.users if user.target is RUN_PASS]
         if len(passes) > 1 and _is_a_packed_gradient(node):
             strides = list(value(node).stride())
-            stored = insert(min(passes), inductor_prims.force_stride_order, node, strides)
+            stored = insert(min(passes), _torch.force_stride_order, node, strides)
             for later in [user for user in node.users if user > stored]:
                 later.replace_input_with(node, stored)
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils._pytree import tree_leaves
 
-from torchconv import config
+from torchconv import _torch, config
 from torchconv.model.compiler.nodes import (
     CAST,
     RUN_PASS,
@@ -77,7 +76,7 @@ def keep_channels_last(graph: fx.Graph) -> None:
                     restored[operand] = _restore(operand, before[operand])
                 node.replace_input_with(operand, restored[operand])
             continue
-        pairs = zip(tree_leaves(old), tree_leaves(value(node)), strict=True)
+        pairs = zip(_torch.tree_leaves(old), _torch.tree_leaves(value(node)), strict=True)
         if any(isinstance(a, Tensor) and not has_strides(b, a.stride()) for a, b in pairs):
             before[node] = old
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
+from torchconv import _torch
 from torchconv.runtime.passes import Pass
 
 RUN_PASS = torch.ops.torchconv.run_pass.default
@@ -42,8 +41,8 @@ def has_strides(tensor: Tensor, strides: Any) -> bool:
 def evaluate(node: Any) -> None:
     """Works out its fake value from its operands'."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    mode: Any = detect_fake_mode(args)
-    with mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+    mode: Any = _torch.detect_fake_mode(args)
+    with mode, _torch.python_dispatcher(), _torch.without_autocast(), torch.no_grad():
         node.meta["val"] = node.target(*args, **kwargs)
     node.meta.pop("tensor_meta", None)
     if node.target is RUN_PASS:

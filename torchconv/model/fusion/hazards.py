@@ -19,7 +19,8 @@ from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 from torch import fx, nn
-from torch.utils._pytree import tree_leaves
+
+from torchconv import _torch
 
 _TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -210,7 +211,7 @@ def _hazard(line: _Line, frame: FrameType, held: set[int]) -> str | None:
 
 
 def _stand_ins(values: list[Any]) -> bool:
-    return any(isinstance(leaf, fx.Proxy) for leaf in tree_leaves(values))
+    return any(isinstance(leaf, fx.Proxy) for leaf in _torch.tree_leaves(values))
 
 
 def _named(line: _Line, frame: FrameType, values: list[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from torchconv import _torch
 from torchconv.model.fusion.steps import Convolution, Padding
 from torchconv.problem import Activation
 
@@ -63,7 +64,7 @@ def is_in_place(node: fx.Node) -> bool:
 def is_pure(node: fx.Node) -> bool:
     if node.op == "get_attr" or isinstance(node.target, Convolution):
         return True
-    if node.target in (operator.eq, torch._assert):
+    if node.target in (operator.eq, _torch.assertion):
         return True
     return name(node) is not None and not is_in_place(node)
 

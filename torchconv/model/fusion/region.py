@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules import module as all_modules
 
-from torchconv import config
+from torchconv import _torch
 from torchconv.frontend import classes
 from torchconv.model.fusion import interception, operations, sources
 from torchconv.model.fusion.guards import Guard
@@ -123,7 +123,7 @@ class Region:
             return None
         return args if self._is_ready() else None
 
-    @config._constant
+    @_torch.assume_constant
     def _is_ready(self) -> bool:
         """Dynamo runs this and does not trace it, so the graph's function is made here too."""
         try:
@@ -143,7 +143,7 @@ class Region:
 
 
 def _autocasts_to_half(inputs: Sequence[Tensor]) -> bool:
-    kinds = [input.device.type for input in inputs] if torch._C._is_any_autocast_enabled() else []
+    kinds = [input.device.type for input in inputs] if _torch.has_autocast() else []
     casting = (kind for kind in kinds if kind != "meta" and torch.is_autocast_enabled(kind))
     return any(torch.get_autocast_dtype(kind) == torch.float16 for kind in casting)
 

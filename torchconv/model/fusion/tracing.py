@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from torchconv import config
+from torchconv import _torch, config
 from torchconv.frontend import calls
 from torchconv.frontend.arguments import Arguments
 from torchconv.model.fusion import hazards, interception, operations, padding
@@ -90,7 +89,7 @@ class _NoRealTensors(TorchFunctionMode):
     """What is computed while tracing would be a constant, even a random number."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not any(isinstance(leaf, fx.Proxy) for leaf in tree_leaves((args, kwargs))):
+        if not any(isinstance(leaf, fx.Proxy) for leaf in _torch.tree_leaves((args, kwargs))):
             raise Untraceable(f"it calls {func.__name__} on something other than its inputs")
         return func(*args, **kwargs or {})
 
@@ -246,7 +245,7 @@ class _Tracer(fx.Tracer):
                 promised = config.decode(call.options).get("layout")
         else:
             return None
-        if any(isinstance(leaf, fx.Node) for leaf in tree_leaves(spelled)):
+        if any(isinstance(leaf, fx.Node) for leaf in _torch.tree_leaves(spelled)):
             return None
         steps: Any = tuple(tuple(part) if isinstance(part, list) else part for part in spelled)
         name = self._scope.names.get(caller) or "convolution"

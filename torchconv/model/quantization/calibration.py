@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
-from torchconv import config
+from torchconv import _torch, config
 from torchconv.errors import UnsupportedError
 from torchconv.model.fusion import references
 from torchconv.model.fusion.constants import Place
@@ -177,7 +176,7 @@ def detached(batch: Any) -> Any:
         memo = {id(v): copied(v) for v in held if isinstance(v, (Tensor, *references.SHARED))}
         return copy.deepcopy(leaf, memo)
 
-    return tree_map(copied, batch)
+    return _torch.tree_map(copied, batch)
 
 
 def _rounded_operands(step: Layer, input: Tensor, residual: Any) -> dict[str, Tensor]:
