@@ -1,6 +1,11 @@
-"""Builds torchconv._C. That takes a C++17 compiler and headers from pip, but no GPU or toolkit."""
+"""Builds torchconv._C. That takes a C++17 compiler and headers from pip, but no GPU or toolkit.
+
+If it can, it also builds the native path, which serves only the torch that it was built with.
+"""
 
 import os
+import runpy
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -9,6 +14,7 @@ import pybind11
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, include_paths
 
+NATIVE = Path("torchconv/runtime/native")
 HEADERS = ("cudnn.h", "cublasLt.h", "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
 
 
@@ -42,12 +48,13 @@ def extensions() -> list[Extension]:
         "torchconv._C",
         sources=sorted(path.as_posix() for path in sources),
         define_macros=[("TORCHCONV_CLASSIC", None)] if classic else [],
-        depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
+        depends=sorted(path.as_posix() for path in (*Path("csrc").rglob("*.h"), NATIVE / "step.h")),
         extra_compile_args=["/std:c++17", "/O2"] if os.name == "nt" else flags,
     )
     # Nothing of the build's torch may reach the binary, which has to load under any other.
     extension.include_dirs = [
         str(Path("csrc").resolve()),
+        str(NATIVE.resolve()),  # for step.h
         pybind11.get_include(),
         *dict.fromkeys(str(folder) for folder in found.values()),
         # For ATen/dlpack.h alone, which declares a versioned C interface.
@@ -58,4 +65,17 @@ def extensions() -> list[Extension]:
     return [extension]
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})
+class Build(BuildExtension):
+    def run(self) -> None:
+        recipe = runpy.run_path(str(NATIVE / "recipe.py"))
+        binary = Path("." if self.inplace else self.build_lib, "torchconv", recipe["name"]())
+        super().run()
+        if sys.platform != "linux" or binary.exists():
+            return
+        try:
+            subprocess.run(recipe["command"](binary), check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            warnings.warn(f"the native path was not built: {error}", stacklevel=1)
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -5,7 +5,7 @@
 #include "cublas/gemm.h"
 #include "cuda/kernel.h"
 #include "cudnn/graph.h"
-#include "python/routines.h"
+#include "python/steps.h"
 
 #ifdef TORCHCONV_CLASSIC
 #include "cudnn/classic.h"
@@ -24,10 +24,12 @@ struct RelaxedBlock {
 };
 
 template <typename Plan>
-py::class_<Plan> bind_plan(py::module_& module, const char* name) {
-  return py::class_<Plan>(module, name)
+auto bind_plan(py::module_& module, const char* name) {
+  return py::class_<Plan, std::shared_ptr<Plan>>(module, name)
       .def_property_readonly("workspace_bytes", &Plan::workspace_bytes)
-      .def("routine", &routine_of<Plan>);
+      .def("step", [](std::shared_ptr<Plan> plan, int device) {
+        return export_step(std::make_shared<PlanStep<Plan>>(std::move(plan)), device);
+      });
 }
 
 }  // namespace
@@ -84,7 +86,7 @@ PYBIND11_MODULE(_C, module) {
   bind_plan<ClassicPlan>(module, "ClassicPlan")
       .def(py::init([](const Convolution& convolution, int algorithm, bool tensor_cores) {
         py::gil_scoped_release release;
-        return std::make_unique<ClassicPlan>(convolution, algorithm, tensor_cores);
+        return std::make_shared<ClassicPlan>(convolution, algorithm, tensor_cores);
       }));
 #else
   module.def("ClassicPlan", [](const Convolution&, int, bool) {
@@ -108,7 +110,7 @@ PYBIND11_MODULE(_C, module) {
   bind_plan<GraphPlan>(module, "GraphPlan")
       .def(py::init([](const Graph& graph, const EngineConfig& config) {
         py::gil_scoped_release release;
-        return std::make_unique<GraphPlan>(graph, config);
+        return std::make_shared<GraphPlan>(graph, config);
       }));
 
   py::enum_<cudaDataType_t>(module, "MatrixType", py::module_local())
@@ -124,12 +126,14 @@ PYBIND11_MODULE(_C, module) {
   bind_plan<GemmPlan>(module, "GemmPlan")
       .def(py::init([](const Gemm& gemm, int rank, uint64_t workspace_limit) {
         py::gil_scoped_release release;
-        return std::make_unique<GemmPlan>(gemm, rank, workspace_limit);
+        return std::make_shared<GemmPlan>(gemm, rank, workspace_limit);
       }))
       .def_property_readonly("tensor_cores", &GemmPlan::tensor_cores);
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());
-  py::class_<Launch>(module, "Launch")
-      .def(py::init<Kernel, std::array<unsigned, 3>, size_t, std::vector<uint64_t>>())
-      .def("launcher", &launcher_of);
+  module.def("launch", [](const Kernel& kernel, std::array<unsigned, 3> grid, size_t pointers,
+                          std::vector<uint64_t> scalars) {
+    Launch launch(kernel, grid, pointers, std::move(scalars));
+    return export_step(std::make_shared<LaunchStep>(std::move(launch)), kernel.device);
+  });
 }

@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -12,6 +13,7 @@ import torch
 import torchconv
 from torchconv.config import Options
 from torchconv.problem import Operand
+from torchconv.runtime import native
 from torchconv.tuning import memo
 
 HAS_GPU = torch.cuda.is_available()
@@ -53,6 +55,38 @@ def clean_state():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def in_python():
+    """No call is replayed, so a spy sees them all."""
+    native.pause(True)
+    yield
+    native.pause(False)
+
+
+@pytest.fixture(params=["python", "native"])
+def path(request):
+    """What serves a warm call."""
+    if request.param == "native":
+        assert native.load(), f"the tests need the native path, and {native.binary.why_not()}"
+    else:
+        request.getfixturevalue("in_python")
+    return request.param
+
+
+@pytest.fixture
+def both_paths(path):
+    """On the native path the test runs three times, and its calls are warm in the last."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    given = pyfuncitem.funcargs
+    if "both_paths" in given and given["path"] == "native":
+        for _ in range(2):
+            pyfuncitem.obj(**{n: given[n] for n in inspect.signature(pyfuncitem.obj).parameters})
+    return (yield)
 
 
 @pytest.fixture

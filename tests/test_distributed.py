@@ -55,7 +55,7 @@ def make_model(device):
 def train(model, rank, device):
     generator = torch.Generator().manual_seed(rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    for _ in range(3):
+    for _ in range(4):  # The last two are warm.
         optimizer.zero_grad()
         x = torch.randn(2, 1, 8, 8, generator=generator).to(device)
         (model(x) - 1).square().mean().backward()
@@ -88,12 +88,13 @@ def compare_training(device, wrap, memory_formats, rank):
         original = make_model(device).to(memory_format=getattr(torch, memory_format))
         converted = [
             torchconv.convert(copy.deepcopy(original), layout=layout, search="heuristic")
-            for layout in ("auto", "nhwc")
+            for layout in ("auto", "nhwc", "nhwc")
         ]
         with torchconv.record() as calls:
-            results = [wrap(model, rank, device) for model in converted]
-        assert len(calls) == 2 * 3 * 11
-        torch.testing.assert_close(results, [wrap(original, rank, device)] * 2)
+            results = [wrap(model, rank, device) for model in converted[:2]]
+        assert len(calls) == 2 * 4 * 11
+        results.append(wrap(converted[2], rank, device))  # Unrecorded, so it is replayed.
+        torch.testing.assert_close(results, [wrap(original, rank, device)] * 3)
 
 
 def test_ddp(device, on_two_ranks):

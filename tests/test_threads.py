@@ -71,6 +71,25 @@ def test_eight_threads_keep_to_their_streams_and_options(device):
         list(pool.map(work, *zip(*THREADS, strict=True)))
 
 
+def test_warm_calls_keep_to_their_streams(device, path):
+    on_gpu = device.type == "cuda"
+
+    def work(layout):
+        data = [integers() for _ in range(10)]
+        with torch.get_device_module(device).stream(torch.cuda.Stream() if on_gpu else None):
+            uploaded, results = [[t.to(device) for t in tensors] for tensors in data], []
+            for tensors in uploaded:
+                if on_gpu:
+                    torch.cuda._sleep(2_000_000)
+                copies = (t.clone() for t in tensors)
+                results.append(passes(torchconv, *copies, layout=layout, search="heuristic"))
+            for result, tensors in zip(results, data, strict=True):
+                assert_exact(result, tensors)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, ["nchw", "nhwc"] * 2))
+
+
 def test_a_thread_takes_the_processs_options_and_not_its_parents():
     x, w, _ = integers()
     with ThreadPoolExecutor(1) as pool, torchconv.options(layout="nhwc"):
@@ -80,13 +99,15 @@ def test_a_thread_takes_the_processs_options_and_not_its_parents():
 
 
 @pytest.mark.gpu
-def test_plans_run_on_their_tensors_device_whichever_is_current():
+def test_plans_run_on_their_tensors_device_whichever_is_current(path):
     """With one GPU this leaves the CPU, and a thread that has no CUDA context yet."""
     tensors, gpus = integers(), range(torch.cuda.device_count())
     for device, current in itertools.product(["cpu", *gpus], gpus):
         moved = [t.to(device) for t in tensors]
         with torch.cuda.device(current), ThreadPoolExecutor(1) as pool:
             results = passes(torchconv, *moved, search="heuristic")
+            for _ in range(2):
+                torchconv.conv2d(*moved[:2], search="heuristic")
             again = pool.submit(torchconv.conv2d, *moved[:2], search="heuristic").result()
             assert torch.cuda.current_device() == current
         assert {t.device for t in results} == {moved[0].device}

@@ -10,6 +10,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
 
 from torchconv.config import options, set_options
 from torchconv.errors import UnsupportedError
+from torchconv.frontend.everywhere import disable, enable
 from torchconv.functional import (
     conv1d,
     conv2d,
@@ -70,6 +71,8 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "fuse",
     "load_tuning",

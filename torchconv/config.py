@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
+from torchconv import _torch
 from torchconv.spelling import canonical
 
 if TYPE_CHECKING:
@@ -42,13 +44,8 @@ class _Thread(threading.local):
 thread = _Thread()
 process_options = ""
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _constant(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+# Where a call finds the options that it inherits.
+INHERITED = ((thread, "options"), (sys.modules[__name__], "process_options"))
 
 
 def decode(text: str) -> dict[str, Any]:
@@ -65,7 +62,7 @@ def _encode_hashable(**given: object) -> str:
     return _dump(canonical(given))
 
 
-@_constant
+@_torch.assume_constant
 def _encode(given: Mapping[str, Any]) -> str:
     try:
         return _encode_hashable(**given)
@@ -93,7 +90,7 @@ def _specialise(value: object) -> object:
     return value
 
 
-@_constant
+@_torch.assume_constant
 def merge(weaker: str, stronger: str) -> str:
     if not (weaker and stronger):
         return weaker or stronger
@@ -103,7 +100,7 @@ def merge(weaker: str, stronger: str) -> str:
     return _dump(merged)
 
 
-@_constant
+@_torch.assume_constant
 def moved(text: str) -> str:
     """Notes beside the options that a pass may have lost the layout that its model gave it."""
     return _moved(text)

@@ -13,10 +13,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling as is_traced
 
-from torchconv.config import Options, encode
+from torchconv.config import Options
 from torchconv.frontend.arguments import Sizes
-from torchconv.frontend.dispatch import convolve
+from torchconv.frontend.dispatch import routes
 from torchconv.frontend.scripting import scriptable
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def conv1d(
 ) -> Tensor:
     """`activation(F.conv1d(...) + residual)`, computed as `options` say."""
     spelled = (1, stride, padding, dilation, groups, None)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
 @scriptable
@@ -58,7 +59,7 @@ def conv2d(
 ) -> Tensor:
     """`activation(F.conv2d(...) + residual)`, computed as `options` say."""
     spelled = (2, stride, padding, dilation, groups, None)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
 @scriptable
@@ -77,7 +78,7 @@ def conv3d(
 ) -> Tensor:
     """`activation(F.conv3d(...) + residual)`, computed as `options` say."""
     spelled = (3, stride, padding, dilation, groups, None)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
 @scriptable
@@ -97,7 +98,7 @@ def conv_transpose1d(
 ) -> Tensor:
     """`activation(F.conv_transpose1d(...) + residual)`, computed as `options` say."""
     spelled = (1, stride, padding, dilation, groups, output_padding or 0)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
 @scriptable
@@ -117,7 +118,7 @@ def conv_transpose2d(
 ) -> Tensor:
     """`activation(F.conv_transpose2d(...) + residual)`, computed as `options` say."""
     spelled = (2, stride, padding, dilation, groups, output_padding or 0)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
 @scriptable
@@ -137,4 +138,4 @@ def conv_transpose3d(
 ) -> Tensor:
     """`activation(F.conv_transpose3d(...) + residual)`, computed as `options` say."""
     spelled = (3, stride, padding, dilation, groups, output_padding or 0)
-    return convolve(input, weight, bias, residual, spelled, activation, encode(options))
+    return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)

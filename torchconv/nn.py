@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchconv import activations, config
 from torchconv.frontend import rerouting, scripting
 from torchconv.frontend.arguments import Sizes
-from torchconv.frontend.dispatch import convolve
+from torchconv.frontend.dispatch import routes
 from torchconv.problem import Activation
 
 
@@ -59,7 +59,8 @@ class _Configured(nn.modules.conv._ConvNd):
         rank = len(self.kernel_size)
         spelled = (rank, self.stride, padding, self.dilation, self.groups, output_padding)
         activation = None if self._activation[0] == "none" else Activation(*self._activation)
-        return convolve(input, weight, bias, None, spelled, activation, self._options)
+        route = routes[torch.compiler.is_dynamo_compiling()]
+        return route(input, weight, bias, None, spelled, activation, self._options)
 
     def extra_repr(self) -> str:
         name, slope = self._activation

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, final
 import torch
 from torch import Tensor
 
+from torchconv import _torch
+
 Direction = Literal["forward", "grad_input", "grad_weight"]
 Layout = Literal["nchw", "nhwc"]
 Shape = tuple[int, ...]
@@ -21,9 +23,6 @@ EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
 
 # cuDNN's engines and our kernels load this many bytes at a time.
 ALIGNMENT = 16
-
-_state: Any = torch._C
-_empty_on_current_gpu = _state._dynamo.guards._empty_strided_cuda
 
 
 @functools.cache  # `device.type` makes a new string each time.
@@ -153,9 +152,14 @@ class Operand:
 
     def empty(self, device: torch.device) -> Tensor:
         index = _cuda_index(device)
-        if index is not None and index == _state._cuda_getDevice():
+        if (
+            index is not None
+            and index == _torch.current_gpu()
+            and not _torch.count_dispatch_modes()
+        ):
             # The allocation that Inductor's generated code makes: a third of the host time.
-            return _empty_on_current_gpu(self.shape, self.strides, self.dtype)
+            # A tape would not see it.
+            return _torch.empty_on_current_gpu(self.shape, self.strides, self.dtype)
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
@@ -224,8 +228,8 @@ class Problem:
     grad_weight  input        None    grad_output  grad_weight
     ===========  ===========  ======  ===========  ===========
 
-    A grad_input has an epilogue when it is a transposed convolution's forward. A grad_weight never
-    has one. No tensor is empty, and the result is packed.
+    A grad_input has an epilogue when it is a transposed convolution's forward. A grad_weight has at
+    most a residual. No tensor is empty, and the result is packed.
 
     A quantized problem is a forward pass on 8-bit operands, with float32 scales of one element or
     of one per output channel. Its result and its residual each have a dtype of their own:

@@ -32,7 +32,6 @@ class Launch {
   Launch(const Kernel& kernel, std::array<unsigned, 3> grid, size_t pointers,
          std::vector<uint64_t> scalars);
 
-  int device() const { return kernel_.device; }
   size_t pointers() const { return pointers_; }
   void run(uintptr_t stream, Slots& pointers) const;
 

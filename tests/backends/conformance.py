@@ -24,6 +24,8 @@ from torchconv import kernels, tuning
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.problem import LAYOUTS, user_direction
+from torchconv.runtime import native
+from torchconv.runtime.passes import Site
 from torchconv.tuning import advice, memo, verify
 
 NORM_FACTOR, LARGEST_FACTOR = 2, 5
@@ -127,11 +129,23 @@ def interpreting():
         yield
 
 
-def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), only=list, **options):
+def check(
+    backend,
+    case,
+    direction,
+    arithmetic_name,
+    tensors,
+    epilogue=(),
+    only=list,
+    replays=None,
+    **options,
+):
     """Asserts that every supported candidate is right, and returns their names.
 
     `only` picks the names to run from those on offer. Nothing is returned only if nothing is.
+    With `replays`, which is the default on a GPU, each is also judged on the native path.
     """
+    replays = tensors[0].is_cuda if replays is None else replays
     arithmetic = ARITHMETICS[arithmetic_name]
     tf32 = arithmetic_name == "tf32" and tensors[0].is_cuda
     exact = case.exact(direction, tensors, epilogue)
@@ -171,6 +185,12 @@ def check(backend, case, direction, arithmetic_name, tensors, epilogue=(), only=
             assert (ran.direction, ran.backend, ran.algorithm) == (direction, backend.NAME, name)
             assert (result.shape, result.dtype) == (exact.shape, arithmetic.dtype)
             found[name] = errors(result, exact)
+            if replays and native.load():
+                call(name), call(name)
+                with mock.patch.object(
+                    Site, "run", side_effect=AssertionError(f"{name} in Python")
+                ):
+                    found[name] = found[name].maximum(errors(call(name), exact))
 
     lost = {
         name: refusals.get(name) for name in filter(expected.is_ours, names) if name not in found

@@ -210,7 +210,7 @@ def compile_one_of_each():
         for direction in ("forward", "grad_weight"):
             for kernel in kernels_of(square((8, 32, 56, 56), side), direction, layout):
                 found.setdefault(kernel.name, kernel)
-    assert sum(".depthwise." in name for name in found) == 8
+    assert sum(".depthwise." in name or ".reduce." in name for name in found) == 8
     one_tap = kernels_of(square((8, 32, 56, 56), 1), "grad_weight")[:1]
     offline.compile_all([*found.values(), *one_tap])
 

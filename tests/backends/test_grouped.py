@@ -218,7 +218,7 @@ def compile_kernels():
         problem = offline.problem_on_gpu(geometry, direction, dtype, layout)
         for kernel in offline.kernels_of(grouped, problem):
             found.setdefault(kernel.name, kernel)
-    ours = [kernel for name, kernel in found.items() if ".grouped." in name]
+    ours = [kernel for name, kernel in found.items() if ".grouped." in name or ".reduce." in name]
     assert len(ours) == 7
     offline.compile_all(ours)
 

@@ -1,5 +1,6 @@
 """A parameter is cast once per autocast block, and its copy never goes stale."""
 
+import contextlib
 import copy
 import weakref
 from unittest import mock
@@ -12,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torchconv
 from torchconv import tuning
+from torchconv.tuning import memo
+
+pytestmark = pytest.mark.usefixtures("both_paths")
 
 
 @pytest.fixture
@@ -25,16 +29,27 @@ def autocast(tensor, dtype=torch.bfloat16, **settings):
     return torch.autocast(tensor.device.type, dtype, **settings)
 
 
-def saved_weight(result):
-    return result.grad_fn.saved_tensors[1]
+@contextlib.contextmanager
+def saved_weights():
+    """Yields a list that gains the storage of each filter that is saved for backward."""
+    storages = []
+
+    def pack(tensor):
+        if tensor.shape[:2] == (8, 8):
+            storages.append(tensor.untyped_storage())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield storages
 
 
 @pytest.mark.parametrize("cache_enabled", [True, False])
 def test_calls_in_a_block_share_one_copy(operands, cache_enabled):
     x, w = operands
-    with autocast(x, cache_enabled=cache_enabled):
-        first, second = torchconv.conv2d(x, w), torchconv.conv2d(x, w)
-    assert (saved_weight(first).data_ptr() == saved_weight(second).data_ptr()) == cache_enabled
+    for _ in range(2):  # Each path has copies of its own.
+        with autocast(x, cache_enabled=cache_enabled), saved_weights() as saved:
+            first, second = torchconv.conv2d(x, w), torchconv.conv2d(x, w)
+    assert (saved[0].data_ptr() == saved[1].data_ptr()) == cache_enabled
     ours = torch.autograd.grad((first + second).sum(), w)
     torch.testing.assert_close(ours, torch.autograd.grad(2 * F.conv2d(x, w).sum(), w))
 
@@ -42,8 +57,9 @@ def test_calls_in_a_block_share_one_copy(operands, cache_enabled):
 def test_the_copy_goes_with_the_block(operands):
     x, w = operands
     with autocast(x):
-        result = torchconv.conv2d(x, w)
-        copy = weakref.ref(saved_weight(result).untyped_storage())
+        with saved_weights() as saved:
+            result = torchconv.conv2d(x, w)
+        copy = weakref.ref(saved.pop())
         result.sum().backward()
         assert copy() is not None
     assert copy() is None
@@ -58,11 +74,14 @@ def test_a_changed_weight_is_seen(operands):
     w.data.mul_(2)
     with autocast(x):
         assert torch.equal(torchconv.conv2d(x, w), 4 * before)
+        w.data = w.data / 4
+        assert torch.equal(torchconv.conv2d(x, w), before)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_copy_made_without_gradients_is_not_trained_through(operands, mode):
     x, w = operands
+    w.grad = None
     with autocast(x):
         with mode():
             torchconv.conv2d(x, w)
@@ -82,6 +101,7 @@ def test_an_inner_block_may_change_the_dtype(operands):
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_checkpointing(operands, use_reentrant):
     x, w = operands
+    w.grad = None
     with autocast(x):
         result = torchconv.conv2d(x, w)
         result = result + checkpoint(torchconv.conv2d, x, w, use_reentrant=use_reentrant)
@@ -136,10 +156,11 @@ def test_a_layer_trains_as_pytorchs_does(operands, name, layout):
 
 def test_a_layer_is_one_node_and_its_calls_share_one_copy(operands):
     x, layer = operands[0], layers("pointwise", operands[0].device)[1]
-    with autocast(x):
-        first, second = layer(x), layer(x)
+    for _ in range(2):
+        with autocast(x), saved_weights() as saved:
+            first, _ = layer(x), layer(x)
     assert first.grad_fn.next_functions[1][0].variable is layer.weight
-    assert saved_weight(first).data_ptr() == saved_weight(second).data_ptr()
+    assert saved[0].data_ptr() == saved[1].data_ptr()
 
 
 def test_a_gradient_penalty_reaches_the_weight_as_it_was_in_the_forward_pass(operands):
@@ -172,7 +193,8 @@ def test_a_warm_backward_sees_saved_tensors_change_their_strides(operands):
     def transposed(tensor):
         return tensor.mT.contiguous().mT
 
-    for unpack, searches in ((torch.clone, 2), (torch.clone, 0), (transposed, 2)):
+    memo.clear_all()
+    for unpack, searches in ((torch.clone, 2), *[(torch.clone, 0)] * 3, (transposed, 2)):
         found, count = gradients(ours, unpack)
         torch.testing.assert_close(found, gradients(theirs, unpack)[0], rtol=0, atol=0)
         assert count == searches

@@ -17,7 +17,7 @@ TRANSPOSED = Case((2, 2, 4), (2, 3, 3), stride=2, padding=1, output_padding=1)
 
 @pytest.mark.parametrize("activation", ["leaky_relu", "silu"])
 @pytest.mark.parametrize("case", [PLAIN, TRANSPOSED], ids=["plain", "transposed"])
-def test_derivatives_match_finite_differences(device, case, activation):
+def test_derivatives_match_finite_differences(device, path, case, activation):
     def function(*tensors):
         epilogue = ["bias", "residual", activation]
         return case.run(torchconv, "forward", tensors, epilogue, deterministic=True)
@@ -46,7 +46,7 @@ def test_asking_for_one_gradient_skips_the_other(device):
     assert [call.direction for call in calls] == ["forward", "grad_input"]
 
 
-def test_a_frozen_layer_does_not_keep_its_input(device):
+def test_a_frozen_layer_does_not_keep_its_input(device, both_paths):
     x, w, *_ = PLAIN.tensors(device)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
@@ -56,14 +56,14 @@ def test_a_frozen_layer_does_not_keep_its_input(device):
 
 @pytest.mark.parametrize("weight_layout", LAYOUTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_weights_gradient_has_its_strides(device, layout, weight_layout):
+def test_a_weights_gradient_has_its_strides(device, both_paths, layout, weight_layout):
     tensors = PLAIN.tensors(device, layout=weight_layout)
     grad = PLAIN.run(torchconv, "grad_weight", tensors, layout=layout)
     assert grad.stride() == tensors[1].stride()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_result_can_be_changed_in_place(device, layout):
+def test_a_result_can_be_changed_in_place(device, both_paths, layout):
     x, w, *_ = (t.requires_grad_() for t in TRANSPOSED.tensors(device))
     ours = TRANSPOSED.convolve(torchconv, x, w, layout=layout).relu_()
     theirs = TRANSPOSED.convolve(F, x, w).relu_()

@@ -31,11 +31,14 @@ def layer(case, library, activation, *tensors):
 
 
 def compare(transform, case, activation, *tensors):
-    """Returns the directions of the passes that ran."""
+    """On the Python path, and then warm. Returns the directions of the passes that ran."""
+    ours = partial(layer, case, torchconv, activation)
+    expected = transform(partial(layer, case, F, activation))(*tensors)
     with torchconv.record() as calls:
-        ours = transform(partial(layer, case, torchconv, activation))(*tensors)
+        torch.testing.assert_close(transform(ours)(*tensors), expected)
     assert calls
-    torch.testing.assert_close(ours, transform(partial(layer, case, F, activation))(*tensors))
+    for _ in range(3):
+        torch.testing.assert_close(transform(ours)(*tensors), expected)
     return sorted(call.direction for call in calls)
 
 

@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torchconv
 from tests.model.checks import assert_same, with_statistics
-from torchconv.frontend import ops
 from torchconv.model import compiler
-from torchconv.problem import Inputs
+from torchconv.runtime.passes import Site
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
@@ -27,15 +26,10 @@ def fresh_dynamo():
 
 
 @pytest.fixture
-def problems(monkeypatch):
-    """Every pass that compiled code runs."""
-    found, site_of = [], ops.site_of
-
-    def spy(spec, *tensors):
-        found.append(spec.problem(Inputs.of(spec.direction, *tensors)))
-        return site_of(spec, *tensors)
-
-    monkeypatch.setattr(ops, "site_of", spy)
+def problems(monkeypatch, in_python):
+    """Every pass that runs."""
+    found, run = [], Site.run
+    monkeypatch.setattr(Site, "run", lambda *a: found.append(Site.problem(*a)) or run(*a))
     return found
 
 
@@ -151,8 +145,9 @@ CASES = {
 def test_inference(problems, name):
     model, x = Net(CASES[name][0]), images()
     tolerance = 1e-2 if name == "rounded" else 1e-5
-    assert_same(without_codegen(model)(x.clone()), model(x), tolerance)
+    result = without_codegen(model)(x.clone())
     assert epilogues(problems) == CASES[name][1]
+    assert_same(result, model(x), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -269,15 +264,15 @@ def test_inductor_reads_memory_in_its_original_order(device, problems, function)
     assert epilogues(problems) == ["bias"]
 
 
-def test_inductor_writes_a_gradient_once_for_both_of_its_passes(device, monkeypatch):
+def test_inductor_writes_a_gradient_once_for_both_of_its_passes(device, monkeypatch, in_python):
     model = Net(lambda s, x: s.b(F.silu(F.group_norm(s.a(x.sin()), 2))).cos()).to(device)
-    x, gradients, site_of = images(device), {}, ops.site_of
+    x, gradients, run = images(device), {}, Site.run
 
-    def spy(spec, first, *others):
-        gradients.setdefault(spec.direction, []).append(first.data_ptr())
-        return site_of(spec, first, *others)
+    def spy(site, inputs):
+        gradients.setdefault(site.spec.direction, []).append(inputs.factors[0].data_ptr())
+        return run(site, inputs)
 
-    monkeypatch.setattr(ops, "site_of", spy)
+    monkeypatch.setattr(Site, "run", spy)
     compiled = torch.compile(copy.deepcopy(model), backend="torchconv", fullgraph=True)
     with torchconv.options(search="heuristic"):
         assert_same(with_gradients(compiled, x), with_gradients(model, x), 1e-4)

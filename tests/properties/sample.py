@@ -29,7 +29,9 @@ _EIGHT_BIT = {
     "tiles": Case((2, 16, 7, 6), (48, 16, 3, 3), padding=1),
     "stream": Case((2, 32, 7, 6), (48, 32, 1, 1), padding=0),
 }
-_NO_CUBLAS = mock.Mock(**{"GemmPlan.return_value.workspace_bytes": 0})
+_NO_CUBLAS = mock.Mock(
+    GemmPlan=lambda *_, **__: mock.Mock(workspace_bytes=0, step=lambda _: (print, 0))
+)
 
 
 def every_kernel():

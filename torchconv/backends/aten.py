@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchconv import activations
+from torchconv import _torch, activations
 from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan, Run
 from torchconv.errors import Refusal
@@ -28,6 +30,22 @@ from torchconv.problem import (
 )
 
 NAME = "aten"
+
+
+class _Thread(threading.local):
+    direct = False  # whether its convolutions are meant for PyTorch, even under `enable`
+
+
+thread = _Thread()
+
+
+def directly(operator: Callable[..., Any], *arguments: Any) -> Any:
+    outer, thread.direct = thread.direct, True
+    try:
+        return operator(*arguments)
+    finally:
+        thread.direct = outer
+
 
 Convolve = Callable[[Inputs], Tensor]
 
@@ -170,10 +188,12 @@ def _pass(problem: Problem, geometry: Geometry, stand_in: Operand) -> Convolve:
     layer = (*steps, problem.transposed, unread, geometry.groups)
     direction = user_direction(problem.direction, problem.transposed)
     if direction == "forward":
-        return lambda inputs: torch.convolution(inputs.source, inputs.weight, inputs.bias, *layer)
+        forward = partial(directly, torch.convolution)
+        return lambda inputs: forward(inputs.source, inputs.weight, inputs.bias, *layer)
 
     # The operand whose gradient is wanted lends only its shape and layout.
-    backward, device = torch.ops.aten.convolution_backward.default, problem.device
+    backward = partial(directly, torch.ops.aten.convolution_backward.default)
+    device = problem.device
     if direction == "grad_input":
         return lambda inputs: backward(
             inputs.source, stand_in.empty(device), inputs.weight, None, *layer, (True, False, False)
@@ -188,7 +208,7 @@ def _conforming(run: Convolve, wanted: Operand) -> Run:
     """Gives the result exactly the strides that were promised, whichever PyTorch picks."""
 
     def conforming(inputs: Inputs) -> Outputs:
-        with torch._C._DisableAutocast():
+        with _torch.without_autocast():
             result = run(inputs)
         if result.stride() == wanted.strides:
             return Outputs(result)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchconv import activations, rounding
-from torchconv.backends import rules
+from torchconv.backends import aten, rules
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
@@ -47,7 +47,8 @@ def _build(problem: Problem) -> Plan:
         weight = inputs.weight.double()
         for start in range(0, batch, samples):
             part = slice(start, start + samples)
-            sums = torch.convolution(inputs.source[part].double(), weight, None, *plain).float()
+            input = inputs.source[part].double()
+            sums = aten.directly(torch.convolution, input, weight, None, *plain).float()
             outputs.result[part] = _epilogue(problem, sums, inputs, part)
 
     def run(inputs: Inputs) -> Outputs:

@@ -69,7 +69,7 @@ def merge(sources: Sequence[Path], output: Path | None) -> None:
 
 @cache.command()
 def clear() -> None:
-    """Delete the automatic cache's choices and compiled kernels."""
+    """Delete the automatic cache's choices and compiled code."""
     with terminal.plain_errors():
         automatic.clear()
     click.echo(f"Cleared {automatic.directory()}.")

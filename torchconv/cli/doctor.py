@@ -18,6 +18,7 @@ import torchconv
 from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.jit import extension, versions
+from torchconv.runtime import native
 from torchconv.text import wording
 from torchconv.tuning import cache
 
@@ -38,6 +39,7 @@ def doctor(as_json: bool) -> None:
         "CUDA": _cuda,
         "GPU": _gpus,
         "extension": _extension,
+        "warm calls": _warm_calls,
         "Triton": _triton,
         "cache": _cache,
         "self-test": _self_test,
@@ -116,6 +118,12 @@ def _extension() -> Finding:
         if _has_gpu():
             return Finding("not loaded", str(error))
         return Finding(f"not loaded, which matters only with a GPU: {error}")
+
+
+def _warm_calls() -> Finding:
+    if native.load():
+        return Finding(f"native path, {native.module.__file__}")
+    return Finding(f"Python path, as {native.binary.why_not()}")
 
 
 def _triton() -> Finding:

@@ -66,8 +66,8 @@ def _check(context: click.Context, parameter: click.Parameter, value: str | None
     return value
 
 
-def common(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --dtype, --device and torchconv's options."""
+def options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds torchconv's options."""
     for name, text in reversed(_OPTIONS.items()):
         # A switch may be given bare, as --deterministic.
         switch: dict[str, Any] = {}
@@ -75,6 +75,11 @@ def common(command: Callable[..., None]) -> Callable[..., None]:
             switch = {"is_flag": False, "flag_value": "true"}
         flag = f"--{name.replace('_', '-')}"
         command = click.option(flag, callback=_check, help=text, **switch)(command)
+    return command
+
+
+def common(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --dtype, --device and torchconv's options."""
     device = click.option(
         "--device",
         type=_DEVICE,
@@ -82,4 +87,4 @@ def common(command: Callable[..., None]) -> Callable[..., None]:
         help="The GPU by default, if there is one.",
     )
     dtype = click.option("--dtype", type=DTYPE, default="float32", show_default=True)
-    return dtype(device(command))
+    return dtype(device(options(command)))

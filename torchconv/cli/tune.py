@@ -14,10 +14,9 @@ from typing import Any
 import click
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 import torchconv
-from torchconv import config
+from torchconv import _torch, config
 from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import EIGHT_BIT, LAYOUTS, Operand, Shape
 from torchconv.reports import interception
@@ -136,7 +135,7 @@ class _Announcer(interception.Interceptor):
 
 def _run(model: nn.Module, input: torch.Tensor, train: bool) -> None:
     with torch.set_grad_enabled(train):
-        results = pytree.tree_leaves(model(input))
+        results = _torch.tree_leaves(model(input))
     if train:
         results = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
         if not results:

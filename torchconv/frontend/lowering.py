@@ -11,12 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
-from torchconv import activations, config
-from torchconv.frontend import arguments, autocast, ops
+from torchconv import _torch, activations, config
+from torchconv.frontend import arguments, autocast, eager, ops
 from torchconv.frontend.arguments import Arguments
 from torchconv.problem import Activation, Layout, Shape
 from torchconv.runtime.passes import Pass
@@ -41,7 +38,7 @@ def convolve(
     spec = single_pass(input, weight, bias, residual, call)
     if spec is None:
         return _rewrite(input, weight, bias, residual, call)
-    return ops.apply(spec, input, weight, bias, residual)
+    return eager.apply(spec, input, weight, bias, residual)
 
 
 def single_pass(
@@ -138,7 +135,7 @@ def _needs_pytorch(tensor: Tensor, input: Tensor, call: Arguments) -> bool:
     if tensor.is_mkldnn or tensor.device.type in _WITHOUT_STRIDES:
         return True
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if not wrapper or isinstance(tensor, (FakeTensor, FunctionalTensor)):
+    if not wrapper or isinstance(tensor, (_torch.FakeTensor, _torch.FunctionalTensor)):
         return False
     return pytorch_honours(call)
 
@@ -182,20 +179,19 @@ def _pytorch_layout(input: Tensor, weight: Tensor, padding: Shape, call: Argumen
     """The layout of PyTorch's result, which depends on the kernel that it would pick."""
     if input.is_meta:
         return "nchw"
-    state: Any = torch._C
     if _depends_on_data(input.shape[0]):
         # PyTorch's choice would ask for the batch size, so any stands in.
         input = input.new_empty_strided((2, *input.shape[1:]), input.stride())
     transposed, extra = call.output_padding is not None, call.output_padding or (0,) * call.rank
     steps = (call.stride, padding, call.dilation, transposed, extra, call.groups)
-    backend = state._select_conv_backend(input, weight, None, *steps)
+    backend = _torch.convolution_backend(input, weight, None, *steps)
     if call.rank == 1:
         # PyTorch makes a 1D input contiguous and goes on in 2D, where the weight still has a say.
         input, weight = (
             (input if input.is_contiguous() else weight).unsqueeze(2),
             weight.unsqueeze(2),
         )
-    memory_format = state._conv_determine_backend_memory_format(input, weight, backend)
+    memory_format = _torch.convolution_memory_format(input, weight, backend)
     return "nchw" if memory_format == torch.contiguous_format else "nhwc"
 
 
@@ -217,11 +213,12 @@ def _convolution(
 
 def _dual_convolution(*arguments: Any, release: str = "") -> Tensor:
     """Dynamo's graphs enter forward mode in C++ alone, where a pass would not notice tangents."""
-    outer, forward_ad._current_level = forward_ad._current_level, 0
+    outer = _torch.forward_level()
+    _torch.set_forward_level(0)
     try:
         return _convolution(*arguments)
     finally:
-        forward_ad._current_level = outer
+        _torch.set_forward_level(outer)
 
 
 for _name, _body in (("convolution", _convolution), ("dual_convolution", _dual_convolution)):

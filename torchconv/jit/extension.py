@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchconv.jit import versions
+from torchconv.jit import steps, versions
 from torchconv.problem import Inputs, Operand, Outputs, Routine
 
 _REBUILD = (
@@ -57,12 +57,13 @@ def cudnn_folders() -> list[str]:
 def routine(plan: Any, device: torch.device) -> Routine:
     """One of the extension's plans as a `Routine`, which allocates its workspace in each call."""
     workspace = Operand((plan.workspace_bytes,), (1,), torch.uint8)
-    run = plan.routine(device.index, functools.partial(workspace.empty, device))
+    run, allocates = steps.step(*plan.step(device.index)), plan.workspace_bytes > 0
 
     def positional(inputs: Inputs, outputs: Outputs) -> None:
-        (first, second), bias = inputs.factors, inputs.bias
-        if inputs.scale is not None:
-            bias = inputs.scale, bias, inputs.residual_scale, inputs.out_scale
-        run(first, second, bias, inputs.residual, outputs.result)
+        # Freed on return. The allocator hands it out again only in this stream's order.
+        scratch = workspace.empty(device) if allocates else None
+        scales = inputs.scale, inputs.residual_scale, inputs.out_scale
+        # The order of `Buffers` in csrc/buffers.h.
+        run(*inputs.factors, inputs.bias, inputs.residual, outputs.result, scratch, *scales)
 
     return positional

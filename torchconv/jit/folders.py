@@ -24,6 +24,10 @@ def kernels() -> Path:
     return root() / "kernels"
 
 
+def native() -> Path:
+    return root() / "native"
+
+
 def replace(path: Path, content: bytes) -> None:
     """In one step, so that no reader sees half a file. One that is there keeps its mode."""
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")

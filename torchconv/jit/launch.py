@@ -21,7 +21,7 @@ from triton.compiler import ASTSource
 
 from torchconv import jit
 from torchconv.errors import Refusal
-from torchconv.jit import cache, extension, miscompiles, target
+from torchconv.jit import cache, extension, miscompiles, steps, target
 from torchconv.problem import ALIGNMENT
 
 _POINTERS = {
@@ -154,14 +154,15 @@ def bind(
     if jit.interpreted():
         constants = {name: value for name, value in specialisation.constants if value is not None}
         interpret = specialisation.kernel[tuple(grid)]
-        return lambda *tensors: interpret(*tensors, **scalars, **constants)
+        run = functools.partial(interpret, **scalars, **constants)
+        return steps.step(run, run)
 
     slots = [*map(_slot, _flat(scalars.values())), *[0] * HIDDEN_PARAMETERS]
     pointers = specialisation.parameters - len(slots)
     # Candidates that share a kernel are built at the same time, and one of them compiles it.
     with _compiling.setdefault(specialisation, threading.Lock()):
         loaded = _load(specialisation, device.index)
-    return extension.load().Launch(loaded, (*grid, 1, 1)[:3], pointers, slots).launcher()
+    return steps.step(*extension.load().launch(loaded, (*grid, 1, 1)[:3], pointers, slots))
 
 
 def divisor(*sizes: int, most: int = 16) -> int:

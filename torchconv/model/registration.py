@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
+
+from torchconv import _torch
+
+_logger = logging.getLogger("torchconv")
 
 
 def _name_the_backend(registry: Any) -> None:
@@ -13,22 +19,38 @@ def _name_the_backend(registry: Any) -> None:
     from importlib.metadata import EntryPoint
 
     entry = EntryPoint("torchconv", "torchconv.model.compiler:backend", "torch_dynamo_backends")
-    registry._BACKENDS.setdefault(entry.name, entry)
+    _torch.add_backend(registry, entry)
 
 
 class _JointPass:
     """Inductor's custom-pass settings belong to the user, so this joins its own list of passes."""
 
     def apply(self, graph: Any) -> int:
-        from torchconv.model import compiler
+        # Every graph in the process comes here, and most are none of our business.
+        if not any(getattr(node.target, "namespace", None) == "torchconv" for node in graph.nodes):
+            return 0
+        try:
+            from torchconv.model import compiler
 
-        return compiler.optimise(graph)
+            return compiler.optimise(graph)
+        except (ImportError, _torch.MissingError) as error:
+            # Each rewrite leaves a graph that is right.
+            warnings.warn(f"torchconv cannot optimise this graph: {error}", stacklevel=1)
+            return 0
 
 
 _ACTIONS: dict[str, Callable[[Any], None]] = {
-    "torch._dynamo.backends.registry": _name_the_backend,
-    "torch._inductor.fx_passes.joint_graph": lambda m: m.pass_patterns.append(_JointPass()),
+    _torch.BACKEND_REGISTRY: _name_the_backend,
+    _torch.JOINT_PASSES: lambda module: module.pass_patterns.append(_JointPass()),
 }
+
+
+def _act(name: str, module: Any) -> None:
+    """This runs inside torch's own import, which a failure of ours must not end."""
+    try:
+        _ACTIONS[name](module)
+    except Exception as error:
+        _logger.warning("torchconv cannot add itself to %s: %s", name, error)
 
 
 class _AfterImport:
@@ -51,7 +73,7 @@ class _AfterImport:
             def execute_and_act(module: Any) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _ACTIONS[name](module)
+                    _act(name, module)
 
             spec.loader.exec_module = execute_and_act
         return spec
@@ -59,5 +81,5 @@ class _AfterImport:
 
 def register() -> None:
     for name in _ACTIONS.keys() & sys.modules.keys():
-        _ACTIONS[name](sys.modules[name])
+        _act(name, sys.modules[name])
     sys.meta_path.insert(0, _AfterImport())

@@ -1,57 +1,50 @@
-"""Routes a quantized call. A warm eager one reaches its plan through one look-up."""
+"""Routes a quantized call, as frontend/dispatch.py does the others."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torchconv
-from torchconv import activations, config
-from torchconv.frontend import arguments
+from torchconv import _torch, activations, config
+from torchconv.frontend import arguments, eager
 from torchconv.frontend.arguments import Arguments
-from torchconv.frontend.dispatch import is_immutable
-from torchconv.policy import raw_torch_flags
 from torchconv.problem import Inputs
 from torchconv.quantized import checks, ops
-from torchconv.runtime import fingerprints
-from torchconv.runtime.passes import has_memory, sites
+from torchconv.runtime import native, sites
 
 
-def convolve(
-    inputs: Inputs, out_dtype: torch.dtype, spelled: tuple[Any, ...], alias: Hashable = None
-) -> Tensor:
-    """`spelled` is the stride, padding, dilation, groups, activation and encoded options.
+def convolve(inputs: Inputs, out_dtype: torch.dtype, spelled: tuple[Any, ...]) -> Tensor:
+    """`spelled` is the stride, padding, dilation, groups, activation and encoded options."""
+    route = _CALL.routes[torch.compiler.is_dynamo_compiling()]
+    return route(*checks.in_schema_order(inputs), out_dtype, spelled)
 
-    A caller with a shorter key for this very call can have the site put in `sites` as `alias` too.
-    """
-    tensors = checks.in_schema_order(inputs)
-    if torch.compiler.is_dynamo_compiling() or not ops.is_plain(*tensors):
+
+def _convolve(*given: Any) -> Tensor:
+    tensors, (out_dtype, spelled) = given[:7], given[7:]
+    if torch.compiler.is_dynamo_compiling() or not eager.is_plain(*tensors):
         call = _parse(tensors, out_dtype, *spelled)
         operator = torch.ops.torchconv.quantized_convolution
         return operator(*tensors, out_dtype, *call, release=torchconv.__version__)
 
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        checks.refuse_gradients(inputs)
-    try:
-        inherited = (config.thread.options, config.process_options, raw_torch_flags())
-        key: Hashable = (spelled, out_dtype, inherited, fingerprints.of(*tensors))
-        site = sites.get(key)
-    except (TypeError, RuntimeError):
-        # A bad argument, or a tensor without plain memory. The long way deals with both.
-        key = site = None
+    if torch.is_grad_enabled() and _torch.any_requires_grad(*tensors):
+        checks.refuse_gradients(ops.inputs_of(*tensors))
+    facts = (spelled, out_dtype, config.thread.options, config.process_options)
+    site = sites.find(facts, tensors, _site, tensors, out_dtype, spelled)
     if site is None:
         call = _parse(tensors, out_dtype, *spelled)
-        keyed = key is not None and is_immutable(spelled) and all(map(has_memory, tensors))
-        spec = ops.single_pass(inputs, out_dtype, call) if keyed else None
-        if spec is None:
-            return ops.convolve(inputs, out_dtype, call)
-        site = sites.put(key, ops.QuantizedSite(spec, out_dtype))
-    if alias is not None:
-        sites.put(alias, site)
-    return site.run(inputs)
+        return ops.convolve(ops.inputs_of(*tensors), out_dtype, call)
+    return eager.run_below_autograd(site, tensors, _CALL.lesson(*given))
+
+
+_CALL = native.Shortcut(_convolve, 7, config.INHERITED)
+
+
+def _site(tensors: Any, out_dtype: torch.dtype, spelled: Any) -> ops.QuantizedSite | None:
+    spec = ops.single_pass(ops.inputs_of(*tensors), out_dtype, _parse(tensors, out_dtype, *spelled))
+    return spec and ops.QuantizedSite(spec, out_dtype)
 
 
 def _parse(tensors: tuple[Any, ...], out_dtype: object, *spelled: Any) -> Arguments:

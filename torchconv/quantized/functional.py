@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from torchconv import activations, config
 from torchconv.config import Options
-from torchconv.frontend import arguments
+from torchconv.frontend import arguments, eager
 from torchconv.frontend.arguments import Sizes
 from torchconv.problem import Inputs
-from torchconv.quantized import checks, dispatch, ops
+from torchconv.quantized import checks, dispatch
 from torchconv.tuning.memo import Memo
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _hashable(sizes: Any) -> Any:
 def _as_tensor(name: str, number: float, input: Tensor) -> Tensor:
     """Kernels read scales from memory. A number's tensor is kept, which saves a launch a call."""
     checks.check_number(name, number)
-    watched = torch.compiler.is_dynamo_compiling() or not ops.is_plain(input)
+    watched = torch.compiler.is_dynamo_compiling() or not eager.is_plain(input)
     # A CUDA graph gets one of its own, as it may outlive any that is kept here.
     if watched or (input.is_cuda and torch.cuda.is_current_stream_capturing()):
         return input.new_ones(1, dtype=torch.float32) * number

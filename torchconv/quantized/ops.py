@@ -12,20 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconv import config
-from torchconv.frontend import flops, lowering, ops
+from torchconv import _torch, config
+from torchconv.frontend import eager, flops, lowering, ops
 from torchconv.frontend.arguments import Arguments
-from torchconv.policy import raw_torch_flags
+from torchconv.frontend.gradients import layout_of
 from torchconv.problem import Inputs, Problem, packed_strides
 from torchconv.quantized import checks
-from torchconv.runtime import fingerprints
-from torchconv.runtime.passes import Pass, Site, sites
+from torchconv.runtime import native, sites
+from torchconv.runtime.passes import Pass, Site
 
 _OPERANDS = (
     "Tensor input, Tensor weight, Tensor scale, Tensor? bias, Tensor? residual_scale, "
     "Tensor? out_scale, Tensor? residual, ScalarType out_dtype"
 )
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
 class QuantizedSite(Site):
@@ -36,6 +35,9 @@ class QuantizedSite(Site):
     def __init__(self, spec: Pass, out_dtype: torch.dtype) -> None:
         super().__init__(spec)
         self.out_dtype = out_dtype
+
+    def outputs(self, *tensors: Tensor | None) -> tuple[Tensor]:
+        return (self.run(inputs_of(*tensors)),)
 
     def run(self, inputs: Inputs) -> Tensor:
         # Reading a GPU's scales would stall every call, so only the one that searches does.
@@ -57,15 +59,10 @@ class QuantizedSite(Site):
         return replace(problem, result=replace(problem.result, dtype=self.out_dtype))
 
 
-def is_plain(input: Tensor, *others: Tensor | None) -> bool:
-    """Whether a call may bypass the dispatcher."""
-    return _PLAIN.issuperset(map(type, others)) and ops.is_plain(input, input, None, None)
-
-
 def convolve(inputs: Inputs, out_dtype: torch.dtype, call: Arguments) -> Tensor:
     if spec := single_pass(inputs, out_dtype, call):
         operator = torch.ops.torchconv.run_quantized_pass
-        if torch._C._len_torch_dispatch_stack():
+        if _torch.count_dispatch_modes():
             flops.register(operator, flops.of_quantized_pass)
         return operator.default(*checks.in_schema_order(inputs), out_dtype, *spec)
     input, residual = inputs.source, inputs.residual
@@ -87,43 +84,40 @@ def single_pass(inputs: Inputs, out_dtype: torch.dtype, call: Arguments) -> Pass
         return None
     layout = config.decode(call.options).get("layout", "auto")
     if layout == "auto":
-        layout = "nhwc" if "nhwc" in (ops.layout_of(input), ops.layout_of(weight)) else "nchw"
+        layout = "nhwc" if "nhwc" in (layout_of(input), layout_of(weight)) else "nchw"
     steps = (call.stride, padding, call.dilation, call.groups)
     epilogue = (call.activation_name, call.slope)
     return Pass("forward", False, shape, layout, *steps, *epilogue, call.options)
 
 
-def site_of(flat: tuple[Any, ...]) -> tuple[Site, Inputs]:
+def inputs_of(*tensors: Any) -> Inputs:
+    """From the operators' order."""
+    input, weight, scale, bias, residual_scale, out_scale, residual = tensors
+    return Inputs(input, weight, None, bias, residual, scale, residual_scale, out_scale)
+
+
+def site_of(flat: tuple[Any, ...]) -> QuantizedSite:
     """From the arguments of `run_quantized_pass`."""
-    inputs, out_dtype, spec = _unpack(flat)
-    key = (*spec, out_dtype, raw_torch_flags(), fingerprints.of(*flat[:7]))
-    return sites.get(key) or sites.put(key, QuantizedSite(Pass._make(spec), out_dtype)), inputs
-
-
-def _unpack(flat: tuple[Any, ...]) -> tuple[Inputs, torch.dtype, list[Any]]:
-    """An operator's arguments as a plan's inputs, the result's dtype and the rest."""
-    input, weight, scale, bias, residual_scale, out_scale, residual, out_dtype, *rest = flat
-    inputs = Inputs(input, weight, None, bias, residual, scale, residual_scale, out_scale)
-    return inputs, out_dtype, [tuple(part) if type(part) is list else part for part in rest]
+    facts = Pass.of(flat[8:]), flat[7]
+    return sites.find(facts, flat[:7], QuantizedSite, *facts) or QuantizedSite(*facts)
 
 
 def _convolution(*flat: Any, release: str = "") -> Tensor:
-    inputs, out_dtype, call = _unpack(flat)
-    return convolve(inputs, out_dtype, Arguments._make(call))
+    call = Arguments._make(tuple(part) if type(part) is list else part for part in flat[8:])
+    return convolve(inputs_of(*flat[:7]), flat[7], call)
 
 
 def _run_pass(*flat: Any) -> Tensor:
     if flat[0].shape[0] == 0:
         return _fake_pass(*flat)
-    site, inputs = site_of(flat)
-    return site.run(inputs)
+    lesson = _PASS.lesson(*flat) if eager.is_plain(*flat[:7]) else None
+    return eager.run_below_autograd(site_of(flat), flat[:7], lesson)
 
 
 def _fake_pass(*flat: Any) -> Tensor:
-    inputs, out_dtype, rest = _unpack(flat)
-    spec = Pass._make(rest)
+    spec = Pass.of(flat[8:])
     strides = packed_strides(spec.result_shape, spec.result_layout)
-    return inputs.source.new_empty_strided(spec.result_shape, strides, dtype=out_dtype)
+    return flat[0].new_empty_strided(spec.result_shape, strides, dtype=flat[7])
 
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
@@ -134,3 +128,4 @@ ops.library.impl("quantized_convolution", _convolution, "CompositeImplicitAutogr
 ops.library.define(f"run_quantized_pass({_OPERANDS}, {ops.PASS_SCHEMA}) -> Tensor", tags=_TAGS)
 ops.library.impl("run_quantized_pass", _run_pass, "CompositeExplicitAutograd")
 torch.library.register_fake("torchconv::run_quantized_pass", _fake_pass, lib=ops.library)
+_PASS = native.Shortcut(_run_pass, 7, operator="torchconv::run_quantized_pass")

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchconv import config, rounding
+from torchconv import _torch, config, rounding
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import EIGHT_BIT, Inputs, Operand, Problem
 from torchconv.quantized import ops as quantized
@@ -65,7 +64,7 @@ def require_measurable(dtype: torch.dtype, device: torch.device) -> None:
         raise ValueError(f"reports need {valid}, and not {dtype}")
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(_torch.watcher()):  # type: ignore[misc]
     """Hands each operator to `handle`, with composite ones already expanded."""
 
     def handle(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -82,17 +81,13 @@ class Interceptor(TorchDispatchMode):
                 return result
         return self.handle(func, args, kwargs or {})
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes seconds.
-
 
 def task_of(operator: Any, arguments: tuple[Any, ...]) -> tuple[Task, Inputs]:
     """From a call of one of `PASS_OPERATORS`."""
     if operator is _RUN_QUANTIZED_PASS:
-        site, inputs = quantized.site_of(arguments)
+        site, inputs = quantized.site_of(arguments), quantized.inputs_of(*arguments[:7])
         return Task(site.problem(inputs), config.decode(site.spec.options)), inputs
-    spec = Pass._make(tuple(value) if isinstance(value, list) else value for value in arguments[4:])
+    spec = Pass.of(arguments[4:])
     inputs = Inputs.of(spec.direction, *arguments[:4])
     return Task(spec.problem(inputs), config.decode(spec.options)), inputs
 

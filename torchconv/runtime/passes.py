@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchconv import config, tuning
 from torchconv.backends.protocol import Run
-from torchconv.policy import Policy, TorchFlags, raw_torch_flags
+from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import (
     Activation,
     Direction,
@@ -22,8 +22,7 @@ from torchconv.problem import (
     Shape,
     user_direction,
 )
-from torchconv.runtime import fingerprints, recording
-from torchconv.tuning.memo import Memo
+from torchconv.runtime import native, recording, sites, tape
 
 
 class Pass(NamedTuple):
@@ -40,6 +39,11 @@ class Pass(NamedTuple):
     activation_name: str
     slope: float
     options: str
+
+    @staticmethod
+    def of(fields: Sequence[Any]) -> Pass:
+        """The dispatcher hands over lists where a Pass has tuples."""
+        return Pass._make([tuple(field) if type(field) is list else field for field in fields])
 
     @property
     def activation(self) -> Activation:
@@ -86,15 +90,16 @@ class Pass(NamedTuple):
 class Site:
     """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
 
-    __slots__ = ("_call", "_run", "backward", "casts", "gradients", "spec")
+    __slots__ = ("_call", "_run", "derivative", "spec")
 
     def __init__(self, spec: Pass) -> None:
         self.spec = spec
-        self.gradients: tuple[Pass, Pass] | None = None
-        # The sites of those passes, and the description of the tensors that they were last given.
-        self.backward: tuple[Hashable, tuple[Any, Any]] = (None, (None, None))
-        self.casts: Any = None  # where the weight comes in float32, under autocast
+        self.derivative: Any = None  # the frontend's, once a gradient was wanted
         self._run: Run | None = None
+
+    def outputs(self, *tensors: Tensor | None) -> tuple[Tensor]:
+        """`run`, for tensors in the operator's order."""
+        return (self.run(Inputs.of(self.spec.direction, *tensors)),)
 
     def run(self, inputs: Inputs) -> Tensor:
         run = self._run or self._choose(inputs)
@@ -127,30 +132,19 @@ class Site:
         choice = could_need_less and tuning.choose_again(problem, policy, inputs)
         if not choice:
             raise torch.OutOfMemoryError(failure)
+        native.forget()
         self._call = _describe(problem, policy, choice)
         self._run = None if choice.unproven else choice.plan.run
         return choice.plan.run(inputs).result
 
     def _pose(self, inputs: Inputs) -> tuple[Problem, Policy]:
+        tape.refuse("its plan is not settled")
         problem = self.problem(inputs)
         return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
 
 
-sites: Memo[Site] = Memo()
-
-
-def has_memory(tensor: Tensor | None) -> bool:
-    """Not so for an empty tensor, a wrapper, or the lazy zeros that some derivatives are."""
-    return tensor is None or (torch._C._has_storage(tensor) and tensor.data_ptr() != 0)
-
-
-def site_of(
-    spec: Pass, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
-) -> Site:
-    if not (first.is_cuda or first.is_cpu):
-        return Site(spec)
-    key = (spec, fingerprints.of(first, second, bias, residual), raw_torch_flags())
-    return sites.get(key) or sites.put(key, Site(spec))
+def site_of(spec: Pass, *tensors: Tensor | None) -> Site:
+    return sites.find(spec, tensors, Site, spec) or Site(spec)
 
 
 def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> recording.Call:

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
+from torchconv import _torch
 from torchconv.problem import Direction, Layout, Shape
+from torchconv.runtime import native
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,23 @@ def following(records: Sequence[Record]) -> Iterator[None]:
     """Adds this thread's passes to `records` as well."""
     outer = thread.records
     thread.records = tuple({id(calls): calls for calls in (*outer, *records)}.values())
+    native.pause(True)
     try:
         yield
     finally:
+        native.pause(False)
         thread.records = outer
 
 
-def of_compiled_backward() -> tuple[Record, ...]:
-    """Autograd runs a GPU's backward on its own threads, and compiled code carries no record there.
+def is_open() -> bool:
+    return bool(_open)
 
-    Such a pass goes to every open record.
+
+def of_unknown_forward() -> contextlib.AbstractContextManager[None]:
+    """Autograd runs a GPU's backward on its own threads, and only our node carries a record there.
+
+    A pass from compiled code or from PyTorch's node goes to every open record.
     """
-    in_backward = _open and torch._C._current_graph_task_id() != -1
-    return tuple(_open.values()) if in_backward and not thread.records else ()
+    if _open and not thread.records and _torch.backward_id() != -1:
+        return following(tuple(_open.values()))
+    return contextlib.nullcontext()

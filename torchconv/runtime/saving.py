@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from torchconv import tuning
-from torchconv.runtime import passes
+from torchconv.runtime import sites
 from torchconv.tuning import files, store
 
 
@@ -25,4 +25,4 @@ def load_tuning(path: str | os.PathLike[str]) -> None:
     """
     store.load(files.read(path))
     tuning.reconsider()
-    passes.sites.clear()
+    sites.clear()

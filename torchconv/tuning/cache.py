@@ -61,7 +61,7 @@ def offer(entry: Entry) -> None:
 
 def clear() -> None:
     """Removes only what torchconv wrote, since the folder may be one of the user's own."""
-    for folder in (_choices(), folders.kernels()):
+    for folder in (_choices(), folders.kernels(), folders.native()):
         for path in folder.glob("*"):
             if _is_ours(path):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -73,7 +73,8 @@ def _is_ours(path: Path) -> bool:
     if re.fullmatch(r"tmp\w{8}", path.name) and path.is_dir():
         # Release 0.1 wrote a kernel in such a folder, which stayed if the process was killed.
         return all(map(_is_ours, path.iterdir()))
-    return bool(re.fullmatch(f"[0-9a-f]{{20}}|[0-9a-f]{{32}}|{folders.DRAFT}", path.name))
+    names = ("[0-9a-f]{20}", "[0-9a-f]{32}", r"_native_[0-9a-f]{16}\..+", folders.DRAFT)
+    return bool(re.fullmatch("|".join(names), path.name))
 
 
 def _choices() -> Path:

@@ -4,6 +4,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+import torchconv
 from tests.model.checks import with_statistics
 from torchconv import quantized
 from torchconv.model.quantization import steps
@@ -70,6 +71,7 @@ def traffic():
         return round_(input, scale, dtype, rank, window)
 
     with (
+        torchconv.record(),  # It keeps every call in Python.
         mock.patch.object(QuantizedSite, "run", watch_conv),
         mock.patch.object(steps, "_round", watch_round),
     ):

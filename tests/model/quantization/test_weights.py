@@ -91,14 +91,14 @@ def test_a_warm_model_follows_its_tensors(name, in_place):
         assert torch.equal(model(x), cold(x))
 
 
-def test_a_warm_layer_between_8_bit_ones_goes_straight_to_its_site(device, monkeypatch):
+def test_a_warm_layer_between_8_bit_ones_skips_its_checks(device, monkeypatch):
     converted = convert(Net().to(device), [x := images(device=device)], only_if_faster=False)
-    batches, routed, route = (x, x[:2], x[..., :30]), [], steps.convolve
+    batches, checked, run = (x, x[:2], x[..., :30]), [], steps.Layer.run
     first = [converted(batch) for batch in batches]
-    monkeypatch.setattr(steps, "convolve", lambda *a: routed.append(a[1]) or route(*a))
-    for batch, expected in zip(batches, first, strict=True):
+    monkeypatch.setattr(steps.Layer, "run", lambda *a: checked.append(a[0]) or run(*a))
+    for batch, expected in [*zip(batches, first, strict=True)] * 3:
         assert torch.equal(converted(batch), expected)
-    assert routed == [INT8, torch.float32] * 3  # what the first and the last layer give
+    assert len({*checked}) == 2  # the first layer and the last
 
 
 def test_a_warm_model_follows_options_and_tuning_files(tmp_path):
@@ -125,7 +125,7 @@ def test_a_functional_call_neither_uses_nor_leaves_anything():
         assert torch.equal(converted(x), expected)
 
 
-def test_a_move_to_where_it_is_frees_nothing_that_a_cuda_graph_would_read(monkeypatch):
+def test_a_move_to_where_it_is_frees_nothing_that_a_cuda_graph_would_read(monkeypatch, in_python):
     converted, scales, run = convert(Net(), [x := images()]), [], QuantizedSite.run
     monkeypatch.setattr(QuantizedSite, "run", lambda *a: scales.append(a[1].scale) or run(*a))
     converted(x)

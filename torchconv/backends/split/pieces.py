@@ -34,8 +34,9 @@ class _Pane:
         self.in_piece = _overlap([-at for at in corner], window.whole.shape, piece.shape)
 
     def view(self, whole: Tensor) -> Tensor:
-        offset = int(whole.storage_offset()) + self._offset
-        return whole.as_strided(self._piece.shape, self._piece.strides, offset)
+        # Relative to the tensor's own start, as a tape needs it.
+        start = whole.as_strided((self._offset + 1,), (1,))[self._offset]
+        return start.as_strided(self._piece.shape, self._piece.strides)
 
     def reader(self) -> Callable[[Tensor], Tensor]:
         if self.in_place:

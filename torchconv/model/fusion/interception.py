@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.fx import _symbolic_trace
+
+from torchconv import _torch
 
 # Only one thread at a time may wrap functions and put them back, or switch the collector.
 lock = threading.RLock()
@@ -27,12 +28,12 @@ def of(
     Those and the ones given to `fx.wrap` are wrapped for the whole process, but a wrapper passes
     every call on that has no traced value in it.
     """
-    with lock, _symbolic_trace._Patcher() as patcher, contextlib.ExitStack() as undo:
+    with lock, _torch.Patcher() as patcher, contextlib.ExitStack() as undo:
         if gc.isenabled():
             gc.disable()  # A finaliser would be watched as if the model had called it.
             undo.callback(gc.enable)
-        wrap_math = functools.partial(_symbolic_trace._autowrap_check, patcher, function_ids=_MATH)
-        _symbolic_trace._patch_wrapped_functions(patcher)
+        wrap_math = functools.partial(_torch.wrap_functions, patcher, function_ids=_MATH)
+        _torch.wrap_registered(patcher)
         wrap_math(vars(math))
         for module in modules:
             own = vars(module)

@@ -10,19 +10,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from torchconv import activations, config, kernels
+from torchconv import _torch, activations, config, kernels
 from torchconv.backends import transfer
 from torchconv.errors import Refusal
-from torchconv.frontend import arguments, ops
+from torchconv.frontend import arguments, eager
 from torchconv.frontend.dispatch import Spelled, convolve
 from torchconv.problem import Activation, Operand
-from torchconv.runtime import fingerprints
-from torchconv.tuning.memo import Memo
-
-_copies: Memo[tuple[Operand, transfer.Transfer]] = Memo()
-_norms: Memo[Any] = Memo()  # False where the kernel has refused
+from torchconv.runtime import sites
 
 
 @dataclass(eq=False)
@@ -61,7 +56,7 @@ class Convolution:
     def _fits(self, input: Tensor, weight: Tensor, residual: Any) -> bool:
         """Whether adding it neither broadcasts nor promotes."""
         dtype = input.dtype
-        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+        if _torch.has_autocast() and dtype != torch.float64:
             kind = input.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         return (
@@ -90,7 +85,7 @@ class ScaledConvolution(Convolution):
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
         batched = input.dim() == weight.dim()
-        if (batched and not torch._C._is_any_autocast_enabled()) or (self.norms and not batched):
+        if (batched and not _torch.has_autocast()) or (self.norms and not batched):
             return super().__call__(input, weight, bias, residual)
         result = convolve(input, weight, bias, None, self.spelled, None, config.moved(self.options))
         result = result.to(torch.promote_types(result.dtype, weight.dtype))
@@ -121,28 +116,28 @@ class GroupNorm:
     def __call__(
         self, input: Tensor, was: bool, groups: int, weight: Any, bias: Any, eps: float
     ) -> Tensor:
-        if _kernels_may_take(input, weight, bias) and not torch._C._is_any_autocast_enabled():
-            key = (self.activation, groups, eps, fingerprints.of(input, weight, bias))
-            run = _norms.get(key)
-            if run is None:
-                run = _norms.put(key, self._prepare(input, weight, bias, groups, eps))
+        if _kernels_may_take(input, weight, bias) and not _torch.has_autocast():
+            tensors, facts = (input, weight, bias), (groups, eps, self.activation)
+            run = sites.find(facts, tensors, _prepare_group_norm, tensors, *facts)
             if run:
                 return run(input, weight, bias)
         result = F.group_norm(restore(input, was), groups, weight, bias, eps)
         return activations.apply(self.activation, result, inplace=not result.requires_grad)
 
-    def _prepare(self, input: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Any:
-        tensors = (input, weight, bias)
-        if input.dim() < 3 or any(t is not None and t.device != input.device for t in tensors):
-            return False
-        try:
-            kernels.require(input.device)
-            from torchconv.kernels.norm import group_norm
 
-            operands: Any = (None if t is None else Operand.of(t) for t in tensors)
-            return group_norm.prepare(input.device, *operands, groups, eps, self.activation)  # type: ignore[call-arg]
-        except Refusal:
-            return False
+def _prepare_group_norm(tensors: Any, *facts: Any) -> Any:
+    """False where the kernel refuses."""
+    input = tensors[0]
+    if input.dim() < 3 or any(t is not None and t.device != input.device for t in tensors):
+        return False
+    try:
+        kernels.require(input.device)
+        from torchconv.kernels.norm import group_norm
+
+        operands: Any = (None if t is None else Operand.of(t) for t in tensors)
+        return group_norm.prepare(input.device, *operands, *facts)
+    except Refusal:
+        return False
 
 
 def _kernels_may_take(input: Tensor, weight: Any = None, bias: Any = None) -> bool:
@@ -150,8 +145,8 @@ def _kernels_may_take(input: Tensor, weight: Any = None, bias: Any = None) -> bo
     return (
         not torch.compiler.is_compiling()
         and (input.is_cuda or (input.is_cpu and kernels.interpreted()))
-        and ops.is_plain(input, input, weight, bias)
-        and not (torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias))  # type: ignore[attr-defined]
+        and eager.is_plain(input, weight, bias)
+        and not (torch.is_grad_enabled() and _torch.any_requires_grad(input, weight, bias))
     )
 
 
@@ -164,7 +159,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     """As a convolution judges its input."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     if torch.compiler.is_compiling():
-        return suggest_memory_format(tensor) == formats.get(tensor.dim())
+        return _torch.suggest_memory_format(tensor) == formats.get(tensor.dim())
     return tensor.dim() in formats and torch.ops.aten.is_strides_like_format(
         tensor, formats[tensor.dim()]
     )
@@ -192,13 +187,15 @@ def restore(tensor: Tensor, was_channels_last: bool) -> Tensor:
     """Gives a tensor the strides that it had in the original model."""
     if was_channels_last or tensor.is_contiguous():
         return tensor
-    if not _kernels_may_take(tensor):
+    found = _kernels_may_take(tensor) and sites.find((), (tensor,), _prepare_copy, tensor)
+    if not found:
         return tensor.contiguous()
-    key = fingerprints.of(tensor)
-    if (entry := _copies.get(key)) is None:
-        wanted = Operand.packed(tensor.shape, "nchw", tensor.dtype)
-        copy = transfer.prepare(tensor.device, Operand.of(tensor), wanted)
-        entry = _copies.put(key, (wanted, copy))
-    result = entry[0].empty(tensor.device)
-    entry[1](tensor, None, None, result)
+    wanted, copy = found
+    result = wanted.empty(tensor.device)
+    copy(tensor, None, None, result)
     return result
+
+
+def _prepare_copy(tensor: Tensor) -> tuple[Operand, transfer.Transfer]:
+    wanted = Operand.packed(tensor.shape, "nchw", tensor.dtype)
+    return wanted, transfer.prepare(tensor.device, Operand.of(tensor), wanted)

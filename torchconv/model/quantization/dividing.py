@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
 from torchconv.model.quantization.weights import Weights
 from torchconv.problem import Inputs
 
+_MOST_CALLS = 256
 _version = attrgetter("_version")
 _formats = attrgetter("formats")
 
@@ -32,8 +35,13 @@ class Divided:
         out_scale = self.out_scale
         self._factor, self._bias = self._scale / out_scale, self._shift / out_scale
         self._of_residual = (1 if residual_scale is None else residual_scale) / out_scale
-        # Stands for these coefficients in a key, and keeps no tensor alive there.
-        self.token = object()
+        self.calls: dict[Hashable, Any] = {}
+
+    def remember(self, description: Hashable, arguments: Any) -> None:
+        """A call that these have served, by a description of its tensors."""
+        if len(self.calls) >= _MOST_CALLS:
+            self.calls = {}
+        self.calls[description] = arguments
 
     def inputs(self, source: Tensor, weight: Tensor, residual: Tensor | None) -> Inputs:
         of_residual = None if residual is None else self._of_residual

@@ -11,22 +11,18 @@ from torch import Tensor
 
 from torchconv import activations, config, kernels, rounding
 from torchconv.errors import Refusal
-from torchconv.frontend import ops
+from torchconv.frontend import eager
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.quantization.dividing import Divided
 from torchconv.model.quantization.weights import Weights
-from torchconv.policy import raw_torch_flags
 from torchconv.problem import Inputs, Operand
 from torchconv.quantized.dispatch import convolve
-from torchconv.runtime import fingerprints
-from torchconv.runtime.passes import sites
-from torchconv.tuning.memo import Memo
+from torchconv.runtime import sites
 
 # The others name an algorithm or an arithmetic, and so are meant for layers that are not quantized.
 _OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
 # activation(x) / scale = activation(x / scale)
 _HOMOGENEOUS = ("none", "relu", "leaky_relu")
-_kernels: Memo[Any] = Memo()  # False where the kernel has refused
 
 
 class Quantized(NamedTuple):
@@ -107,7 +103,7 @@ class Layer(Step):
         return vars(self) | {"_kept": None}
 
     def __call__(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
-        """From 8 bits to 8 bits, a warm call goes straight to its site.
+        """From 8 bits to 8 bits, a warm call skips the checks.
 
         Such a layer often takes the GPU less time than `run` would take the host.
         """
@@ -123,10 +119,10 @@ class Layer(Step):
         else:
             return self.run(input, residual)
         weight: Any = self.weights._buffers["qdata"]
-        if kept.stands(scale) and ops.is_plain(data, weight, None, other):
-            site = sites.get(_key(kept, data, weight, other))
-            if site is not None:
-                return Quantized(site.run(kept.inputs(data, weight, other)), kept.out_scale, real)
+        known = kept.calls.get(_description(data, other))
+        if known and kept.stands(scale) and eager.is_plain(data, weight, other):
+            result = convolve(kept.inputs(data, weight, other), data.dtype, known)
+            return Quantized(result, kept.out_scale, real)
         return self.run(input, residual)
 
     def run(self, input: Any, residual: Any) -> Any:  # type: ignore[override]
@@ -177,15 +173,14 @@ class Layer(Step):
         weight = tensors["qdata"]
         inputs = Inputs(data, weight, None, shift, residual, scale, residual_scale, wanted)
         divides = wanted is not None and step.activation.name in _HOMOGENEOUS
-        key = None
+        spelled = (*step.spelled[1:5], step.activation, config.encode(self._options))
         # A compiled graph would divide again at each call.
         if divides and not torch.compiler.is_compiling():
-            plain = ops.is_plain(data, weight, None, residual)
-            divided = self._divided(data, residual_scale, plain)
+            divided = self._divided(data, residual_scale, eager.is_plain(data, weight, residual))
             inputs = divided.inputs(data, weight, residual)
-            key = _key(divided, data, weight, residual) if divided is self._kept and plain else None
-        spelled = (*step.spelled[1:5], step.activation, config.encode(self._options))
-        result = convolve(inputs, dtype, spelled, key)
+            if divided is self._kept:
+                divided.remember(_description(data, residual), spelled)
+        result = convolve(inputs, dtype, spelled)
         return result if wanted is None else Quantized(result, wanted, real)
 
     def _divided(self, input: Tensor, residual_scale: Tensor | None, plain: bool) -> Divided:
@@ -198,9 +193,9 @@ class Layer(Step):
         return divided
 
 
-def _key(divided: Divided, input: Tensor, weight: Tensor, residual: Tensor | None) -> Hashable:
-    inherited = config.thread.options, config.process_options, raw_torch_flags()
-    return divided.token, inherited, fingerprints.of(input, weight, residual)
+def _description(input: Tensor, residual: Tensor | None) -> Hashable:
+    """All that `Layer.run` looks at in them."""
+    return input.shape, input.dtype, None if residual is None else residual.shape
 
 
 class Entry(Step):
@@ -250,7 +245,7 @@ def quantize(
 
 
 def _is_eager(input: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and ops.is_plain(input, input, None, None)
+    return not torch.compiler.is_compiling() and eager.is_plain(input)
 
 
 def _round(
@@ -258,10 +253,8 @@ def _round(
 ) -> Tensor:
     """`input`, pooled and divided by `scale`, in `dtype`. Inductor makes one kernel of it too."""
     if _is_eager(input):
-        key = (fingerprints.of(input, scale), dtype, rank, window)
-        run = _kernels.get(key)
-        if run is None:
-            run = _kernels.put(key, _prepare(input, scale, dtype, rank, window))
+        facts = dtype, rank, window
+        run = sites.find(facts, (input, scale), _prepare, input, scale, *facts)
         if run:
             return run(input, scale)
     values = input.float() if window is None else window.pool(input.float())

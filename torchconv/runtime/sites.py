@@ -1,0 +1,57 @@
+"""Remembers what was decided for a call, under the one key that all kinds of call share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchconv import _torch
+from torchconv.policy import raw_torch_flags
+from torchconv.runtime import fingerprints, native
+from torchconv.tuning.memo import Memo
+
+
+class _Sites(Memo[Any]):
+    def clear(self) -> None:
+        super().clear()
+        native.forget()
+
+
+_sites = _Sites()
+clear = _sites.clear
+
+
+def find(
+    facts: Hashable, tensors: Sequence[Any], decide: Callable[..., Any], *arguments: Any
+) -> Any:
+    """`decide(*arguments)`, which may read `facts`, torch's flags and how `tensors` are laid out.
+
+    Gives None, which it never keeps, if that does or a key cannot be made. So it is for a bad
+    argument and for a tensor without plain memory, which the caller's long way deals with.
+    """
+    try:
+        key = decide, facts, raw_torch_flags(), fingerprints.of(*tensors)
+        found = _sites.get(key)
+    except (TypeError, RuntimeError, AttributeError):
+        return None
+    if found is None and _is_immutable(facts) and all(map(has_memory, tensors)):
+        found = decide(*arguments)
+        if found is not None:
+            _sites.put(key, found)
+    return found
+
+
+def has_memory(tensor: Tensor | None) -> bool:
+    """Not so for an empty tensor, a wrapper, or the lazy zeros that some derivatives are."""
+    return tensor is None or (
+        (tensor.is_cuda or tensor.is_cpu) and _torch.has_storage(tensor) and tensor.data_ptr() != 0
+    )
+
+
+def _is_immutable(value: object) -> bool:
+    """A stride may be a tensor, which hashes by identity whatever it holds."""
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return not isinstance(value, Tensor)
