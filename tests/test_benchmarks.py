@@ -1,6 +1,8 @@
 import pytest
+import torch
 
-from benchmarks import report, workloads
+from benchmarks import families, report, workloads
+from torchconv.problem import Geometry, Problem
 
 
 def test_floors():
@@ -59,3 +61,29 @@ def test_writes_a_table_and_a_chart(tmp_path):
     assert "| w | 1 | 50.0 | wrong | 25.0 | 10.0 |" in report.markdown(results)
     report.chart(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "family"),
+    [
+        ("cudnn:eng28_k2=0", "grad_weight", "cudnn"),
+        ("matmul:flat_2", "forward", "matmul"),
+        ("thin:padded_runs", "forward", "thin: whole windows"),
+        ("grouped:folded", "grad_weight", "grouped: tiles, weight gradient"),
+        ("eight_bit:padded_stream_64x64", "forward", "eight_bit: stream"),
+        ("rewrite:pad_cudnn_2", "grad_weight", "rewrite: pad"),
+    ],
+)
+def test_tilings_of_one_kernel_are_one_family(name, direction, family):
+    assert families.family(name, direction) == family
+
+
+def test_a_family_loses_only_where_it_wins():
+    results = [{"cudnn": 30, "matmul": 10, "aten": 40}, {"cudnn": 10, "matmul": 20}, {"aten": 5}]
+    assert families.losses(results) == {"aten": [1], "cudnn": [1, 2], "matmul": [3, 1]}
+
+
+def test_families_are_timed():
+    geometry = Geometry((2, 8, 4, 4), (8, 8, 1, 1), (1, 1), (0, 0), (1, 1), 1)
+    problem = Problem.packed("forward", geometry, torch.device("cpu"), "nhwc", torch.float32)
+    assert set(families.time_families(problem)) == {"aten", "matmul"}
