@@ -24,6 +24,8 @@ PATHS = {
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "push_mode": "torch.utils._python_dispatch:_push_mode",
+    "pop_mode": "torch.utils._python_dispatch:_pop_mode",
     "has_function_mode": "torch._C:_is_torch_function_mode_enabled",
     "without_torch_function": "torch._C:DisableTorchFunction",
     "is_tracing": "torch._C:_is_tracing",

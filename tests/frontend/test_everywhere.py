@@ -1,5 +1,6 @@
 """`enable`, with our kernels in C++ and in Python."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import torchconv
 from tests.runtime import frames
@@ -181,6 +183,21 @@ def test_what_we_leave_is_as_pytorch_has_it(tensors):
     assert str(ours.value) == str(theirs.value)
 
 
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_a_checkpoint_that_is_run_again_after_the_block(device, wanted):
+    # With one shape for all, a checkpoint can't tell that it has mixed up the saved tensors.
+    factors = [integers(4, 4, 3, 3, device=device).requires_grad_(i == wanted) for i in range(2)]
+
+    def function(x, w):
+        return F.conv2d(x, w, padding=1).relu().sum()
+
+    expected = torch.autograd.grad(function(*factors), factors[wanted])
+    for _ in range(4):
+        with torchconv.enable():
+            loss = checkpoint(function, *factors, use_reentrant=False)
+        assert_same(torch.autograd.grad(loss, factors[wanted]), expected)
+
+
 PROGRAM = """
 import multiprocessing, sys, torch, torchconv, beside
 
@@ -209,3 +226,25 @@ def test_the_command_runs_a_program_and_its_children(tmp_path, path, monkeypatch
     )
     assert done.stdout.splitlines() == ["['--layout', '-h']", "nhwc", "nhwc"], done.stderr
     assert done.returncode == 7
+
+
+LATE = """
+import atexit, os, pickle
+
+class State: ...
+
+print(os.path.isabs(__file__))
+atexit.register(lambda: print(bool(pickle.dumps(State()))))
+pickle.loads(b"")
+"""
+
+
+def test_a_program_ends_as_it_does_under_python(tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    script = os.path.relpath(tmp_path / "late.py")
+    plain, ours = (
+        subprocess.run([sys.executable, *line, script], capture_output=True, text=True)
+        for line in ([], ["-m", "torchconv", "run"])
+    )
+    assert (ours.returncode, ours.stdout) == (1, "True\nTrue\n")
+    assert ours.stderr.endswith(plain.stderr)

@@ -238,6 +238,46 @@ def test_autograds_own_errors(tensors, path):
         result.backward()
 
 
+def test_no_gradient_in_gives_none_out(tensors, path):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    for _ in range(4):
+        Stop.apply(torchconv.conv2d(*tensors)).sum().backward()
+        assert [tensor.grad for tensor in tensors] == [None] * 3
+
+
+def test_inference_mode_wins_over_grad_mode(tensors, path):
+    with torch.inference_mode(), torch.enable_grad():
+        for _ in range(4):
+            assert_same(torchconv.conv2d(*tensors), F.conv2d(*tensors))
+
+
+def test_a_spent_graph_lets_a_parameter_be_swapped(tensors, path):
+    for _ in range(4):
+        with torch.autocast(tensors[0].device.type):
+            loss = torchconv.conv2d(*tensors).sum()
+        loss.backward()
+    zeros = torch.zeros_like(tensors[1], requires_grad=True)
+    torch.utils.swap_tensors(tensors[1], zeros)
+    assert not tensors[1].any()
+
+
+def test_a_replay_follows_the_precision_of_matrix_products():
+    x, w = torch.randn(2, 512, 4, 4), torch.randn(8, 512, 1, 1)
+    call = lambda: torchconv.conv2d(x, w, algorithm="matmul:batched")  # noqa: E731
+    frames.when_warm(call)
+    products = torch.backends.mkldnn.matmul
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        replayed = call()
+        memo.clear_all()
+        assert_same(replayed, call())
+    finally:
+        products.fp32_precision = before
+
+
 def test_only_the_gradients_asked_for_are_computed(tensors):
     warm(torchconv.conv2d, tensors)
     result = torchconv.conv2d(*tensors).sum()

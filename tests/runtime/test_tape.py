@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from torchconv.jit import steps
 from torchconv.runtime import tape
@@ -25,6 +26,12 @@ def test_scratch_is_freed_after_its_last_use_and_nothing_is_launched():
         Free(2),
     ]
     assert program.outputs == [3, -1]
+
+
+def test_a_tape_sets_no_flag_that_other_threads_see():
+    seen = []
+    tape.write(lambda x: seen.append(is_in_torch_dispatch_mode()) or [x + 1], [torch.ones(2)])
+    assert seen == [False]
 
 
 KEPT = torch.ones(2)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import runpy
 import sys
+import types
 from collections.abc import Sequence
 from multiprocessing import spawn
 from pathlib import Path
@@ -27,7 +27,16 @@ def run(script: str, arguments: Sequence[str], **options: Any) -> None:
     _enable_with_children(options)
     sys.argv[:] = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(script, run_name="__main__")
+    # Unlike runpy's, this module stays for the threads and exit handlers that outlast its body.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path = str(Path(script).absolute())
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except (Exception, KeyboardInterrupt) as error:
+        # Click would take some of these for its own, and print no traceback.
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
 def _enable_with_children(options: dict[str, Any]) -> None:

@@ -75,7 +75,8 @@ def run_at(
 ) -> Tensor:
     """`tensors` are as autograd sees them. Under autocast, the site takes `casts.inputs`."""
     inputs, taught = (casts.inputs, (casts.kinds, casts.dtype)) if casts else (tensors, None)
-    if not (torch.is_grad_enabled() and _torch.any_requires_grad(*tensors)):
+    trains = torch.is_grad_enabled() and _torch.any_requires_grad(*tensors)
+    if not trains or torch.is_inference_mode_enabled():
         return run_below_autograd(site, inputs, lesson, taught)
 
     activation, then = site.spec.activation, None
@@ -182,12 +183,13 @@ class _EagerPass(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         site, inputs = arguments[4:]
         (result,) = site.outputs(*inputs)
+        ctx.set_materialize_grads(False)
         save(ctx, site.derivative, arguments[:4], inputs, result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx, grad), None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * 6 if grad is None else (*gradients(ctx, grad), None, None)
 
 
 # Past Function.apply's Python wrapper, which serves only torch.func and costs a third of the call.

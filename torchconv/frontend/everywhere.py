@@ -176,7 +176,12 @@ def _site(tensors: Any, *facts: Any) -> Site | None:
         spec = lowering.single_pass(*tensors, call._replace(options="") if keeps_strides else call)  # type: ignore[call-arg]
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None
-    return spec and Site(spec._replace(options=options))
+    if spec is None:
+        return None
+    site = Site(spec._replace(options=options))
+    # It saves what PyTorch's node does, as a checkpoint may run the one again in the other's place.
+    site.derivative = Derivative.of(site.spec, *tensors[:2])._replace(keeps_both=True)
+    return site
 
 
 _CONTEXT = (*config.INHERITED, (_state, "options"), (aten.thread, "direct"))

@@ -30,6 +30,7 @@ class Derivative(NamedTuple):
     spec: Pass
     of_first: Pass
     of_second: Pass
+    keeps_both: bool = False  # factors, even where the backward reads only one
 
     @staticmethod
     def of(spec: Pass, first: Tensor, second: Tensor, layout: Layout | None = None) -> Derivative:
@@ -47,14 +48,15 @@ class Derivative(NamedTuple):
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def read(text: str) -> Derivative:
-        return Derivative._make(map(Pass.of, json.loads(text)))
+        return Derivative._make([*map(Pass.of, json.loads(text)), False])
 
     def text(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return json.dumps(self[:3], separators=(",", ":"))
 
     def keeps(self, first: Tensor, second: Tensor) -> tuple[bool, bool, bool]:
-        """Whether the backward reads the first factor, the second and the result."""
-        return second.requires_grad, first.requires_grad, self.spec.activation_name != "none"
+        """Whether the first factor, the second and the result are saved for backward."""
+        both, activated = self.keeps_both, self.spec.activation_name != "none"
+        return both or second.requires_grad, both or first.requires_grad, activated
 
     def gradients(
         self,

@@ -67,11 +67,13 @@ def write(function: Callable[..., Tensors], inputs: Tensors) -> tuple[Program, T
         # One tensor may be given twice now, and two others later.
         aliases = [None if tensor is None else tensor.detach() for tensor in inputs]
         tape = _Tape(aliases)
+        # A mode's `with` also sets flags for the whole process, which threads would leave set.
+        _torch.push_mode(tape)
         steps.thread.tape = tape
         try:
-            with tape:
-                results = function(*aliases)
+            results = function(*aliases)
         finally:
+            _torch.pop_mode()
             steps.thread.tape = None
     return tape.finish(results), results
 

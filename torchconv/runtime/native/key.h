@@ -30,6 +30,7 @@ class Key {
     c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
     put(owner, local.included_.raw_repr(), local.excluded_.raw_repr(), at::GradMode::is_enabled(),
         flags.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV),
+        flags.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL),
         flags.deterministicCuDNN(), flags.deterministicAlgorithms(), flags.userEnabledCuDNN(),
         flags.userEnabledMkldnn(), at::autocast::get_autocast_dtype(at::kCUDA),
         at::autocast::get_autocast_dtype(at::kCPU), at::autocast::is_autocast_cache_enabled());

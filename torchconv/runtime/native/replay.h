@@ -49,9 +49,12 @@ struct PassBackward : torch::autograd::Function<PassBackward> {
     data["description"] = derivative.description;
     data["present"] = present;
     data["backward"] = reinterpret_cast<int64_t>(derivative.backward);
+    // The node's edges keep these alive. `swap_tensors` refuses a parameter with a further owner.
     for (size_t i = 0; i < leaves->size(); ++i) {
-      if ((*leaves)[i].defined()) data[std::to_string(i)] = (*leaves)[i];
+      if (!(*leaves)[i].defined()) continue;
+      data[std::to_string(i)] = reinterpret_cast<int64_t>((*leaves)[i].unsafeGetTensorImpl());
     }
+    context->set_materialize_grads(false);
     Tensors outputs = run_below_autograd(entry->program, *inputs);
     inputs->insert(inputs->end(), outputs.begin(), outputs.end());
     context->save_for_backward(pick(*inputs, derivative.saved));
@@ -69,6 +72,7 @@ struct PassBackward : torch::autograd::Function<PassBackward> {
       if (is_present) edges.push_back(needed.size() - 1);
     }
     edges.insert(edges.end(), 3, -1);  // for the other arguments of `forward`
+    if (!grads.at(0).defined()) return Tensors(edges.size());
     Tensors tensors = context->get_saved_variables();
     tensors.insert(tensors.end(), grads.begin(), grads.end());
 
@@ -81,9 +85,12 @@ struct PassBackward : torch::autograd::Function<PassBackward> {
     }
 
     Tensors leaves(needed.size());
-    for (size_t i = 0; i < leaves.size(); ++i) {
+    for (size_t i = 0; i < leaves.size() && at::GradMode::is_enabled(); ++i) {
       auto leaf = data.find(std::to_string(i));
-      if (leaf != data.end()) leaves[i] = leaf->second.toTensor();
+      if (leaf == data.end()) continue;
+      auto* parameter = reinterpret_cast<c10::TensorImpl*>(leaf->second.toInt());
+      using Owner = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+      leaves[i] = at::Tensor(Owner::reclaim_copy(parameter));
     }
     py::gil_scoped_acquire gil;
     py::object results =
