@@ -43,9 +43,9 @@ def in_turns(*steps: timing.Call, repeats: int, waits: bool = True) -> list[floa
     return [statistics.median(seconds[1:]) for seconds in rounds]
 
 
-def _check(ours: Tensor, theirs: Tensor) -> None:
+def _check(ours: Tensor, theirs: Tensor, bound: float = 0.05) -> None:
     error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
-    if not error < 0.05:
+    if not error < bound:
         raise SystemExit(f"Wrong result: it is {error:.1e} from PyTorch's")
 
 
@@ -104,12 +104,14 @@ def training(arguments: argparse.Namespace) -> Iterator[Row]:
 def compiled(_: argparse.Namespace) -> Iterator[Row]:
     from ultralytics.nn.tasks import DetectionModel
 
-    model = DetectionModel("yolo11n.yaml", verbose=False).eval().fuse(verbose=False)
-    model.to("cuda", torch.float16, **NHWC)
-    x = torch.rand(1, 3, 640, 640).to("cuda", torch.float16, **NHWC)
+    model, x = DetectionModel("yolo11n.yaml", verbose=False), torch.rand(1, 3, 640, 640)
+    # Without the statistics of real activations, random weights leave nothing but biases to check.
+    torch.optim.swa_utils.update_bn([x], model)
+    model.eval().fuse(verbose=False).to("cuda", torch.float16, **NHWC)
+    x = x.to("cuda", torch.float16, **NHWC)
     expected = model(x)[0]
     steps = [partial(torch.compile(model, backend=name), x) for name in ("inductor", "torchconv")]
-    _check(steps[1]()[0], expected)
+    _check(steps[1]()[0], expected, 0.005)  # Another image's result is 0.03 away.
     stock, ours = (s * 1e3 for s in in_turns(*steps, repeats=10))
     yield "YOLO11n at batch 1, compiled: ms", stock, ours
 
