@@ -31,7 +31,7 @@ struct PlanStep : Step {
   explicit PlanStep(std::shared_ptr<Plan> plan) : plan(std::move(plan)) {}
 
   void run(uintptr_t stream, void* const* at, size_t count) const override {
-    if (count != 9) throw std::invalid_argument("a plan takes nine tensors");
+    if (count != 9) throw pybind11::type_error("a plan takes nine tensors");
     plan->run(stream, Buffers{at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8]});
     if (is_capturing(stream)) keep_for_graphs(plan);
   }
@@ -48,10 +48,10 @@ struct LaunchStep : Step {
     size_t filled = 0;
     for (size_t i = 0; i < count; ++i) {
       if (!addresses[i]) continue;
-      if (filled == launch.pointers()) throw std::invalid_argument("the kernel takes fewer tensors");
+      if (filled == launch.pointers()) throw pybind11::type_error("the kernel takes fewer tensors");
       slots[filled++] = reinterpret_cast<uintptr_t>(addresses[i]);
     }
-    if (filled != launch.pointers()) throw std::invalid_argument("the kernel takes more tensors");
+    if (filled != launch.pointers()) throw pybind11::type_error("the kernel takes more tensors");
     launch.run(stream, slots);
   }
 

@@ -121,7 +121,7 @@ def test_a_backward_keeps_its_forwards_options_after_the_end(tensors):
 
 def test_our_own_calls_of_pytorch_stay_pytorchs(tensors):
     with torchconv.enable(algorithm="matmul:patches"), torchconv.record() as calls:
-        torchconv.conv2d(*tensors, algorithm="aten").sum().backward()
+        torchconv.conv2d(*tensors, algorithm=dict.fromkeys(DIRECTIONS, "aten")).sum().backward()
     assert [call.algorithm for call in calls] == ["aten"] * 3
 
 

@@ -336,5 +336,6 @@ def test_running_out_of_memory(path):
     x, w = (integers(*s, device="cuda").detach() for s in ((64, 32, 128, 128), (32, 32, 3, 3)))
     expected = [torchconv.conv2d(x, w) for _ in range(3)][-1]
     with room_for(expected.nbytes // 2), pytest.raises(torch.OutOfMemoryError):
-        torchconv.conv2d(x, w)
+        # The first few may fit in the gaps of memory that is reserved already.
+        [torchconv.conv2d(x, w) for _ in range(100)]
     assert torch.equal(torchconv.conv2d(x, w), expected)
