@@ -35,7 +35,7 @@ MODELS = ("resnext50_32x4d", "regnet_y_800mf", "mobilenet_v2", "efficientnet_b0"
 _BATCH = 64
 # The first words of candidates that run one kernel under several tilings.
 _TILINGS = {
-    "thin": dict.fromkeys(("direct", "padded", "aligned"), "whole windows"),
+    "thin": dict.fromkeys(("direct", "padded", "aligned"), "whole windows") | {"broad": "strips"},
     "grouped": dict.fromkeys(("folded", "split", "wide"), "tiles"),
 }
 

@@ -69,6 +69,7 @@ def test_writes_a_table_and_a_chart(tmp_path):
         ("cudnn:eng28_k2=0", "grad_weight", "cudnn"),
         ("matmul:flat_2", "forward", "matmul"),
         ("thin:padded_runs", "forward", "thin: whole windows"),
+        ("thin:broad_strips", "forward", "thin: strips"),
         ("grouped:folded", "grad_weight", "grouped: tiles, weight gradient"),
         ("eight_bit:padded_stream_64x64", "forward", "eight_bit: stream"),
         ("rewrite:pad_cudnn_2", "grad_weight", "rewrite: pad"),
