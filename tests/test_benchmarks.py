@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import families, report, workloads
-from torchconv.problem import Geometry, Problem
+from benchmarks import candidates, families, layers, report, workloads
+from torchconv.problem import Geometry
 
 
 def test_floors():
@@ -86,5 +86,6 @@ def test_a_family_loses_only_where_it_wins():
 
 def test_families_are_timed():
     geometry = Geometry((2, 8, 4, 4), (8, 8, 1, 1), (1, 1), (0, 0), (1, 1), 1)
-    problem = Problem.packed("forward", geometry, torch.device("cpu"), "nhwc", torch.float32)
-    assert set(families.time_families(problem)) == {"aten", "matmul"}
+    case = layers.Case("model", geometry, False, "forward", "nhwc", "float32", "residual")
+    measured = candidates.measure_case(case, torch.device("cpu"))
+    assert set(families.best_times(measured)) == {"aten", "matmul"}
