@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from torchconv.frontend.dispatch import Spelled
+from torchconv.frontend.dispatch import Spelled, convolve
 
 # The rank of each, and whether it is transposed. torch.nn.functional has the same objects.
 CONVOLUTIONS: dict[Any, tuple[int, bool]] = {
@@ -20,36 +21,33 @@ CONVOLUTIONS |= {
     for function, (rank, transposed) in CONVOLUTIONS.items()
     for overload in (["input" if rank > 1 else "default"] if transposed else ["default", "padding"])
 }
+_PLAIN = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = (*_PLAIN[:5], "output_padding", "groups", "dilation")
+_DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 def read(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, Spelled]:
     """The input, the weight, the bias and the rest."""
     rank, transposed = CONVOLUTIONS[function]
-    return (_transposed if transposed else _plain)(rank, *args, **kwargs)
+    positional = zip(_TRANSPOSED if transposed else _PLAIN, args, strict=False)
+    given = {**_DEFAULTS, **dict(positional), **kwargs}
+    input, weight, bias, stride, padding, dilation, groups = (given[name] for name in _PLAIN)
+    extra = given.get("output_padding", 0) if transposed else None
+    return input, weight, bias, (rank, stride, padding, dilation, groups, extra)
 
 
-def _plain(
-    rank: int,
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> tuple[Any, Any, Any, Spelled]:
-    return input, weight, bias, (rank, stride, padding, dilation, groups, None)
-
-
-def _transposed(
-    rank: int,
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> tuple[Any, Any, Any, Spelled]:
-    return input, weight, bias, (rank, stride, padding, dilation, groups, output_padding)
+def general(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Tensor:
+    """Our convolution, with the arguments of `torch.convolution`."""
+    extra = output_padding if transposed else None
+    spelled = (weight.dim() - 2, stride, padding, dilation, groups, extra)
+    return convolve(input, weight, bias, None, spelled, None, "")

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchconv import functional
+from torchconv.frontend import calls
+from torchconv.model import selection
 from torchconv.model.quantization.weights import Weights
 from torchconv.reports import floor, interception, timing
 from torchconv.reports.interception import Task
@@ -31,8 +32,7 @@ def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
     The model need not be converted: a convolution that PyTorch ran is timed as torchconv would run
     it. The model's buffers and the random state are left as they were.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    selection.check_model(model)
     _logger.info("running the model")
     with torch.no_grad(), _uncompiled(), _restoring(model), _Watcher(model) as watcher:
         model(*inputs, **keywords)
@@ -144,14 +144,6 @@ class _Watcher(interception.Interceptor):
             task, _ = interception.task_of(operator, arguments)
             self.seen.append(_Seen(self._layer(arguments[1]), task, True))
         elif operator in (aten.convolution.default, aten._convolution.default):
-            found = interception.passes_of(partial(_as_torchconv, *arguments[:9]))
+            found = interception.passes_of(partial(calls.general, *arguments[:9]))
             self.seen += [_Seen(self._layer(arguments[1]), task, False) for task, _ in found]
         return result
-
-
-def _as_torchconv(*arguments: Any) -> None:
-    """Makes the call that stands for aten.convolution's arguments."""
-    input, weight, bias, stride, padding, dilation, transposed, output_padding, groups = arguments
-    function = getattr(functional, f"conv{'_transpose' if transposed else ''}{weight.dim() - 2}d")
-    extra = {"output_padding": output_padding} if transposed else {}
-    function(input, weight, bias, stride, padding, dilation=dilation, groups=groups, **extra)

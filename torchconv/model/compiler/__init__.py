@@ -36,7 +36,7 @@ def backend(
                     node.args = calls.read(node.target, node.args, node.kwargs)
                     node.target, node.kwargs = routed, {}
                 elif node.op == "call_function" and node.target in _GENERAL:
-                    node.target = routed_general
+                    node.target = calls.general
             inner.recompile()
     _guard_on_options()
     return _torch.Inductor(mode, options, None)(module, example_inputs)
@@ -44,21 +44,6 @@ def backend(
 
 def routed(input: Tensor, weight: Tensor, bias: Tensor | None, spelled: Any) -> Tensor:
     return convolve(input, weight, bias, None, spelled, None, "")
-
-
-def routed_general(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    output_padding: Any,
-    groups: int,
-) -> Tensor:
-    extra = output_padding if transposed else None
-    return routed(input, weight, bias, (weight.dim() - 2, stride, padding, dilation, groups, extra))
 
 
 def _guard_on_options() -> None:
