@@ -40,6 +40,11 @@ class Arguments(NamedTuple):
         return len(self.stride)
 
 
+def hashable(parts: Sequence[Any]) -> tuple[Any, ...]:
+    """With tuples for the lists that callers and the dispatcher hand over."""
+    return tuple(tuple(part) if isinstance(part, list) else part for part in parts)
+
+
 def parse(
     rank: int,
     stride: Sizes,

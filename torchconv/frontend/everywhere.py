@@ -157,11 +157,7 @@ def _find(tensors: Any, layer: Any, keeps_strides: bool) -> Site | None:
     if enabled is None or aten.thread.direct or not all(map(eager.is_dense, tensors)):
         return None
     options = config.merge(config.merge(config.process_options, enabled), config.thread.options)
-    facts = (
-        *(tuple(part) if type(part) is list else part for part in layer),
-        options,
-        keeps_strides,
-    )
+    facts = (*arguments.hashable(layer), options, keeps_strides)
     return sites.find(facts, tensors, _site, tensors, *facts)
 
 

@@ -207,8 +207,7 @@ def _convolution(
     *rest: Any,
     release: str = "",
 ) -> Tensor:
-    call = Arguments._make(tuple(value) if isinstance(value, list) else value for value in rest)
-    return convolve(input, weight, bias, residual, call)
+    return convolve(input, weight, bias, residual, Arguments._make(arguments.hashable(rest)))
 
 
 def _dual_convolution(*arguments: Any, release: str = "") -> Tensor:

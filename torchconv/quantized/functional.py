@@ -59,14 +59,10 @@ def conv(
         out_scale = _as_tensor("out_scale", out_scale, input)
     named: Any = activations.parse(activation) if isinstance(activation, nn.Module) else activation
     if type(stride) is list or type(padding) is list or type(dilation) is list:
-        stride, padding, dilation = map(_hashable, (stride, padding, dilation))
+        stride, padding, dilation = arguments.hashable((stride, padding, dilation))
     spelled = (stride, padding, dilation, groups, named, config.encode(options))
     inputs = Inputs(input, weight, None, bias, residual, scale, residual_scale, out_scale)
     return dispatch.convolve(inputs, out_dtype, spelled)
-
-
-def _hashable(sizes: Any) -> Any:
-    return tuple(sizes) if type(sizes) is list else sizes
 
 
 def _as_tensor(name: str, number: float, input: Tensor) -> Tensor:

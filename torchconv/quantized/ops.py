@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchconv import _torch, config
 from torchconv.frontend import eager, flops, lowering, ops
-from torchconv.frontend.arguments import Arguments
+from torchconv.frontend.arguments import Arguments, hashable
 from torchconv.frontend.gradients import layout_of
 from torchconv.problem import Inputs, Problem, packed_strides
 from torchconv.quantized import checks
@@ -103,8 +103,7 @@ def site_of(flat: tuple[Any, ...]) -> QuantizedSite:
 
 
 def _convolution(*flat: Any, release: str = "") -> Tensor:
-    call = Arguments._make(tuple(part) if type(part) is list else part for part in flat[8:])
-    return convolve(inputs_of(*flat[:7]), flat[7], call)
+    return convolve(inputs_of(*flat[:7]), flat[7], Arguments._make(hashable(flat[8:])))
 
 
 def _run_pass(*flat: Any) -> Tensor:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchconv import _torch, config
 from torchconv.frontend import calls
-from torchconv.frontend.arguments import Arguments
+from torchconv.frontend.arguments import Arguments, hashable
 from torchconv.model.fusion import hazards, interception, operations, padding
 from torchconv.model.fusion.effects import names_in
 from torchconv.model.fusion.hazards import Untraceable
@@ -247,9 +247,8 @@ class _Tracer(fx.Tracer):
             return None
         if any(isinstance(leaf, fx.Node) for leaf in _torch.tree_leaves(spelled)):
             return None
-        steps: Any = tuple(tuple(part) if isinstance(part, list) else part for part in spelled)
         name = self._scope.names.get(caller) or "convolution"
-        return Convolution(name, steps, activation, options, promised), tensors
+        return Convolution(name, hashable(spelled), activation, options, promised), tensors
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         watcher, size = sys.gettrace(), len(self.graph.nodes)
