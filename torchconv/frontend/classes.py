@@ -44,6 +44,11 @@ def unmixed(mixed: type[nn.Module]) -> type[nn.Module] | None:
     return vars(mixed).get("_mixed_from", [None])[0]
 
 
+def add(module: nn.Module, mixin: type) -> None:
+    """Puts its methods before those of the module's class."""
+    set_class(module, mix(class_of(module), mixin))
+
+
 def remove(module: nn.Module, *mixins: type) -> None:
     """Takes them out of its class, whatever was mixed in after them."""
 

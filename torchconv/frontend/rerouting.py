@@ -29,7 +29,7 @@ class Patched(Rerouting):
 def reroute_if_patched(layer: nn.Module) -> None:
     is_patched = any(name in vars(layer) for name in METHODS)
     if is_patched and not isinstance(layer, (Rerouting, Reverted)):
-        classes.set_class(layer, classes.mix(classes.class_of(layer), Patched))
+        classes.add(layer, Patched)
 
 
 class _Reroute(TorchFunctionMode):

@@ -111,10 +111,9 @@ class Lender:
 def hold(module: nn.Module, names: Iterable[str]) -> None:
     """`names` are its tensors that were folded, or derived."""
     vars(module)["_fused_sources"] = Sources(module, names)
-    new = classes.mix(classes.class_of(module), Holder)
-    classes.set_class(
-        module, classes.mix(new, Lender) if "_weight_strides" in vars(module) else new
-    )
+    classes.add(module, Holder)
+    if "_weight_strides" in vars(module):
+        classes.add(module, Lender)
 
 
 def _derivation(module: Any) -> derived.Derivation | None:

@@ -31,7 +31,7 @@ def build(
         building.build(model, options, promised, spare)
     for module in choices:
         if (own := vars(module).get("_region")) and own.fragile:
-            classes.set_class(module, classes.mix(classes.class_of(module), Recasting))
+            classes.add(module, Recasting)
         is_root = module is model and not isinstance(module, torch.jit.ScriptModule)
         if (own or is_root) and _after_load not in module._load_state_dict_post_hooks.values():
             module.register_load_state_dict_pre_hook(_before_load)

@@ -207,7 +207,7 @@ def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = Fal
     regions = [Region(*entry, compiles) for entry in found]
     for (module, _, _), region in zip(found, regions, strict=True):
         vars(module)["_region"] = region
-        classes.set_class(module, classes.mix(classes.class_of(module), Fused))
+        classes.add(module, Fused)
     # While another thread traces, a function that a guard would follow may be a wrapper.
     with interception.lock:
         for (_, trace, _), region in zip(found, regions, strict=True):

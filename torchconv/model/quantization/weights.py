@@ -15,6 +15,7 @@ from torchconv.frontend import classes
 from torchconv.model.quantization import scales
 from torchconv.model.quantization.scales import Statistics
 from torchconv.problem import EIGHT_BIT, Layout, packed_strides
+from torchconv.text import wording
 
 _VERSION = 1  # of the record in a state_dict
 _RECORD = "_extra_state"
@@ -143,8 +144,8 @@ class Weights(nn.Module):
 
     def extra_repr(self) -> str:
         if self.dtype is None:
-            return f"{_name(self._float_dtype)}, as {self.findings.reason}"
-        return f"{_name(self.dtype)}, error {self.findings.error:.2g}"
+            return f"{wording.dtype(self._float_dtype)}, as {self.findings.reason}"
+        return f"{wording.dtype(self.dtype)}, error {self.findings.error:.2g}"
 
     def _laid_out(self, weight: Tensor) -> Tensor:
         strides = packed_strides(weight.shape, self._layout)
@@ -167,8 +168,8 @@ class Weights(nn.Module):
             destination[prefix + name] = tensor if keep_vars else tensor.contiguous()
         record = {
             "version": _VERSION,
-            "dtype": _name(self.dtype or self._float_dtype),
-            "float_dtype": _name(self._float_dtype),
+            "dtype": wording.dtype(self.dtype or self._float_dtype),
+            "float_dtype": wording.dtype(self._float_dtype),
             "folded": self.folded,
             "tensors": list(held),
             **asdict(self.findings),
@@ -221,7 +222,7 @@ class Weights(nn.Module):
                 found, wanted = tuple(value.shape), tuple(self._shapes[name])
                 return f"has `{name}` of shape {found} in the state_dict, and needs {wanted}"
             saved_as = record["dtype"] if name == "qdata" else "float32"
-            if name in _QUANTIZED and _name(value.dtype) != saved_as:
+            if name in _QUANTIZED and wording.dtype(value.dtype) != saved_as:
                 return f"has `{name}` in {value.dtype}, but it was saved in {saved_as}"
         return None
 
@@ -229,10 +230,6 @@ class Weights(nn.Module):
 def _record(state_dict: Any, prefix: str) -> Any:
     saved = state_dict.get(prefix + _RECORD)
     return None if saved is None else json.loads(bytes(saved.tolist()))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Quantizable:
@@ -261,7 +258,7 @@ class Quantizable:
 
 def attach(layer: Any, weights: Weights) -> None:
     layer.quantized = weights
-    classes.set_class(layer, classes.mix(classes.class_of(layer), Quantizable))
+    classes.add(layer, Quantizable)
 
 
 def undo(module: Any) -> None:
