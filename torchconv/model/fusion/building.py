@@ -42,13 +42,11 @@ def build(
     folder = Folder(model, spare=spare)
     found = graphs(Scope(model, options, promised), folder, lone_layers=False)
     folder.release_originals()
-    names = {layer: set(derivation.names) for layer, derivation in derivations.items()}
-    for module, name in folder.sources:
-        names.setdefault(module, set()).add(name)
-    for module, held in names.items():
-        holders.hold(module, held)
     for layer, derivation in derivations.items():
+        folder.sources[layer].update(derivation.names)
         vars(layer)["_fused_derivation"] = derivation
+    for module, names in folder.sources.items():
+        holders.hold(module, names)
     region.install(found)
 
 

@@ -183,7 +183,8 @@ def of_call(module: nn.Module, traced: bool = False) -> Effects:
     """Of its hooks, and of its own Python unless a graph takes the place of that."""
     methods = ("forward", "_conv_forward")
     own = [space.get(name) for space in references.namespaces(module) for name in methods]
-    return Effects([*references.hooks(module), *([] if traced else own)], module)
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return Effects([*hooks, *([] if traced else own)], module)
 
 
 def memory(tensor: Tensor) -> Hashable:

@@ -54,11 +54,8 @@ def _residual(node: fx.Node, step: Convolution, user: fx.Node) -> None:
     if in_place and first and not _is_private(residual):
         return
     # The convolution moves down to the addition, so its operands must not change on the way.
-    between = node.next
-    while between is not user:
-        if not operations.is_pure(between):
-            return
-        between = between.next
+    if not all(map(operations.is_pure, operations.between(node, user))):
+        return
     user.prepend(node)
     node.update_arg(3, residual)
     step.add, step.residual_first = operator.iadd if in_place else operator.add, first

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from torchconv import config
 from torchconv.frontend import classes
+from torchconv.frontend.gradients import layout_of
 from torchconv.model import scaling
 from torchconv.model.fusion import affine, effects, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
@@ -44,7 +45,7 @@ class Folder:
         spare: Mapping[Place, Tensor] | None = None,
     ) -> None:
         """`per_channel` is for `scaling.may_fold`. `spare` has tensors to fill in place of new."""
-        self.sources: set[Place] = set()
+        self.sources: dict[nn.Module, set[str]] = defaultdict(set)  # the folded tensors' names
         self._per_channel, self._spare = per_channel, spare or {}
         self._names = {module: name for name, module in model.named_modules()}
         self._uses = Counter(id(t) for module in self._names for t in module._parameters.values())
@@ -99,10 +100,9 @@ class Folder:
         node.meta["sources"] = constants.sources((node.args[1], after))
         node.meta["fixed_bias"] = constants.has(node.args[2])
         node.meta["fragile"] = folded.fragile
-        self.sources.update(node.meta["sources"])
-        node.meta["weight_was"] = steps.is_channels_last(
-            original.unsqueeze(2) if original.dim() == 3 else original
-        )
+        for owner, attribute in node.meta["sources"]:
+            self.sources[owner].add(attribute)
+        node.meta["weight_was"] = layout_of(original) == "nhwc"
         for index, place in ((1, folded.weight), (2, folded.bias)):
             if place:
                 with node.graph.inserting_before(node):

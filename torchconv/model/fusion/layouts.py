@@ -122,7 +122,5 @@ def _permutes_for_the_blind(node: fx.Node) -> bool:
     """As between a depthwise layer and its layer norm, where channels-last is what is wanted."""
     if operations.name(node) not in ("permute", "transpose") or len(node.users) != 1:
         return False
-    following = node.next
-    while following.op == "get_attr":
-        following = following.next
+    following = next(later for later in operations.between(node) if later.op != "get_attr")
     return following in node.users and operations.name(following) in operations.BLIND

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -67,6 +68,12 @@ def is_pure(node: fx.Node) -> bool:
     if node.target in (operator.eq, _torch.assertion):
         return True
     return name(node) is not None and not is_in_place(node)
+
+
+def between(node: fx.Node, end: fx.Node | None = None) -> Iterator[fx.Node]:
+    """The nodes after `node` and before `end`, or all that follow it."""
+    while (node := node.next) is not end and node.op != "root":
+        yield node
 
 
 def passes_through(target: Any, args: Any, kwargs: Any) -> bool:

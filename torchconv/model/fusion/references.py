@@ -204,7 +204,3 @@ def refill(container: Any, contents: Any) -> None:
 
 def is_array(value: Any) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
-
-
-def hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -45,12 +45,13 @@ class Convolution:
         if self.add is None or self._fits(input, weight, residual):
             return convolve(input, weight, bias, residual, self.spelled, self.activation, options)
         result = convolve(input, weight, bias, None, self.spelled, None, options)
-        return self._finish(result, residual)
+        return self.finish(result, residual)
 
-    def _finish(self, result: Tensor, residual: Any) -> Tensor:
-        if self.add:
+    def finish(self, result: Tensor, residual: Any) -> Tensor:
+        """Does what the epilogue would have, after a convolution that ran without it."""
+        if self.add or residual is not None:
             operands = (residual, result) if self.residual_first else (result, residual)
-            result = self.add(*operands)
+            result = (self.add or torch.add)(*operands)
         return activations.apply(self.activation, result)
 
     def _fits(self, input: Tensor, weight: Tensor, residual: Any) -> bool:
@@ -89,7 +90,7 @@ class ScaledConvolution(Convolution):
             return super().__call__(input, weight, bias, residual)
         result = convolve(input, weight, bias, None, self.spelled, None, config.moved(self.options))
         result = result.to(torch.promote_types(result.dtype, weight.dtype))
-        return self._finish(result[None] if self.constant_rank > result.dim() else result, residual)
+        return self.finish(result[None] if self.constant_rank > result.dim() else result, residual)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -132,10 +132,7 @@ for _function in operations.AUGMENTED:
 
 def _is_undisturbed(node: fx.Node) -> bool:
     """Whether nothing recorded since it can have changed a tensor."""
-    while (node := node.next).op != "root":
-        if not operations.is_pure(node):
-            return False
-    return True
+    return all(map(operations.is_pure, operations.between(node)))
 
 
 class _Tracer(fx.Tracer):

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torchconv import _torch, config
 from torchconv.errors import UnsupportedError
 from torchconv.model.fusion import references
-from torchconv.model.fusion.constants import Place
 from torchconv.model.fusion.history import Snapshot
 from torchconv.model.fusion.sources import Sources
 from torchconv.model.quantization.scales import Statistics
@@ -30,15 +29,12 @@ class Calibration:
     model: nn.Module
     steps: Sequence[Step]
     batches: Sequence[Any]
-    folded: Collection[Place]  # the tensors that the steps hold as constants
+    folded: Mapping[nn.Module, Collection[str]]  # the tensors that the steps hold as constants
     changing: set[Tensor]  # the parameters that a call may change
 
     def run(self, watcher: Callable[..., Any], batches: Sequence[Any]) -> None:
         """Has `watcher(step, *operands)` run each step."""
-        names: dict[nn.Module, list[str]] = defaultdict(list)
-        for module, name in self.folded:
-            names[module].append(name)
-        sources = {module: Sources(module, held) for module, held in names.items()}
+        sources = {module: Sources(module, names) for module, names in self.folded.items()}
         for step in self.steps:
             step.watcher = watcher
         snapshot = self._snapshot()

@@ -126,12 +126,8 @@ def _sharing(value: fx.Node, steps: dict[fx.Node, Step]) -> list[fx.Node]:
     nodes = sorted(user for user in users if user.args[0] is value)
     if len(nodes) < 2 or len({steps[node].rank for node in nodes}) > 1:
         return []
-    between = nodes[0]
-    while between is not nodes[-1]:
-        if not (operations.is_pure(between) or between.target in _READ_LAYOUTS):
-            return []
-        between = between.next
-    return nodes
+    between = operations.between(nodes[0], nodes[-1])
+    return nodes if all(operations.is_pure(n) or n.target in _READ_LAYOUTS for n in between) else []
 
 
 def _window(node: fx.Node) -> Window | None:

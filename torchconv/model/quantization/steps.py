@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchconv import activations, config, kernels, rounding
+from torchconv import config, kernels, rounding
 from torchconv.errors import Refusal
 from torchconv.frontend import eager
 from torchconv.model.fusion.steps import Convolution
@@ -144,10 +144,7 @@ class Layer(Step):
             input.data, tensors["qdata"], None, tensors["shift"], None, tensors["scale"]
         )
         spelled = (*step.spelled[1:5], None, config.encode(self._options))
-        result = convolve(inputs, input.dtype, spelled)
-        add = step.add or torch.add
-        result = add(residual, result) if step.residual_first else add(result, residual)
-        return activations.apply(step.activation, result)
+        return step.finish(convolve(inputs, input.dtype, spelled), residual)
 
     def fits(self, input: Tensor, residual: Any) -> bool:
         if not isinstance(residual, Tensor):
