@@ -79,8 +79,13 @@ def to_json(value: Layer | Case) -> list[Any]:
 
 
 def from_json(kind: Any, fields: list[Any]) -> Any:
-    model, (*shapes, groups), *rest = fields
-    return kind(model, Geometry(*map(tuple, shapes), groups), *rest)  # type: ignore[call-arg]
+    model, geometry, *rest = fields
+    return kind(model, _geometry(*geometry), *rest)
+
+
+def _geometry(*fields: Any) -> Geometry:
+    shapes: Any = [*map(tuple, fields[:-1]), fields[-1]]
+    return Geometry(*shapes)
 
 
 def read() -> list[Layer]:
@@ -150,8 +155,7 @@ class _Listener(TorchDispatchMode):
             rank = weight.dim() - 2
             shapes = (result if transposed else input).shape, weight.shape
             steps = [step * (rank // len(step)) for step in steps]
-            geometry = Geometry(*map(tuple, (*shapes, *steps)), groups)  # type: ignore[call-arg]
-            self.layers.append(Layer(self.model, geometry, transposed))
+            self.layers.append(Layer(self.model, _geometry(*shapes, *steps, groups), transposed))
         return result
 
 
