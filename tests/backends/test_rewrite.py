@@ -12,7 +12,6 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 CASES = {
     "pad": Case((2, 19, 7, 9), (70, 19, 3, 2), padding=1, stride=(1, 2)),
-    "undilate": Case((2, 16, 39), (24, 8, 5), padding=3, dilation=3, groups=2),
     "unstride": Case((2, 2, 7, 28), (24, 2, 3, 12), stride=(2, 4), padding=(1, 4)),
 }
 EPILOGUE = ("bias", "residual", "relu")
@@ -46,7 +45,6 @@ def test_every_candidate_is_right(device, name, direction, layout):
     ("name", "case"),
     [
         ("pad", Case((2, 19, 4, 5), (19, 24, 3, 3), stride=2, output_padding=1)),
-        ("undilate", Case((2, 8, 12), (8, 16, 3), dilation=2, output_padding=0)),
         ("unstride", Case((3, 16, 11), (16, 1, 24), stride=8, output_padding=0)),
     ],
 )

@@ -65,8 +65,6 @@ def _rewrites(problem: Problem, policy: Policy) -> Iterator[tuple[str, Restate, 
         yield "pad", partial(padding.restate, result_too=False), grouped
     if padding.applies(problem, result_too=True):
         yield "pad", partial(padding.restate, result_too=True), cudnn
-    if view := views.undilated(problem.geometry):
-        yield "undilate", partial(views.restate, view=view, layout="nhwc"), cudnn
     if view := views.unstrided(problem.geometry, problem.direction):
         yield "unstride", partial(views.restate, view=view, layout="nhwc"), cudnn
 

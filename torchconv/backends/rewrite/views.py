@@ -16,23 +16,6 @@ from torchconv.problem import Direction, Geometry, Inputs, Layout, Operand, Outp
 _VECTOR = 8
 
 
-def undilated(geometry: Geometry) -> Geometry | None:
-    """A channels-last sequence as an image as wide as the dilation, which a filter runs down."""
-    if geometry.stride != (1,) or geometry.dilation == (1,) or geometry.weight[1] == 1:
-        return None
-    (batch, channels, length), (dilation,) = geometry.input, geometry.dilation
-    if length % dilation or geometry.padding[0] % dilation:
-        return None
-    return Geometry(
-        (batch, channels, length // dilation, dilation),
-        (*geometry.weight, 1),
-        (1, 1),
-        (geometry.padding[0] // dilation, 0),
-        (1, 1),
-        geometry.groups,
-    )
-
-
 def unstrided(geometry: Geometry, direction: Direction) -> Geometry | None:
     """A stride's worth of channels-last columns as the channels of one.
 
