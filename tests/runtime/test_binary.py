@@ -1,5 +1,6 @@
 """The background build, with a script in the compiler's place."""
 
+import atexit
 import itertools
 import os
 import sys
@@ -72,6 +73,7 @@ def test_the_compiler_ends_with_the_process(compiler):
     while not draft.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert draft.exists()
+    atexit.unregister(binary._stop)  # A killed process says nothing.
     binary._builder.stdin.close()
     binary._builder.wait(60)
     assert not draft.exists()
