@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, final
@@ -86,8 +87,13 @@ class Inputs(NamedTuple):
 
     def map(self, function: Callable[..., Any], *others: Inputs) -> Inputs:
         """`function` of each that is there, and of its namesakes in `others`."""
+        if not others:
+            return Inputs._make([None if field is None else function(field) for field in self])
         fields = zip(self, *others, strict=True)
         return Inputs._make([None if field[0] is None else function(*field) for field in fields])
+
+
+_read_inputs = operator.attrgetter(*Inputs._fields)
 
 
 class Outputs(NamedTuple):
@@ -117,7 +123,8 @@ class Operand:
 
     @staticmethod
     def packed(shape: Sequence[int], layout: Layout, dtype: torch.dtype) -> Operand:
-        return Operand(tuple(shape), packed_strides(shape, layout), dtype)
+        shape = tuple(shape)
+        return Operand(shape, _packed_strides(shape, layout), dtype)
 
     @property
     def numel(self) -> int:
@@ -130,11 +137,7 @@ class Operand:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """The layouts that it is packed in: both if it has one channel or one position."""
-        return tuple(
-            layout
-            for layout in LAYOUTS
-            if self.serves_as(Operand.packed(self.shape, layout, self.dtype))
-        )
+        return _layouts(self.shape, self.strides) if self.addressable else ()
 
     @property
     def nearest_layout(self) -> Layout:
@@ -143,10 +146,7 @@ class Operand:
 
     def serves_as(self, wanted: Operand) -> bool:
         """Whether a kernel made for `wanted` reads this one correctly, without a copy."""
-        same_order = all(
-            size == 1 or mine == theirs
-            for size, mine, theirs in zip(self.shape, self.strides, wanted.strides, strict=True)
-        )
+        same_order = _is_same_order(self.shape, self.strides, wanted.strides)
         reachable = self.addressable or not wanted.addressable
         return same_order and reachable and self.dtype == wanted.dtype
 
@@ -161,6 +161,24 @@ class Operand:
             # A tape would not see it.
             return _torch.empty_on_current_gpu(self.shape, self.strides, self.dtype)
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+# Planning asks these many times over, and they would be much of what a new size costs.
+_packed_strides = functools.lru_cache(maxsize=1024)(packed_strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layouts(shape: Shape, strides: Shape) -> tuple[Layout, ...]:
+    return tuple(
+        way for way in LAYOUTS if _is_same_order(shape, strides, packed_strides(shape, way))
+    )
+
+
+def _is_same_order(shape: Shape, strides: Shape, others: Shape) -> bool:
+    if strides == others:
+        return True
+    axes = zip(shape, strides, others, strict=True)
+    return all(size == 1 or mine == theirs for size, mine, theirs in axes)
 
 
 @dataclass(frozen=True)
@@ -269,14 +287,14 @@ class Problem:
     @property
     def inputs(self) -> Inputs:
         """The operand of each."""
-        return Inputs._make([getattr(self, name) for name in Inputs._fields])
+        return Inputs._make(_read_inputs(self))
 
     def with_inputs(self, inputs: Inputs, **changes: Any) -> Problem:
         return replace(self, **inputs._asdict() | changes)
 
     @property
     def factors(self) -> tuple[Operand, Operand]:
-        return Inputs(self.source, self.weight, self.grad).factors
+        return (self.source, self.weight) if self.grad is None else (self.grad, self.source)
 
     @property
     def dtype(self) -> torch.dtype:

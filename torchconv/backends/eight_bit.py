@@ -64,7 +64,8 @@ def _sweep(inner: Problem) -> Sweep:
     geometry = inner.geometry
     sides = geometry.weight[0] // geometry.groups, geometry.weight[1]
     fitting = [n for n in range(1, max(_BUNDLE // max(sides), 1) + 1) if geometry.groups % n == 0]
-    sweep = Sweep.of(inner, max(fitting, key=lambda n: (math.gcd(n * sides[1], ALIGNMENT), n)))
+    bundle = max(fitting, key=lambda n: (math.gcd(n * sides[1], ALIGNMENT), n))
+    sweep = Sweep.of(inner.geometry, inner.direction, bundle)
     if not _is_one_window(inner):
         return sweep
     ones = (1, 1, 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Operand, Problem, Routine
+from torchconv.problem import Direction, Geometry, Layout, Operand, Problem, Routine
 
 if TYPE_CHECKING:
     from torchconv.kernels.common.products import Form
@@ -84,10 +84,15 @@ def _check(problem: Problem, policy: Policy) -> None:
 
 def _sweep(problem: Problem, channels: int = _NARROW) -> Sweep:
     """Bundles as many groups as have at most `channels`, if it can so that they load as vectors."""
-    geometry = problem.geometry
+    return _sweep_of(problem.geometry, problem.direction, channels)
+
+
+@lru_cache(maxsize=8)  # Each kind of offer asks.
+def _sweep_of(geometry: Geometry, direction: Direction, channels: int) -> Sweep:
     sides = geometry.weight[0] // geometry.groups, geometry.weight[1]
     fitting = [n for n in range(1, max(channels // max(sides), 1) + 1) if geometry.groups % n == 0]
-    return Sweep.of(problem, max(fitting, key=lambda n: (math.gcd(n * math.gcd(*sides), 8), n)))
+    bundle = max(fitting, key=lambda n: (math.gcd(n * math.gcd(*sides), 8), n))
+    return Sweep.of(geometry, direction, bundle)
 
 
 def _form(problem: Problem, policy: Policy) -> Form:
@@ -112,10 +117,11 @@ def _suits_cudnn(problem: Problem, multiple: int) -> bool:
 
 
 def _walks_rows(problem: Problem) -> bool:
+    if problem.geometry.filter[-2:-1] != (3,):
+        return False
     sweep = _sweep(problem, _THIN)
     return (
         {*sweep.stride, *sweep.spread, sweep.dilation[1]} == {1}
-        and sweep.filter[1] == 3
         and sweep.taps <= 27
         and max(sweep.inputs, sweep.outputs) <= _NARROW
         and sweep.inputs % 2 == 0
@@ -125,8 +131,7 @@ def _walks_rows(problem: Problem) -> bool:
 def _slab_offers(problem: Problem, policy: Policy) -> Iterator[_Offer]:
     from torchconv.kernels.grouped import slabs
 
-    inner = staging.inner_problem(problem, "nhwc", policy.dtype, fused=False)
-    for shape in slabs.shapes(inner):
+    for shape in slabs.shapes(problem) if policy.dtype.itemsize == 2 else ():
         yield _Offer(f"slabs_{shape}", partial(_build_slabs, problem, policy, shape))
 
 

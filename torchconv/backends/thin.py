@@ -144,7 +144,7 @@ def _routines(
             name: partial(correlate.prepare, layer, problem, tiling, mirrored=mirrored)
             for name, tiling in tilings.for_correlate(layer).items()
         }
-    if wide is problem.result:
+    if places[2] == "result":
         return {
             name: partial(expand.prepare, layer, problem, tiling)
             for name, tiling in tilings.for_expand(layer).items()

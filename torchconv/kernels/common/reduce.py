@@ -15,6 +15,7 @@ from torchconv.errors import Refusal
 from torchconv.jit import launch
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import deliver
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
 
 
@@ -95,7 +96,7 @@ def after(
     add_up = routines.prepare(
         _add_up,
         adding,
-        [triton.cdiv(size, tile.sums)],
+        [cdiv(size, tile.sums)],
         {"parts": parts, "size": size, "rows": rows, "columns": columns, "run": run},
         {"CHANNELS": channels, "PARTS": tile.parts, "SUMS": tile.sums},
         reads=("source", "bias", "residual"),

@@ -16,6 +16,7 @@ import triton.language as tl
 from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.jit import launch
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.problem import Operand
 
 _ELEMENTS = 4096  # per block
@@ -110,7 +111,7 @@ def prepare(
         run = row.size if transpose and side == "source" else column.size
         scalars |= dict(zip(names, values, strict=True))
         divisors |= dict.fromkeys(names, launch.divisor(run, *values, most=8))
-    tiles = triton.cdiv(row.size, tile_rows) * triton.cdiv(column.size, tile_columns)
+    tiles = cdiv(row.size, tile_rows) * cdiv(column.size, tile_columns)
     return launch.prepare(
         _copy,
         device,

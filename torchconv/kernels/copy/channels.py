@@ -13,6 +13,7 @@ import triton.language as tl
 
 from torchconv.jit import launch
 from torchconv.kernels.common.epilogue import Epilogue, deliver
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.problem import Activation, Operand
 
 _ELEMENTS = 4096  # per block
@@ -77,14 +78,14 @@ def prepare(
     The first dimension may differ too, as a weight's does.
     """
     positions = math.prod(target.shape[2:])
-    channels = min(triton.next_power_of_2(target.shape[1]), 128)
+    channels = min(next_power_of_2(target.shape[1]), 128)
     rows = _ELEMENTS // channels
     operands = {"source": source, "bias": bias, "residual": residual, "target": target}
     across = "nhwc" not in source.layouts or "nhwc" not in target.layouts
     return launch.prepare(
         _resize,
         device,
-        [target.shape[0] * triton.cdiv(positions, rows), triton.cdiv(target.shape[1], channels)],
+        [target.shape[0] * cdiv(positions, rows), cdiv(target.shape[1], channels)],
         {name: operand.dtype if operand else None for name, operand in operands.items()},
         {"samples": source.shape[0], "positions": positions},
         {

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.problem import Geometry, Layout
 
 _ELEMENTS = 4096  # per block
@@ -109,12 +110,12 @@ def prepare(
     run = channels if layout == "nhwc" else 1
     if geometry.padding[2] == 0 and geometry.dilation[2] == 1:
         run *= math.gcd(geometry.filter[2], geometry.stride[2], sizes[2])
-    columns = min(triton.next_power_of_2(pitch), 64)
+    columns = min(next_power_of_2(pitch), 64)
     names = ("depth", "height", "width", "out_depth", "out_height", "out_width")
     return launch.prepare(
         _move,
         device,
-        [triton.cdiv(rows, _ELEMENTS // columns) * triton.cdiv(pitch, columns)],
+        [cdiv(rows, _ELEMENTS // columns) * cdiv(pitch, columns)],
         {"image": dtype, "patches": dtype},
         {"rows": rows, **dict(zip(names, (*sizes, *geometry.output[2:]), strict=True))},
         {

@@ -16,6 +16,7 @@ from torchconv.errors import Refusal
 from torchconv.jit import launch
 from torchconv.kernels.common.arithmetic import small_quotient
 from torchconv.kernels.common.epilogue import Epilogue, deliver
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.problem import Activation, Operand
 
 _ELEMENTS = 4096  # per block
@@ -138,7 +139,7 @@ def prepare(
         return launch.prepare(
             _map,
             device,
-            [triton.cdiv(target.numel, _ELEMENTS // 2)],
+            [cdiv(target.numel, _ELEMENTS // 2)],
             tensors,
             {"numel": target.numel, "channels": channels, "channel_stride": positions},
             {
@@ -155,7 +156,7 @@ def prepare(
     return launch.prepare(
         _transpose,
         device,
-        [target.shape[0] * triton.cdiv(rows, tile_rows) * triton.cdiv(columns, tile_columns)],
+        [target.shape[0] * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)],
         tensors,
         {"rows": rows, "columns": columns},
         {"TO_CHANNELS_LAST": channels_last, "ROWS": tile_rows, "COLUMNS": tile_columns, **epilogue},
@@ -165,4 +166,4 @@ def prepare(
 
 
 def _tile_side(size: int) -> int:
-    return min(max(triton.next_power_of_2(size), 4), 64)
+    return min(max(next_power_of_2(size), 4), 64)

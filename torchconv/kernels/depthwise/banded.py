@@ -14,6 +14,7 @@ from torchconv.kernels.common import products, routines
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import bands
 from torchconv.problem import Operand, Problem, Routine
 
@@ -125,14 +126,14 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, in
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
     device, dtype = problem.device, problem.weight.dtype
-    span = triton.cdiv(filter_columns + 7, 8) * 8
+    span = cdiv(filter_columns + 7, 8) * 8
     size = channels * filter_rows * 8 * span
     if form.parts * size > 2**30:
         raise Refusal("its indexes have 32 bits")
     shift = launch.prepare(
         _shift,
         device,
-        [triton.cdiv(size, _BLOCK)],
+        [cdiv(size, _BLOCK)],
         {"weight": dtype, "shifted": dtype},
         {"size": size},
         {
@@ -148,7 +149,7 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, in
     convolve = routines.prepare(
         _convolve,
         problem,
-        [channels * triton.cdiv(scalars["patches"], tile.patches)],
+        [channels * cdiv(scalars["patches"], tile.patches)],
         scalars,
         {**constants, "SPAN": span, "FORM": form},
         divisors=divisors,

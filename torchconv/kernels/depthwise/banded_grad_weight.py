@@ -13,6 +13,7 @@ from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.common.products import Form, operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.depthwise import bands, partial_sums
 from torchconv.problem import Problem, Routine
 
@@ -96,11 +97,11 @@ def prepare(problem: Problem, tile: bands.Tile, form: Form) -> tuple[Routine, in
     """For an output gradient and an input that are packed in NCHW."""
     scalars, constants, divisors = bands.cut(problem, tile)
     channels, _, filter_rows, filter_columns = problem.geometry.lifted(2).weight
-    diagonals = triton.next_power_of_2(filter_columns)
-    window_rows = min(_PRODUCT_ROWS // tile.chunk, triton.next_power_of_2(filter_rows))
+    diagonals = next_power_of_2(filter_columns)
+    window_rows = min(_PRODUCT_ROWS // tile.chunk, next_power_of_2(filter_rows))
     if window_rows * diagonals > 2 * _PRODUCT_ROWS:
         raise Refusal("its filter has too many diagonals for a block's registers")
-    blocks = channels * constants["CHUNKS"] * triton.cdiv(filter_rows + tile.rows - 1, window_rows)
+    blocks = channels * constants["CHUNKS"] * cdiv(filter_rows + tile.rows - 1, window_rows)
     wanted = 8 * target.of(problem.device).multiprocessors // blocks
     shares = max(min(wanted, scalars["patches"] // (8 * tile.patches)), 1)
     first_pass = routines.prepare(

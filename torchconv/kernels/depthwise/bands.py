@@ -18,6 +18,7 @@ import triton.language as tl
 from torchconv.errors import Refusal
 from torchconv.jit import launch
 from torchconv.kernels.common.arithmetic import small_quotient
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.problem import Problem
 
 
@@ -58,9 +59,9 @@ def cut(problem: Problem, tile: Tile) -> Cut:
     if problem.direction == "grad_input":
         source, target = target, source
         padding = tuple(k - 1 - p for k, p in zip(geometry.filter, padding, strict=True))
-    across = triton.cdiv(target[3], tile.columns)
+    across = cdiv(target[3], tile.columns)
     abreast = target[0] * across
-    patches = abreast * triton.cdiv(target[2], tile.rows)
+    patches = abreast * cdiv(target[2], tile.rows)
     if (patches + tile.patches) * abreast >= 2**31:
         raise Refusal("its indexes have 32 bits")
 
@@ -86,7 +87,7 @@ def cut(problem: Problem, tile: Tile) -> Cut:
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "CHUNK": tile.chunk,
-        "CHUNKS": max(triton.cdiv(end - first, tile.chunk), 1),
+        "CHUNKS": max(cdiv(end - first, tile.chunk), 1),
     }
     divisors = {
         "source_columns": launch.divisor(source[3], most=8),

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import activate
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import rows, strips, words
 from torchconv.problem import Problem, Routine
 
@@ -152,7 +153,7 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     routine = routines.prepare(
         _convolve,
         problem,
-        [triton.cdiv(cut.positions * cut.channels, cut.strip.per_block)],
+        [cdiv(cut.positions * cut.channels, cut.strip.per_block)],
         {"neighbours": cut.in_channel, **cut.scalars},
         {"STRIP": cut.strip.for_triton()},
         divisors=cut.divisors,

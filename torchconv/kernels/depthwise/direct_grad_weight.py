@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from torchconv.kernels.common import reduce, routines
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import partial_sums, rows, strips, words
 from torchconv.problem import Problem, Routine
 
@@ -116,12 +117,12 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """For an output gradient and an input that are packed in the shape's layout."""
     cut = strips.cut(problem, shape)
     neighbours = 1 if cut.strip.channels_last else 32
-    parts = triton.cdiv(cut.positions, neighbours)
+    parts = cdiv(cut.positions, neighbours)
     threads = parts * neighbours * cut.channels
     first_pass = routines.prepare(
         _correlate,
         reduce.first_pass(problem),
-        [triton.cdiv(threads, cut.strip.per_block)],
+        [cdiv(threads, cut.strip.per_block)],
         {"neighbours": neighbours, "parts": parts, **cut.scalars},
         {"STRIP": cut.strip.for_triton()},
         reads=("grad", "source"),

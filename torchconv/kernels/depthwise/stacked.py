@@ -21,6 +21,7 @@ from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import RESERVE
 from torchconv.kernels.common.products import Form, operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.problem import Problem, Routine
 
@@ -119,7 +120,7 @@ def prepare(problem: Problem, shape: strips.Shape, form: Form) -> tuple[Routine,
     routine = routines.prepare(
         _convolve,
         problem,
-        [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
+        [cdiv(cut.positions, shape.stacked) * cut.channels],
         {"neighbours": shape.stacked, **cut.scalars},
         {"STRIP": cut.strip.for_triton(), "FORM": form},
         divisors=cut.divisors,

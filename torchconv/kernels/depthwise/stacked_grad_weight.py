@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from torchconv.kernels.common import reduce, routines
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.depthwise import partial_sums, rows, strips
 from torchconv.problem import Problem, Routine
 
@@ -85,7 +86,7 @@ def _correlate(
 def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """For an output gradient and an input that are packed in the shape's layout."""
     cut = strips.cut(problem, shape)
-    parts = triton.cdiv(cut.positions, shape.stacked)
+    parts = cdiv(cut.positions, shape.stacked)
     first_pass = routines.prepare(
         _correlate,
         reduce.first_pass(problem),
@@ -93,7 +94,7 @@ def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
         {"neighbours": shape.stacked, **cut.scalars},
         {
             "STRIP": cut.strip.for_triton(),
-            "DIAGONALS": triton.next_power_of_2(cut.strip.column_taps),
+            "DIAGONALS": next_power_of_2(cut.strip.column_taps),
         },
         reads=("grad", "source"),
         divisors=cut.divisors,

@@ -16,6 +16,7 @@ import triton.language as tl
 
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.arithmetic import unsigned_divmod, within
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
@@ -143,8 +144,8 @@ def is_pointwise(sweep: Sweep) -> bool:
 
 
 def blocks(sweep: Sweep, tiling: Tiling) -> int:
-    rows = triton.cdiv(sweep.batch * math.prod(sweep.target), tiling.rows)
-    return rows * triton.cdiv(sweep.outputs, tiling.columns) * sweep.bundles
+    rows = cdiv(sweep.batch * math.prod(sweep.target), tiling.rows)
+    return rows * cdiv(sweep.outputs, tiling.columns) * sweep.bundles
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:

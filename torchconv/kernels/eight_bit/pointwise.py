@@ -12,6 +12,7 @@ import triton.language as tl
 
 from torchconv.jit import target
 from torchconv.kernels.common import routines
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.eight_bit import tiles
 from torchconv.kernels.eight_bit.tiles import coefficients, dealt, finish, gathered, product
 from torchconv.kernels.grouped.sweep import Sweep
@@ -79,8 +80,8 @@ def _fitting(problem: Problem, tiling: Tiling, step: int) -> int:
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
-    rows, across = sweep.batch * math.prod(sweep.target), triton.cdiv(sweep.outputs, tiling.columns)
-    step = max(triton.next_power_of_2(sweep.inputs), 32)
+    rows, across = sweep.batch * math.prod(sweep.target), cdiv(sweep.outputs, tiling.columns)
+    step = max(next_power_of_2(sweep.inputs), 32)
     while tiling.stages > 1 and not _fitting(problem, tiling, step):
         tiling = tiling._replace(stages=tiling.stages - 1)
     # With more blocks than a multiprocessor runs at once, the last would run alone.
@@ -89,7 +90,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling) -> Routine:
     return routines.prepare(
         _stream,
         problem,
-        [across * min(room, triton.cdiv(rows, tiling.rows))],
+        [across * min(room, cdiv(rows, tiling.rows))],
         {"rows": rows},
         {
             "INPUTS": sweep.inputs,

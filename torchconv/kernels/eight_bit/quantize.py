@@ -14,6 +14,7 @@ import triton.language as tl
 from torchconv import kernels, rounding
 from torchconv.errors import Refusal
 from torchconv.jit import launch
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.problem import EIGHT_BIT, Operand, Shape
 
 _ELEMENTS = 2048  # per block
@@ -95,7 +96,7 @@ def prepare(
 
     samples, channels = target.shape[:2]
     read, written = math.prod(source.shape[2:]), math.prod(target.shape[2:])
-    columns = min(triton.next_power_of_2(channels), 128 if "nhwc" in source.layouts else 32)
+    columns = min(next_power_of_2(channels), 128 if "nhwc" in source.layouts else 32)
     rows, (least, most) = _ELEMENTS // columns, rounding.limits(target.dtype)
     size, stride, padding, dilation = window or ((), (), (), ())
     # Only a transposing load gains from knowing that its rows are aligned.
@@ -103,7 +104,7 @@ def prepare(
     run = launch.prepare(
         _quantize,
         device,
-        [samples * triton.cdiv(written, rows), triton.cdiv(channels, columns)],
+        [samples * cdiv(written, rows), cdiv(channels, columns)],
         {
             "source": source.dtype,
             "scale": torch.float32 if scaled else None,

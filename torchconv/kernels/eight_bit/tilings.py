@@ -1,9 +1,9 @@
 """Which tilings suit a problem, likeliest first. Batch and spatial sizes change only the order."""
 
 import torch
-import triton
 
 from torchconv.jit import launch, target
+from torchconv.kernels.common.sizes import next_power_of_2
 from torchconv.kernels.eight_bit import gemm, pointwise
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Problem
@@ -49,4 +49,4 @@ def _fitted(tiling: gemm.Tiling, sweep: Sweep) -> gemm.Tiling:
 
 
 def _side(size: int, most: int) -> int:
-    return min(max(triton.next_power_of_2(size), 16), most)
+    return min(max(next_power_of_2(size), 16), most)

@@ -25,6 +25,7 @@ from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, product, rounded, transposed
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
@@ -272,10 +273,10 @@ class Tiling(NamedTuple):
 
 def blocks(sweep: Sweep, tiling: Tiling) -> int:
     apart = (*sweep.spread[:2], sweep.spread[2] * tiling.fold)
-    rows = sweep.batch * math.prod(map(triton.cdiv, sweep.target, apart))
+    rows = sweep.batch * math.prod(map(cdiv, sweep.target, apart))
     columns = tiling.fold * sweep.outputs
-    tiles = triton.cdiv(columns, sum(widths(columns, tiling.columns)))
-    return triton.cdiv(rows, tiling.rows) * tiles * sweep.bundles * math.prod(sweep.spread)
+    tiles = cdiv(columns, sum(widths(columns, tiling.columns)))
+    return cdiv(rows, tiling.rows) * tiles * sweep.bundles * math.prod(sweep.spread)
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form) -> Routine:

@@ -18,6 +18,7 @@ from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.pipeline import Loop
 from torchconv.kernels.common.products import Form, operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
@@ -204,15 +205,15 @@ class Tiling(NamedTuple):
 
 
 def blocks(sweep: Sweep, tiling: Tiling) -> int:
-    window = math.prod(sweep.filter[:2]) * triton.cdiv(sweep.filter[2], tiling.fold) * sweep.inputs
+    window = math.prod(sweep.filter[:2]) * cdiv(sweep.filter[2], tiling.fold) * sweep.inputs
     columns = tiling.fold * sweep.outputs
-    tiles = triton.cdiv(columns, sum(widths(columns, tiling.columns)))
-    return triton.cdiv(window, tiling.rows) * tiles * sweep.bundles
+    tiles = cdiv(columns, sum(widths(columns, tiling.columns)))
+    return cdiv(window, tiling.rows) * tiles * sweep.bundles
 
 
 def steps(sweep: Sweep) -> int:
     """About how many steps the splits share."""
-    return triton.cdiv(sweep.batch * math.prod(sweep.target), _PIXELS)
+    return cdiv(sweep.batch * math.prod(sweep.target), _PIXELS)
 
 
 def _box(sweep: Sweep, fold: int, pixels: int) -> tuple[int, int, int]:
@@ -225,7 +226,7 @@ def _box(sweep: Sweep, fold: int, pixels: int) -> tuple[int, int, int]:
     # Planes lie far apart in memory, so a deep box has to save something.
     return min(
         flat + deep,
-        key=lambda box: math.prod(map(triton.cdiv, sizes, box)) * (1.1 if box[0] > 1 else 1),
+        key=lambda box: math.prod(map(cdiv, sizes, box)) * (1.1 if box[0] > 1 else 1),
     )
 
 

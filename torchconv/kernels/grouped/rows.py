@@ -20,6 +20,7 @@ from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import RESERVE, prefetch
 from torchconv.kernels.common.products import Form, product, rounded, transposed
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.kernels.grouped.tiles import widths
 from torchconv.problem import Problem, Routine
@@ -193,7 +194,7 @@ def fitted(tiling: Tiling, sweep: Sweep, itemsize: int, form: Form, gpu: Target)
 
 
 def _output_tile(sweep: Sweep, most: int) -> int:
-    return min(max(triton.next_power_of_2(sweep.outputs), 16), most)
+    return min(max(next_power_of_2(sweep.outputs), 16), most)
 
 
 def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routine:
@@ -202,7 +203,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routi
     The sweep has no stride or spread, and no dilation along the height.
     """
     depth, height, width = sweep.target
-    strips = sweep.bundles * triton.cdiv(sweep.batch * depth * width, tiling.strip)
+    strips = sweep.bundles * cdiv(sweep.batch * depth * width, tiling.strip)
     # Each run of rows reads two more than it writes, so they are no shorter than they must be.
     runs = max(tiling.blocks * target.of(problem.device).multiprocessors // strips, 1)
     run = max(math.ceil(height / runs), 2)
@@ -211,7 +212,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, form: Form) -> Routi
     return routines.prepare(
         _walk,
         problem,
-        [strips, triton.cdiv(height, run), triton.cdiv(sweep.outputs, tiling.outputs)],
+        [strips, cdiv(height, run), cdiv(sweep.outputs, tiling.outputs)],
         {**sweep.sizes(), "run": run},
         {
             **sweep.constants(),

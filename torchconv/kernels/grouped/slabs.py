@@ -17,6 +17,7 @@ import triton.language as tl
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.epilogue import deliver
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.problem import Problem, Routine
 
@@ -156,12 +157,12 @@ def _convolve(
 
 
 def shapes(problem: Problem) -> list[strips.Shape]:
-    """Those worth timing, for tensors in NHWC. There are none unless the problem suits slabs."""
+    """Those worth timing, for 16 bits in NHWC. There are none unless the problem suits slabs."""
     geometry = problem.geometry
     channels, group = geometry.weight[:2]
     if channels != geometry.input[1] or channels % 8 or channels < 2 * BUNDLE or BUNDLE % group:
         return []
-    if problem.dtype.itemsize > 2 or geometry.rank != 2 or math.prod(geometry.filter) > 9:
+    if geometry.rank != 2 or math.prod(geometry.filter) > 9:
         return []
     # With a stride an implicit GEMM rereads little, unless it has to run in phases.
     if max(geometry.stride) > 1 + (problem.direction == "grad_input") or max(geometry.dilation) > 1:
@@ -189,7 +190,7 @@ def prepare(problem: Problem, shape: strips.Shape) -> Routine:
     return routines.prepare(
         _convolve,
         problem,
-        [triton.cdiv(cut.positions, shape.stacked) * cut.channels],
+        [cdiv(cut.positions, shape.stacked) * cut.channels],
         cut.scalars,
         {"STRIP": cut.strip.for_triton(), **weight_strides(problem)},
         divisors=cut.divisors,

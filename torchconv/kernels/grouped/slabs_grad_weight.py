@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from torchconv.kernels.common import reduce, routines
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.depthwise import rows, strips
 from torchconv.kernels.grouped import slabs
 from torchconv.problem import Problem, Routine
@@ -104,7 +105,7 @@ def _correlate(
 def prepare(problem: Problem, shape: strips.Shape) -> tuple[Routine, int]:
     """A routine that writes float32 partial sums, and how many of those."""
     cut = strips.cut(problem, shape)
-    parts = triton.cdiv(cut.positions, shape.stacked)
+    parts = cdiv(cut.positions, shape.stacked)
     routine = routines.prepare(
         _correlate,
         reduce.first_pass(problem),

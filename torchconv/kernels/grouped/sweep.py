@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from torchconv.problem import Problem, Shape
+from torchconv.problem import Direction, Geometry, Shape
 
 
 class Sweep(NamedTuple):
@@ -29,13 +29,13 @@ class Sweep(NamedTuple):
     spread: Shape
 
     @staticmethod
-    def of(problem: Problem, bundle: int) -> Sweep:
+    def of(geometry: Geometry, direction: Direction, bundle: int) -> Sweep:
         """Joins every `bundle` groups. A weight gradient has its forward's sweep."""
-        geometry = problem.geometry.lifted(3)
+        geometry = geometry.lifted(3)
         bundles, ones = geometry.groups // bundle, (1, 1, 1)
         source, target = geometry.input, geometry.output
         stride, padding, spread = geometry.stride, geometry.padding, tuple(ones)
-        if problem.direction == "grad_input":
+        if direction == "grad_input":
             source, target, stride, spread = target, source, spread, stride
             axes = zip(geometry.filter, geometry.dilation, padding, strict=True)
             padding = tuple(d * (k - 1) - p for k, d, p in axes)

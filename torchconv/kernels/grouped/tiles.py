@@ -1,6 +1,6 @@
 """The widths of a tile."""
 
-import triton
+from torchconv.kernels.common.sizes import next_power_of_2
 
 
 def widths(columns: int, most: int) -> tuple[int, int]:
@@ -8,6 +8,6 @@ def widths(columns: int, most: int) -> tuple[int, int]:
 
     With a tail, widths such as 48, 96 and 192 waste nothing.
     """
-    whole = min(max(triton.next_power_of_2(columns), 16), most)
-    tail = max(triton.next_power_of_2(max(columns - whole // 2, 1)), 16)
+    whole = min(max(next_power_of_2(columns), 16), most)
+    tail = max(next_power_of_2(max(columns - whole // 2, 1)), 16)
     return (whole // 2, tail) if tail < whole // 2 else (whole, 0)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from torchconv.jit import launch
 from torchconv.kernels.common import products
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.problem import Operand
 
 _SIDE = 16
@@ -69,7 +70,7 @@ def prepare(
     return launch.prepare(
         _bundle,
         device,
-        [triton.cdiv(size, _SIDE) for size in (groups * outputs, taps, bundle * inputs)],
+        [cdiv(size, _SIDE) for size in (groups * outputs, taps, bundle * inputs)],
         {"weight": weight.dtype, "bundled": weight.dtype},
         {},
         {

@@ -17,6 +17,7 @@ from torchconv import kernels
 from torchconv.errors import Refusal
 from torchconv.jit import launch, target
 from torchconv.kernels.common.epilogue import Epilogue, deliver
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.problem import Activation, Operand
 
 _ROWS, _COLUMNS = 64, 64  # positions and channels in a tile
@@ -146,8 +147,8 @@ def prepare(
     if not 0 < input.numel < 2**31 - _MOST_RUNS * _ROWS * (channels + _COLUMNS):
         raise Refusal("its indexes have 32 bits")
 
-    across, down = triton.cdiv(channels, _COLUMNS), triton.cdiv(positions, _ROWS)
-    runs = min(triton.cdiv(8 * target.of(device).multiprocessors, batch * across), down, _MOST_RUNS)
+    across, down = cdiv(channels, _COLUMNS), cdiv(positions, _ROWS)
+    runs = min(cdiv(8 * target.of(device).multiprocessors, batch * across), down, _MOST_RUNS)
     group, sizes, wide = channels // groups, {"positions": positions}, torch.float32
     tile = {"CHANNELS": channels, "ROWS": _ROWS, "COLUMNS": _COLUMNS}
     tensors = {"input": dtype, "partials": wide}
@@ -163,7 +164,7 @@ def prepare(
             "GROUP": group,
             "RUNS": _MOST_RUNS,
             "ROWS": _ROWS,
-            "COLUMNS": triton.next_power_of_2(group),
+            "COLUMNS": next_power_of_2(group),
             "EPS": eps,
         },
     )

@@ -22,6 +22,7 @@ from torchconv.jit import launch
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.products import operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Problem, Routine
 
@@ -194,21 +195,21 @@ def describe(layer: Layer, most_lines: int | None = None, most_chunk: int = 128)
     filter = layer.filter
     if any(s > 1 and d > 1 for s, d in zip(filter.stride, filter.dilation, strict=True)):
         raise Refusal("it takes a stride or a dilation along an axis, but not both")
-    open_rows = triton.cdiv(filter.extent[1], filter.stride[1])
+    open_rows = cdiv(filter.extent[1], filter.stride[1])
     every_line = filter.stride[1] * filter.thin
     lines = min(every_line, most_lines or every_line)
-    chunk = max(launch.divisor(triton.cdiv(filter.wide, 16) * 16, most=most_chunk), 16)
+    chunk = max(launch.divisor(cdiv(filter.wide, 16) * 16, most=most_chunk), 16)
     return Strip(
-        planes=triton.cdiv(filter.size[0], filter.stride[0]),
+        planes=cdiv(filter.size[0], filter.stride[0]),
         open_rows=open_rows,
-        slots=triton.next_power_of_2(open_rows),
-        terms=triton.next_power_of_2(triton.cdiv(filter.size[2], filter.stride[2])),
-        lines=triton.next_power_of_2(lines),
-        phases=triton.next_power_of_2(filter.stride[2]),
-        products=max(triton.next_power_of_2(lines * filter.size[2]), 8 if open_rows > 1 else 16),
+        slots=next_power_of_2(open_rows),
+        terms=next_power_of_2(cdiv(filter.size[2], filter.stride[2])),
+        lines=next_power_of_2(lines),
+        phases=next_power_of_2(filter.stride[2]),
+        products=max(next_power_of_2(lines * filter.size[2]), 8 if open_rows > 1 else 16),
         chunk=chunk,
-        chunks=triton.cdiv(filter.wide, chunk),
-        shares=triton.cdiv(every_line, lines),
+        chunks=cdiv(filter.wide, chunk),
+        shares=cdiv(every_line, lines),
     )
 
 
@@ -216,12 +217,12 @@ def _band(rows: int, open_rows: int, strips: int, resident: int) -> int:
     """How many rows a block should finish, so that the last wave of blocks ends soonest."""
 
     def duration(band: int) -> int:
-        waves = triton.cdiv(strips * triton.cdiv(rows, band), resident)
+        waves = cdiv(strips * cdiv(rows, band), resident)
         # A block starts above its band, and loading its weights takes as long as a few rows.
         return waves * (band + open_rows + 4)
 
     counts = (max(waves * resident // strips, 1) for waves in range(1, 5))
-    return min((triton.cdiv(rows, count) for count in counts), key=duration)
+    return min((cdiv(rows, count) for count in counts), key=duration)
 
 
 def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, int]:
@@ -251,15 +252,12 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
     first, end = reached(2)
     if pitch < tiling.columns // 2 or min(layer.padding) < 0:
         raise Refusal("its filter or its padding is too wide")
-    if max(wide[2], end - first) <= tiling.columns:
-        strips = 1
-    else:
-        strips = max(triton.cdiv(end - halo, pitch), 2)
+    strips = 1 if max(wide[2], end - first) <= tiling.columns else max(cdiv(end - halo, pitch), 2)
 
     first, end = reached(1)
     resident = layer.gpu.multiprocessors * tiling.blocks
     band = _band(end - first, strip.open_rows, batch * size[0] * strips * strip.shares, resident)
-    bands = triton.cdiv(end - first, band)
+    bands = cdiv(end - first, band)
 
     divisors = {"steps": launch.divisor(filter.wide, most=8)}
     if not filter.channels_last:

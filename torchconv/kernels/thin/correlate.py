@@ -15,6 +15,7 @@ from torchconv.errors import Refusal
 from torchconv.kernels.common import reduce, routines
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.products import operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.thin import walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import find, offsets, share
@@ -109,7 +110,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling, mirrored: bool) -> t
     """A routine, and the bytes that it allocates. If `mirrored`, `grad` is the thin tensor."""
     # One product in the loop, as ptxas 12.8 miscompiles several that differ in width.
     shape = window.describe(layer, tiling.padded)
-    slices = triton.cdiv(shape.columns, tiling.columns)
+    slices = cdiv(shape.columns, tiling.columns)
     shape = replace(shape, columns=slices * tiling.columns, chunks=((0, tiling.columns),))
     thin, wide = ("grad", "source") if mirrored else ("source", "grad")
     source = window.source(layer, shape, thin)

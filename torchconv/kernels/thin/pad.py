@@ -13,6 +13,7 @@ import triton.language as tl
 from torchconv.errors import Refusal
 from torchconv.jit import launch
 from torchconv.kernels.common.arithmetic import divide, reciprocal
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Operand
 
@@ -73,7 +74,7 @@ def padded(layer: Layer) -> Operand:
     filter = layer.filter
     axes = zip(layer.wide_size, filter.stride, filter.extent, strict=True)
     size = ((n - 1) * stride + extent for n, stride, extent in axes)
-    shape = (layer.batch, triton.next_power_of_2(filter.thin), *size)
+    shape = (layer.batch, next_power_of_2(filter.thin), *size)
     return Operand.packed(shape, "nhwc", layer.dtype)
 
 
@@ -87,7 +88,7 @@ def prepare(layer: Layer) -> Callable[..., None]:
     return launch.prepare(
         _pad,
         layer.device,
-        [triton.cdiv(total, _BLOCK)],
+        [cdiv(total, _BLOCK)],
         {"thin": layer.dtype, "padded": layer.dtype},
         {
             "total": total,

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from torchconv.errors import Refusal
 from torchconv.kernels.common.products import rounded
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.thin import pieces
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Shape
@@ -42,7 +43,7 @@ class Slab:
 
     @property
     def turns(self) -> int:
-        return triton.next_power_of_2(self.columns // (4 * self.loaded))
+        return next_power_of_2(self.columns // (4 * self.loaded))
 
     @property
     def in_whole_turns(self) -> bool:
@@ -70,15 +71,15 @@ def describe(layer: Layer) -> Slab:
         run = (size[2], filter.thin if channels_last else 1)
     length = run[0] * run[1]
     runs, least = filter.thin * rows * size[1] * size[2] // length, max(16, 4 * loaded)
-    pitch = triton.cdiv(length, 4 * loaded) * 4 * loaded
-    columns = triton.cdiv(runs * (pitch if length >= 32 else length), least) * least
+    pitch = cdiv(length, 4 * loaded) * 4 * loaded
+    columns = cdiv(runs * (pitch if length >= 32 else length), least) * least
     return Slab(
         axes=axes,
         size=size,
         stride=tuple(filter.stride[a] for a in axes),
         dilation=tuple(filter.dilation[a] for a in axes),
         checked=checked,
-        count=triton.cdiv(filter.size[axis], rows),
+        count=cdiv(filter.size[axis], rows),
         lead=-filter.size[axis] % rows,
         channels=filter.thin,
         channels_last=channels_last,

@@ -22,6 +22,7 @@ from torchconv.kernels.common import routines
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import prefetch
 from torchconv.kernels.common.products import operand, product, rounded
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.thin import pieces, slab, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab
@@ -279,12 +280,12 @@ def _share(strips: int, height: int, blocks: int, slack: float) -> tuple[int, in
 
     Memory is faster when neighbouring strips keep abreast, but blocks may then be left idle.
     """
-    even = triton.cdiv(strips * height, blocks)
+    even = cdiv(strips * height, blocks)
     if strips > blocks:
-        span, period = triton.cdiv(strips, blocks) * height, height
+        span, period = cdiv(strips, blocks) * height, height
     else:
-        span = triton.cdiv(height, blocks // strips)
-        period = triton.cdiv(height, span) * span
+        span = cdiv(height, blocks // strips)
+        period = cdiv(height, span) * span
     return (span, period) if span <= slack * even + 1 else (even, height)
 
 
@@ -295,8 +296,8 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
         tuple(values[axis] for axis in shape.axes)
         for values in (layer.thin_size, layer.padding, layer.wide_size, layer.thin_strides[2:])
     )
-    total, groups = layer.batch * planes * width, triton.cdiv(filter.wide, tile.channels)
-    strips = triton.cdiv(total, tile.positions)
+    total, groups = layer.batch * planes * width, cdiv(filter.wide, tile.channels)
+    strips = cdiv(total, tile.positions)
     blocks = max(layer.gpu.multiprocessors * tiling.blocks // groups, 1)
     # In NCHW, neighbours also share the cache lines that they write.
     span, period = _share(strips, height, blocks, 1.25 if filter.channels_last else 2)
@@ -305,7 +306,7 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
     routine = routines.prepare(
         _slide,
         problem,
-        [groups * triton.cdiv(strips * period, span)],
+        [groups * cdiv(strips * period, span)],
         {
             "numel": problem.source.numel,
             "size": size,

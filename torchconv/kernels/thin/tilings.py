@@ -8,10 +8,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-import triton
-
 from torchconv.errors import Refusal
 from torchconv.kernels.common.pipeline import RESERVE
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.thin import contract, correlate, expand, slab, slide, walk, window
 from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.walk import Tile
@@ -73,7 +72,7 @@ def for_slide(layer: Layer) -> slide.Tiling:
         loads = words * shape.vector // shape.loaded
         return words + kept + channels // 2 + loads + second_sums + form.split
 
-    whole = triton.cdiv(wide, 16) * 16 if wide <= 96 else 64
+    whole = cdiv(wide, 16) * 16 if wide <= 96 else 64
     orders: tuple[bool, ...] = (False, True) if words <= whole // 2 else (True,)
     if shape.lead:
         # Kept sums let a NaN in those rows through, which only a stem's large filter is worth.
@@ -199,4 +198,4 @@ def _resident(layer: Layer, registers: int, shared_bytes: int) -> int:
 
 
 def _power_of_2(size: int, least: int, most: int) -> int:
-    return min(max(triton.next_power_of_2(size), least), most)
+    return min(max(next_power_of_2(size), least), most)

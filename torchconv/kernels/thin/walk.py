@@ -15,6 +15,7 @@ import triton.language as tl
 
 from torchconv.jit import launch
 from torchconv.kernels.common.arithmetic import divide, reciprocal
+from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.thin.layer import Layer
 
 
@@ -39,11 +40,11 @@ def classes(layer: Layer) -> int:
 
 def plan(layer: Layer, tile: Tile, blocks: int, consecutive: bool = False) -> Walk:
     """At most `blocks` blocks, which take tiles in turn, or each a `consecutive` run of them."""
-    tiles = triton.cdiv(layer.positions + (7 if tile.classes > 1 else 0), tile.positions)
-    groups = tile.classes * triton.cdiv(layer.filter.wide, tile.classes * tile.channels)
+    tiles = cdiv(layer.positions + (7 if tile.classes > 1 else 0), tile.positions)
+    groups = tile.classes * cdiv(layer.filter.wide, tile.classes * tile.channels)
     total = layer.batch * tiles
-    run = triton.cdiv(total, max(blocks // groups, 1))
-    walkers = triton.cdiv(total, run)
+    run = cdiv(total, max(blocks // groups, 1))
+    walkers = cdiv(total, run)
     scalars: dict[str, launch.Scalar] = {
         "positions": layer.positions,
         "total": total,

@@ -19,6 +19,7 @@ import triton.language as tl
 from torchconv.errors import Refusal
 from torchconv.kernels.common import routines
 from torchconv.kernels.common.arithmetic import divide, reciprocal
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.thin import pad
 from torchconv.kernels.thin.layer import Layer
 from torchconv.problem import Routine, Shape
@@ -52,10 +53,10 @@ class Source:
 
 def describe(layer: Layer, padded: bool) -> Window:
     filter, itemsize = layer.filter, layer.dtype.itemsize
-    channels = triton.next_power_of_2(filter.thin) if padded else filter.thin
+    channels = next_power_of_2(filter.thin) if padded else filter.thin
     vector = min(channels, 16 // itemsize) if padded else 1
     least = max(16, 4 * vector)
-    columns = triton.cdiv(channels * filter.taps, least) * least
+    columns = cdiv(channels * filter.taps, least) * least
     chunks, start = [], 0
     while start < columns:
         size = min(1 << (columns - start).bit_length() - 1, layer.form.split or 128)
