@@ -17,6 +17,7 @@ import collections
 import itertools
 import math
 import operator
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -158,3 +159,12 @@ def test_every_target_has_every_family():
 @pytest.mark.parametrize("capabilities", LOWERED_ALIKE, ids=str)
 def test_first_choices_fit_and_compile(capabilities):
     offline.in_fresh_process(compile_first_choices, capabilities)
+
+
+def test_every_kernel_can_be_sent_to_a_worker():
+    found = targets.choices(90).values()
+    kernels = {kernel for candidates in found for some in candidates.values() for kernel in some}
+    assert len(kernels) > 1000
+    for kernel in kernels:
+        sent = pickle.loads(pickle.dumps(kernel))
+        assert (sent, sent.kernel) == (kernel, kernel.kernel)

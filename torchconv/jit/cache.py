@@ -42,9 +42,7 @@ class Binary(NamedTuple):
 
 def fetch(description: str, compile: Callable[[], Binary]) -> Binary:
     """The kept kernel of this description, or else a new one. Without a disk it still works."""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
-    source = versions.source("jit", "kernels")
-    key = _digest(f"{triton.__version__} {settings} {source} {description}".encode())
+    key = _key(description)
     # Python raises RuntimeError where it finds no home.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         return _read(_folder() / key)
@@ -54,6 +52,42 @@ def fetch(description: str, compile: Callable[[], Binary]) -> Binary:
         _write(_folder() / key, binary)
         _prune(_folder())
     return binary
+
+
+def holds(description: str) -> bool:
+    try:
+        return (_folder() / _key(description)).exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+@contextlib.contextmanager
+def claiming(description: str) -> Iterator[None]:
+    """Waits while another process compiles this kernel, as the ranks of one job all want to."""
+    import fcntl
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, RuntimeError):
+            _folder().mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((_folder() / folders.LOCK).open("ab"))
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, int(_key(description)[:7], 16))
+        yield
+
+
+def environment() -> dict[str, str]:
+    """The variables that bear on how a kernel is compiled, and on where it is kept."""
+    prefixes = ("TRITON_", "TORCHCONV_", "TORCHINDUCTOR_CACHE_DIR")
+    return {name: value for name, value in os.environ.copy().items() if name.startswith(prefixes)}
+
+
+def _key(description: str) -> str:
+    settings = sorted(
+        (name, value)
+        for name, value in environment().items()
+        if name.startswith("TRITON_") and name != "TRITON_CACHE_DIR"
+    )
+    source = versions.source("jit", "kernels")
+    return _digest(f"{triton.__version__} {settings} {source} {description}".encode())
 
 
 def _digest(content: bytes) -> str:

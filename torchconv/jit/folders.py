@@ -10,6 +10,8 @@ from pathlib import Path
 
 # The name of a file that `replace` is writing, or was writing when its process was killed.
 DRAFT = r"\.[0-9a-f]{32}\.draft"
+# Each byte of this file, which stays empty, is the lock of some kernels.
+LOCK = ".lock"
 
 
 def root() -> Path:

@@ -7,11 +7,15 @@ its author names.
 
 from __future__ import annotations
 
+import copyreg
 import functools
+import os
+import pkgutil
 import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -21,7 +25,7 @@ from triton.compiler import ASTSource
 
 from torchconv import jit
 from torchconv.errors import Refusal
-from torchconv.jit import cache, extension, miscompiles, steps, target
+from torchconv.jit import cache, extension, miscompiles, needs, steps, target, workers
 from torchconv.problem import ALIGNMENT
 
 _POINTERS = {
@@ -34,6 +38,9 @@ _POINTERS = {
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 # Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
 HIDDEN_PARAMETERS = 2
+
+# Constants travel to the workers, and this class of Triton's can't be unpickled as it is.
+copyreg.pickle(triton.language.tuple, lambda value: (type(value), (value.values,)))
 
 Scalar = int | float | tuple[int, ...]
 
@@ -51,7 +58,10 @@ class Specialisation:
     stages: int
     registers: int | None = None
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, tuple(getattr(self, part.name) for part in fields(self)[1:])
+
+    @functools.cached_property
     def parameters(self) -> int:
         """How many values a launch passes."""
         kinds = _flat(kind for _, kind in self.signature)
@@ -71,15 +81,16 @@ class Specialisation:
 
     def binary(self, capability: int) -> cache.Binary:
         """Machine code that is fit to launch, from disk if it is there. Raises Refusal."""
-        constants = [f"{name}={value}" for name, value in self.constants]
-        options = (capability, self.warps, self.stages, self.registers)
-        description = str(
-            (self.name, self.kernel.src, self.signature, constants, self.divisors, options)
-        )
+        compile = functools.partial(self._checked, capability)
         try:
-            return cache.fetch(description, functools.partial(self._checked, capability))
+            return cache.fetch(self.description(capability), compile)
         except OSError as error:
             raise Refusal(f"compiling it takes a temporary folder: {error}") from error
+
+    def description(self, capability: int) -> str:
+        constants = [f"{name}={value}" for name, value in self.constants]
+        options = (capability, self.warps, self.stages, self.registers)
+        return str((self.name, self.kernel.src, self.signature, constants, self.divisors, options))
 
     def _checked(self, capability: int) -> cache.Binary:
         compiler = f"Triton {triton.__version__}"
@@ -89,7 +100,7 @@ class Specialisation:
         except Exception as error:
             raise Refusal(f"{compiler} did not compile it: {error}") from error
         if faults:
-            raise Refusal(f"the assembler made faulty code for it: {faults}")
+            raise Refusal(f"it was compiled to faulty code: {faults}")
         metadata = compiled.metadata
         if parameter_count(compiled) > self.parameters or metadata.global_scratch_size:
             raise Refusal(f"{compiler} gave it parameters that torchconv doesn't pass")
@@ -98,7 +109,13 @@ class Specialisation:
         )
 
 
+def _named(name: str, *rest: Any) -> Specialisation:
+    return Specialisation(pkgutil.resolve_name(name), name, *rest)
+
+
 _compiling: dict[Specialisation, threading.Lock] = {}
+_ordered: dict[tuple[Specialisation, int], Future[cache.Binary]] = {}  # by capability
+_loaded: dict[tuple[Specialisation, int], Any] = {}  # by device
 
 
 def prepare(
@@ -151,6 +168,12 @@ def bind(
     grid: Sequence[int],
     scalars: Mapping[str, Scalar],
 ) -> Callable[..., None]:
+    if noted := needs.thread.needs:
+        supply = noted.supply or (lambda wanted: wanted if _is_compiled(wanted, device) else None)
+        if (supplied := supply(specialisation)) is None:
+            noted.missing.append(specialisation)
+            return _missing
+        noted.used.append(specialisation := supplied)
     if jit.interpreted():
         constants = {name: value for name, value in specialisation.constants if value is not None}
         interpret = specialisation.kernel[tuple(grid)]
@@ -159,10 +182,40 @@ def bind(
 
     slots = [*map(_slot, _flat(scalars.values())), *[0] * HIDDEN_PARAMETERS]
     pointers = specialisation.parameters - len(slots)
-    # Candidates that share a kernel are built at the same time, and one of them compiles it.
-    with _compiling.setdefault(specialisation, threading.Lock()):
-        loaded = _load(specialisation, device.index)
+    loaded = _loaded.get((specialisation, device.index)) or _load(specialisation, device)
     return steps.step(*extension.load().launch(loaded, (*grid, 1, 1)[:3], pointers, slots))
+
+
+def _missing(*_: Any) -> None:
+    raise AssertionError("a plan ran that was built without one of its kernels")
+
+
+def order(specialisation: Specialisation, device: torch.device, priority: float) -> Future[Any]:
+    """Has a worker compile it. Once that is done, `bind` takes it for compiled."""
+    key = specialisation, target.of(device).capability
+    if key not in _ordered:
+        task = functools.partial(_compile_for_parent, *key, cache.environment())
+        _ordered[key] = workers.submit(task, priority)
+    return _ordered[key]
+
+
+def _compile_for_parent(
+    specialisation: Specialisation, capability: int, environment: dict[str, str]
+) -> cache.Binary:
+    for name in cache.environment():
+        del os.environ[name]
+    os.environ.update(environment)
+    with cache.claiming(specialisation.description(capability)):
+        return specialisation.binary(capability)
+
+
+def _is_compiled(specialisation: Specialisation, device: torch.device) -> bool:
+    if jit.interpreted() or (specialisation, device.index) in _loaded:
+        return True
+    capability = target.of(device).capability
+    if order := _ordered.get((specialisation, capability)):
+        return order.done()
+    return cache.holds(specialisation.description(capability))
 
 
 def divisor(*sizes: int, most: int = 16) -> int:
@@ -177,19 +230,31 @@ def parameter_count(compiled: Any) -> int:
     return declaration.count(".param")
 
 
-@functools.cache
-def _load(specialisation: Specialisation, device_index: int) -> Any:
-    gpu = target.of(torch.device("cuda", device_index))
-    binary = specialisation.binary(gpu.capability)
-    if binary.shared_bytes > gpu.shared_bytes:
-        raise Refusal(
-            f"it needs {binary.shared_bytes:,} bytes of shared memory, more than the GPU has"
-        )
-    module = extension.load()
-    try:
-        return module.Kernel(device_index, *binary)
-    except module.LibraryError as error:
-        raise Refusal(str(error)) from error
+def _load(specialisation: Specialisation, device: torch.device) -> Any:
+    key, gpu, module = (specialisation, device.index), target.of(device), extension.load()
+    # Candidates that share a kernel are built at the same time, and one of them compiles it.
+    with _compiling.setdefault(specialisation, threading.Lock()):
+        if key in _loaded:
+            return _loaded[key]
+        binary = _binary(specialisation, gpu.capability)
+        if binary.shared_bytes > gpu.shared_bytes:
+            raise Refusal(
+                f"it needs {binary.shared_bytes:,} bytes of shared memory, more than the GPU has"
+            )
+        try:
+            return _loaded.setdefault(key, module.Kernel(device.index, *binary))
+        except module.LibraryError as error:
+            raise Refusal(str(error)) from error
+
+
+def _binary(specialisation: Specialisation, capability: int) -> cache.Binary:
+    order = _ordered.get((specialisation, capability))
+    if order:
+        if isinstance(order.exception(), Refusal):
+            raise Refusal(str(order.exception()))
+        if order.exception() is None:
+            return order.result()
+    return specialisation.binary(capability)
 
 
 def _flat(values: Iterable[Any]) -> list[Any]:

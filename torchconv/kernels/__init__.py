@@ -7,7 +7,7 @@ import importlib.util
 import torch
 
 from torchconv.errors import Refusal
-from torchconv.jit import interpreted, target
+from torchconv.jit import interpreted, needs, target
 from torchconv.problem import EIGHT_BIT
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -20,6 +20,8 @@ def can_copy(source: torch.dtype, result: torch.dtype) -> bool:
 
 def require(device: torch.device) -> None:
     """Raises Refusal unless Triton kernels can run on `device`."""
+    if needs.thread.barred:
+        raise Refusal("its kernels may not be compiled yet")
     if importlib.util.find_spec("triton") is None:
         raise Refusal("it needs Triton, which is not installed")
     if interpreted() and device.type == "cpu":

@@ -74,7 +74,7 @@ def _is_ours(path: Path) -> bool:
         # Release 0.1 wrote a kernel in such a folder, which stayed if the process was killed.
         return all(map(_is_ours, path.iterdir()))
     names = ("[0-9a-f]{20}", "[0-9a-f]{32}", r"_native_[0-9a-f]{16}\..+", folders.DRAFT)
-    return bool(re.fullmatch("|".join(names), path.name))
+    return path.name == folders.LOCK or bool(re.fullmatch("|".join(names), path.name))
 
 
 def _choices() -> Path:
