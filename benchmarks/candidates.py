@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import astuple
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,7 +49,7 @@ class Measured(NamedTuple):
     candidates: list[Timed]  # in the search's order
 
 
-def read(path: Path = FILE) -> tuple[dict[str, object], list[Measured]]:
+def read(path: Path = FILE) -> tuple[dict[str, Any], list[Measured]]:
     """What they were measured on, and the passes."""
     header, *rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
     return header, [

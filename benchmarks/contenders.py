@@ -32,6 +32,7 @@ _SAMPLED = 2**16
 def set_up(contender: str, gpu: Any) -> None:
     """`gpu` is the lock of `turns`."""
     os.environ["TORCHCONV_CACHE"] = "0"
+    torchconv.set_options(search="quick")
     torch.backends.cudnn.benchmark = contender == "cudnn.benchmark"
     torch.backends.cudnn.benchmark_limit = 0
     torch.cuda.init()

@@ -1,58 +1,78 @@
-"""Times what tuning costs: a search, a model's first result, and inputs of ever new lengths.
+"""Times what a new user meets: a model's first steps, and inputs of ever new lengths.
 
-Each part starts with empty caches. The searches share one process, as a model's layers do.
+Each measurement has a process of its own, and starts with empty caches.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
+import contextlib
+import copy
+import itertools
 import multiprocessing
 import os
 import random
+import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-_PARTS = ("searches", "lengths", "model")
+import torchconv
+from benchmarks import host, published, report, turns
+from torchconv.tuning import background
+
+_DTYPES = {"sdxl_vae": torch.bfloat16}  # The others infer in float16.
+_NEAR, _WINDOW_SECONDS = 1.1, 1.0
+_FRAMES_PER_SECOND = 62.5  # of the vocoder's spectrogram
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.first_use", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="the searches to time")
-    parser.add_argument("--forward", action="store_true", help="leave out the gradients' searches")
-    arguments = parser.parse_args()
-    # Counting devices does not start CUDA, which a process that forks must not.
-    if not torch.cuda.device_count():
-        parser.error("the benchmark needs an NVIDIA GPU, and torch sees none")
+class Row(NamedTuple):
+    model: str
+    use: str  # "converted", "fused" or "training"
 
-    jobs: dict[str, list[Callable[[], None]]] = {
-        "searches": [partial(searches, arguments.only, not arguments.forward)],
-        "model": [
-            partial(model, name) for name in ("torchconv, empty", "torchconv, warm", "stock")
-        ],
-        "lengths": [partial(lengths, name) for name in ("torchconv", "default", "cudnn.benchmark")],
-    }
-    os.environ.pop("TRITON_CACHE_DIR", None)
-    for part in sorted(arguments.parts, key=_PARTS.index):
-        if part == "model":
-            # Once for its three processes, and last, since it imports Triton too.
-            importlib.import_module("torchvision")
-        with tempfile.TemporaryDirectory() as folder:
-            # CUDA_CACHE_PATH is where the kernels that cuDNN compiles are kept.
-            os.environ.update(
-                TORCHCONV_CACHE="1", TORCHCONV_CACHE_DIR=folder, CUDA_CACHE_PATH=folder
-            )
-            for job in jobs[part]:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                    process.submit(job).result()
+    def __str__(self) -> str:
+        return f"{self.model}:{self.use}"
+
+
+ROWS = [Row(model, use) for model in published.JUDGED for use in ("converted", "fused")]
+ROWS += [Row("resnet50", "training"), Row("efficientnet_b0", "training")]
+
+
+def _load(row: Row) -> tuple[published.Model, Tensor]:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = published.JUDGED[row.model]()
+    dtype = torch.float32 if row.use == "training" else _DTYPES.get(row.model, torch.float16)
+    nn.Module.to(model.module, dtype).train(row.use == "training")
+    return model, torch.randn(model.input, device="cuda", dtype=dtype)
+
+
+def _step(row: Row, model: published.Model, x: Tensor, ours: bool, **options: Any) -> Any:
+    module = copy.deepcopy(model.module)
+    if ours:
+        adopt: Any = torchconv.fuse if row.use == "fused" else torchconv.convert
+        module = adopt(module, **options | ({"layout": "nhwc"} if row.use == "training" else {}))
+    call = getattr(module, model.method)
+
+    @torch.inference_mode()
+    def infer(x: Tensor = x) -> Tensor:
+        result = call(x)
+        return getattr(result, "sample", result)
+
+    def train() -> Tensor:
+        module.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = call(x).float().square().mean()
+        loss.backward()
+        return loss
+
+    return train if row.use == "training" else infer
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -63,68 +83,147 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def searches(only: Sequence[str] | None, gradients: bool) -> None:
-    """The first call of each pass on NCHW tensors, for which both layouts are tried."""
-    from benchmarks import contenders, workloads
-
-    known = workloads.read("workloads.json", "main")
-    known |= workloads.read("hard_cases.json", "hard", kind="tuning")
-    for name in only or known:
-        tensors = known[name].tensors("nchw")
-        forward = contenders.call("torchconv", known[name], "forward", "nchw", tensors)
-        times = {"forward": _seconds(forward)}
-        for label, index in (("grad_input", 0), ("grad_weight", 1)) if gradients else ():
-            operands = [tensor.detach() for tensor in tensors[:2]]
-            operands[index].requires_grad_()
-            assert isinstance(forward, partial)
-            output = forward.func(*operands, **forward.keywords)
-            times[label] = _seconds(partial(output.backward, tensors[3]))
-        print(name, *(f"{label} {s:.2f} s" for label, s in times.items()), sep=", ", flush=True)
+@contextlib.contextmanager
+def _caches(folder: str | None = None) -> Iterator[None]:
+    """Empty ones, unless a `folder` of torchconv's is given."""
+    outer = os.environ.copy()
+    with tempfile.TemporaryDirectory() as empty:
+        # CUDA_CACHE_PATH is where the kernels that cuDNN compiles are kept.
+        os.environ.update(TORCHCONV_CACHE="1", TORCHCONV_CACHE_DIR=folder or empty)
+        os.environ.update(CUDA_CACHE_PATH=folder or empty)
+        if not folder:
+            os.environ.pop("TRITON_CACHE_DIR", None)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(outer)
 
 
-@torch.inference_mode()
-def model(contender: str) -> None:
-    """From a ResNet-50 on the GPU to its first result, importing torchconv included."""
-    from torchvision.models import resnet50
-
-    network = resnet50().eval().half().cuda()
-    images = torch.randn(64, 3, 224, 224, dtype=torch.float16, device="cuda")
-
-    def first_result() -> None:
-        if contender != "stock":
-            import torchconv
-
-            torchconv.convert(network)
-        network(images)
-
-    print(f"ResNet-50's first result, {contender}: {_seconds(first_result):.2f} s", flush=True)
+def search_quickly(row: Row, folder: str) -> None:
+    with _caches(folder):
+        _step(row, *_load(row), ours=True, search="quick")()
 
 
-@torch.inference_mode()
-def lengths(contender: str) -> None:
-    """Conv1d(256, 256, 5) in float16, on batches of 4 with 1,000 to 16,000 steps."""
-    import torchconv
+def stocks_first(row: Row) -> float:
+    with _caches():
+        return _seconds(_step(row, *_load(row), ours=False))
 
-    torch.backends.cudnn.benchmark = contender == "cudnn.benchmark"
-    kind: Any = torchconv.Conv1d if contender == "torchconv" else torch.nn.Conv1d
-    layer = kind(256, 256, 5, padding=2, device="cuda", dtype=torch.float16)
-    memory = torch.randn(4 * 256 * 16_000, device="cuda", dtype=torch.float16)
-    drawn = random.Random(0).sample(range(1000, 16_001), 10_000)
 
-    def sweep(label: str, start: int, stop: int) -> None:
-        inputs = [memory[: 4 * 256 * n].view(4, 256, n) for n in drawn[start:stop]]
-        seconds = _seconds(lambda: [layer(x).shape for x in inputs])
-        host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        held = f"host {host >> 20} MiB, GPU {torch.cuda.memory_allocated() >> 20} MiB"
-        print(f"{label}, {contender}: {seconds:.2f} s; then {held}", flush=True)
+def settling(row: Row, patience: float, quick: str | None) -> dict[str, float]:
+    """Takes steps until tuning is done. Then, against `quick`'s choices, the two take turns."""
+    model, x = _load(row)
+    with _caches():
+        step = _step(row, model, x, ours=True)
+        times = [_seconds(step)]
+        while background.jobs() and sum(times) < patience:
+            times.append(_seconds(step))
+        done = not background.jobs()
+        # The calls that follow are taught to the native path.
+        times += [_seconds(step) for _ in range(12)]
+        torchconv.finish_tuning()
+        final = statistics.median(_seconds(step) for _ in range(25))
+    host.check(step(), _step(row, model, x, ours=False)())
+    found = {"first": times[0], "longest": max(times), "near": _until_near(times, final)}
+    found |= {"done": sum(times) if done else float("inf"), "final": final}
+    if quick:
+        with _caches(quick):
+            rival = _step(row, model, x, ours=True, search="quick")
+            ours, theirs = host.in_turns(step, rival, repeats=1 if final > 0.02 else 3)
+        found["over quick"] = theirs / ours
+    return found
 
-    sweep("1,000 lengths from cold", 0, 1000)
-    if contender != "cudnn.benchmark":
-        sweep("The same lengths again", 0, 1000)
-        sweep("1,000 other lengths", 1000, 2000)
-    if contender == "torchconv":
-        sweep("Up to 5,000 lengths", 2000, 5000)
-        sweep("Up to 10,000 lengths", 5000, 10_000)
+
+def _until_near(times: Sequence[float], final: float) -> float:
+    """The seconds until the first whole second, trials included, that is near the final speed."""
+    ends = [0.0, *itertools.accumulate(times)]
+    for start, began in enumerate(ends):
+        for stop in range(start + 1, len(ends)):
+            if (seconds := ends[stop] - began) >= _WINDOW_SECONDS:
+                if seconds / (stop - start) <= _NEAR * final:
+                    return began
+                break
+    return ends[-1]
+
+
+def finishing(row: Row, folder: str) -> tuple[float, float]:
+    """The first step, and `finish_tuning` after it."""
+    with _caches(folder):
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        step = _step(row, *_load(row), ours=True)
+        return _seconds(step), _seconds(torchconv.finish_tuning)
+
+
+def clips(use: str | None) -> list[float]:
+    """The seconds for each of 100 clips of 0.5 to 20 s, after one of 8 s that is fully tuned."""
+    row = Row("hifigan", use or "converted")
+    model, x = _load(row)
+    frames = range(int(0.5 * _FRAMES_PER_SECOND), int(20 * _FRAMES_PER_SECOND))
+    lengths = random.Random(0).sample([n for n in frames if n != x.shape[1]], 100)
+    inputs = [torch.randn(1, n, x.shape[2], device="cuda", dtype=x.dtype) for n in lengths]
+    with _caches():
+        step = _step(row, model, x[:1], ours=bool(use))
+        step()
+        torchconv.finish_tuning()
+        times = [_seconds(partial(step, input)) for input in inputs]
+    host.check(step(inputs[-1]), _step(row, model, x, ours=False)(inputs[-1]))
+    return times
+
+
+def _alone(call: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(call, *arguments).result()
+
+
+def _models(arguments: argparse.Namespace) -> None:
+    rows = [row for row in ROWS if str(row) in arguments.rows]
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.quick:
+            with ProcessPoolExecutor(len(rows), spawn, turns.join, (spawn.RLock(),)) as pool:
+                list(pool.map(search_quickly, rows, [folder] * len(rows)))
+        columns = "PyTorch's first, s", "Our first", "Our longest", "Within 10%", "All final"
+        print(report.table(("", *columns, "Final step, ms", "Speed over quick"), []))
+        firsts: dict[object, float] = {}
+        for row in rows:
+            kind = row.model, row.use == "training"
+            firsts[kind] = firsts.get(kind) or _alone(stocks_first, row)
+            found = _alone(settling, row, arguments.patience, folder if arguments.quick else None)
+            found["final"] *= 1e3
+            cells = (f"{value:.2f} |" for value in (firsts[kind], *found.values()))
+            print(f"| {row} |", *cells, flush=True)
+
+
+def _finish(_: argparse.Namespace) -> None:
+    for row in (row for row in ROWS if row.model == "resnet50" and row.use != "training"):
+        with tempfile.TemporaryDirectory() as folder:
+            for caches in ("empty", "filled"):
+                first, rest = _alone(finishing, row, folder)
+                print(f"{row}, {caches} caches: first step {first:.2f} s, finishing {rest:.2f} s")
+
+
+def _clips(_: argparse.Namespace) -> None:
+    for use in (None, "converted", "fused"):
+        times = _alone(clips, use)
+        summary = f"{sum(times):.2f} s in all, the slowest {max(times) * 1e3:.0f} ms"
+        print(f"100 clips, {use or 'PyTorch'}: {summary}", flush=True)
+
+
+PARTS = {"finish": _finish, "clips": _clips, "models": _models}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.first_use", description=__doc__)
+    names = [*map(str, ROWS)]
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rows", nargs="+", choices=names, default=names)
+    parser.add_argument("--patience", type=float, default=60, help="seconds of steps, at most")
+    parser.add_argument("--quick", action=argparse.BooleanOptionalAction, default=True)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU, and torch sees none")
+    for part in arguments.parts:
+        PARTS[part](arguments)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,9 @@ _ROUNDS = 15
 
 def in_turns(*steps: timing.Call, repeats: int, waits: bool = True) -> list[float]:
     """Seconds for each step. Unless it `waits` for the GPU, they are the host's alone."""
+    for step in steps:
+        step()
+    torchconv.finish_tuning()
     rounds: list[list[float]] = [[] for _ in steps]
     for _ in range(_ROUNDS + 1):
         for step, seconds in zip(steps, rounds, strict=True):
@@ -43,7 +46,7 @@ def in_turns(*steps: timing.Call, repeats: int, waits: bool = True) -> list[floa
     return [statistics.median(seconds[1:]) for seconds in rounds]
 
 
-def _check(ours: Tensor, theirs: Tensor, bound: float = 0.05) -> None:
+def check(ours: Tensor, theirs: Tensor, bound: float = 0.05) -> None:
     error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
     if not error < bound:
         raise SystemExit(f"Wrong result: it is {error:.1e} from PyTorch's")
@@ -67,7 +70,7 @@ def layers(_: argparse.Namespace) -> Iterator[Row]:
                 partial(step, model, x, autocast, list(model.parameters()))
                 for model in (theirs, torchconv.convert(copy.deepcopy(theirs)))
             ]
-            _check(steps[1](), steps[0]())
+            check(steps[1](), steps[0]())
             stock, ours = (s * 1e6 / 20 for s in in_turns(*steps, repeats=3, waits=False))
             yield f"A small layer, {label}{', autocast' * autocast}: host µs", stock, ours
 
@@ -95,7 +98,7 @@ def training(arguments: argparse.Namespace) -> Iterator[Row]:
             x = torch.randn(batch, 3, 224, 224).to("cuda", **NHWC)
             labels = torch.randint(1000, (batch,), device="cuda")
             steps = [trainer(model, x, labels) for model in models]
-            _check(steps[1](), steps[0]())
+            check(steps[1](), steps[0]())
             stock, ours = (s * 1e3 for s in in_turns(*steps, repeats=4))
             yield f"Training {name}, batch {batch}: ms", stock, ours
 
@@ -111,7 +114,7 @@ def compiled(_: argparse.Namespace) -> Iterator[Row]:
     x = x.to("cuda", torch.float16, **NHWC)
     expected = model(x)[0]
     steps = [partial(torch.compile(model, backend=name), x) for name in ("inductor", "torchconv")]
-    _check(steps[1]()[0], expected, 0.005)  # Another image's result is 0.03 away.
+    check(steps[1]()[0], expected, 0.005)  # Another image's result is 0.03 away.
     stock, ours = (s * 1e3 for s in in_turns(*steps, repeats=10))
     yield "YOLO11n at batch 1, compiled: ms", stock, ours
 
@@ -124,10 +127,12 @@ def enabled(_: argparse.Namespace) -> Iterator[Row]:
         for name in ("default", "torchconv")
     )
     expected, stock = theirs(), timing.gpu_us([theirs])
-    _check(ours(), expected)  # type: ignore[arg-type]
+    ours()
+    torchconv.finish_tuning()
+    check(ours(), expected)  # type: ignore[arg-type]
     yield "convnext_dw7, torchconv.conv2d: GPU µs", stock, timing.gpu_us([ours])
     with torchconv.enable():
-        _check(theirs(), expected)  # type: ignore[arg-type]
+        check(theirs(), expected)  # type: ignore[arg-type]
         yield "convnext_dw7, F.conv2d under enable(): GPU µs", stock, timing.gpu_us([theirs])
 
 

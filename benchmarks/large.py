@@ -172,6 +172,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs an NVIDIA GPU")
+    torchconv.set_options(search="quick")
 
     print(
         "| Case | Pass | Limit | ms | A tenth, ms | Throughput | Scratch, MiB | First call, s "

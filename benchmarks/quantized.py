@@ -54,6 +54,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs an NVIDIA GPU, and torch sees none")
+    torchconv.set_options(search="quick")
     contenders.set_up("torchconv", None)
 
     machine: dict[str, Any] = {"GPU": torch.cuda.get_device_name(), "torch": torch.__version__}

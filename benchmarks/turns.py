@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+import torchconv
 from benchmarks import timing
 from torchconv.tuning import measure, precision, verify
 
@@ -19,6 +20,7 @@ def join(lock: Any) -> None:
     """`lock` is reentrant, and all the processes share it."""
     global _lock
     _lock = lock
+    torchconv.set_options(search="quick")  # Trials in the background would take no turns.
     measure.rank = turn()(measure.rank)
     verify.check, verify.spot_check = turn()(verify.check), turn()(verify.spot_check)
     precision.rounds = turn()(precision.rounds)

@@ -35,7 +35,9 @@ def main() -> None:
     original = torchvision.models.resnet50().to(device, dtype).eval()
     converted = torchconv.convert(copy.deepcopy(original), layout="nhwc")
 
-    # The first call searches for each layer's fastest plan.
+    # The first call runs at once, on PyTorch's plans. Before timing, wait for the fastest ones.
+    converted(images)
+    torchconv.finish_tuning()
     with torchconv.record() as calls:
         ours = converted(images).float()
     backends = Counter(call.backend for call in calls)

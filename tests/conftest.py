@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import torchconv
+from torchconv import policy
 from torchconv.config import Options
 from torchconv.problem import Operand
 from torchconv.runtime import native
-from torchconv.tuning import memo
+from torchconv.tuning import memo, predictor
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -33,6 +34,11 @@ if HAS_TRITON and not HAS_GPU:
     import triton.compiler.code_generator  # noqa: F401
 
     del os.environ["TRITON_INTERPRET"]
+
+# A first call would otherwise test PyTorch's plan. Tests of that ask for `in_background`.
+policy.TUNED_IN_BACKGROUND = set()
+# An untimed call would otherwise compile a kernel for most shapes. Tests ask for `predicting`.
+_KNOWS, predictor.knows = predictor.knows, lambda device: False
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -55,6 +61,18 @@ def clean_state():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def predicting(monkeypatch):
+    """The predictor chooses on the GPUs that it knows, as it does for users."""
+    monkeypatch.setattr(predictor, "knows", _KNOWS)
+
+
+@pytest.fixture
+def in_background(monkeypatch, predicting):
+    """`search="auto"` does what it does for users on a GPU, and so it does on the CPU."""
+    monkeypatch.setattr(policy, "TUNED_IN_BACKGROUND", {"cpu", "cuda"})
 
 
 @pytest.fixture

@@ -35,6 +35,11 @@ def test_a_weight_gradient_has_all_its_terms_at_every_size(options, inputs, outp
     assert max(errors(inputs, outputs, dtype, **options)) < bound
 
 
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}], ids=["interim", "predicted"])
+def test_so_has_one_that_is_not_timed(options, in_background):
+    assert max(errors(32, 16, torch.float16, **options)) < 1e-3
+
+
 def test_pytorchs_own_call_is_passed_over_where_it_drops_terms(monkeypatch):
     monkeypatch.setattr(survey, "BACKENDS", [aten, matmul])
     monkeypatch.setattr(measure, "rank", lambda _, choices, __: choices)

@@ -10,7 +10,7 @@ from tests.reference import Case, relative_error
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.errors import WrongResultWarning
 from torchconv.problem import DIRECTIONS, Outputs
-from torchconv.tuning import memo
+from torchconv.tuning import memo, predictor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_tf32")]
 
@@ -44,7 +44,10 @@ def test_a_tuned_problem_is_captured_with_its_plan():
 
 
 @pytest.mark.parametrize("case", [DENSE, DEPTHWISE], ids=["dense", "depthwise"])
-def test_a_new_problem(case):
+@pytest.mark.parametrize("as_for_users", [False, True])
+def test_a_new_problem(case, as_for_users, request):
+    if as_for_users:
+        request.getfixturevalue("in_background")
     assert {call.direction for call in capture_and_replay(case)} == set(DIRECTIONS)
 
 
@@ -54,6 +57,7 @@ def test_a_graph_outlives_the_search_that_follows_it():
 
 def replay_after_every_plan_is_forgotten():
     """cuDNN compiles its engine for this layer at run time, and unloads it with the plan."""
+    predictor.knows = lambda device: False
     case = Case((8, 64, 28, 28), (64, 1, 3, 3), padding=1, groups=64)
     tensors, graph = case.tensors("cuda", torch.float16, "nhwc"), torch.cuda.CUDAGraph()
     expected = case.run(torchconv, "forward", tensors, deterministic=True)
@@ -108,6 +112,7 @@ def test_a_capture_finds_out_whether_pytorch_would_round(benchmark):
 
 
 def first_cudnn_call():
+    predictor.knows = lambda device: False
     return capture_and_replay(DENSE, precision="float32")[0].backend
 
 

@@ -132,7 +132,7 @@ def searched(device, dilation, meanwhile=lambda: None):
         return build_all(*arguments)
 
     with mock.patch.object(Survey, "build_all", spy), torchconv.record() as calls:
-        torchconv.conv2d(x, w, dilation=dilation)
+        torchconv.conv2d(x, w, dilation=dilation, search="quick")
     return bool(searches), calls[0].algorithm
 
 

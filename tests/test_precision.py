@@ -218,4 +218,4 @@ def test_a_file_of_0_1_still_serves_a_layer_that_no_longer_rounds(tmp_path, rele
     torchconv.load_tuning(tmp_path / "tuned.json")
     settled = replace(policy, precision="float32")
     leads = list(store.leads(entries.Question.of(problem, settled), settled))
-    assert leads == [(entry, False)] * serves
+    assert leads == [store.Lead(entry, checked=False, loaded=True)] * serves

@@ -12,6 +12,8 @@ import torchconv
 from tests.reference import Case
 from torchconv.problem import DIRECTIONS
 
+pytestmark = pytest.mark.usefixtures("predicting")
+
 # Long sums onto few weights, where cuDNN's fastest gradients add atomically.
 CASES = {
     "dense": (Case((8, 16, 24, 24), (16, 16, 3, 3), stride=2, padding=1), torch.float32),

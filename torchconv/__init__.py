@@ -23,7 +23,7 @@ from torchconv.model import registration as _registration
 from torchconv.model.convert import convert
 from torchconv.nn import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torchconv.runtime.recording import record
-from torchconv.runtime.saving import load_tuning, save_tuning
+from torchconv.runtime.saving import finish_tuning, load_tuning, save_tuning
 
 _registration.register()
 
@@ -74,6 +74,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "finish_tuning",
     "fuse",
     "load_tuning",
     "options",

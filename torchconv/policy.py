@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ import torch
 
 from torchconv import _torch
 from torchconv.problem import LAYOUTS, Layout, Problem, user_direction
+
+# The kinds of device on which search="auto" tunes in the background. A CPU compiles nothing.
+TUNED_IN_BACKGROUND = {"cuda"}
 
 
 class TorchFlags(NamedTuple):
@@ -24,6 +28,22 @@ class TorchFlags(NamedTuple):
     def read() -> TorchFlags:
         precision, cudnn_deterministic, deterministic, cudnn, _ = raw_torch_flags()
         return TorchFlags(precision == "tf32", cudnn_deterministic or deterministic, cudnn)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Sets the switches that differ, for the whole process."""
+        cudnn: Any = torch.backends.cudnn
+        switches = (
+            (cudnn.conv, "fp32_precision", "tf32" if self.tf32 else "ieee"),
+            (cudnn, "deterministic", self.deterministic),
+            (cudnn, "enabled", self.cudnn),
+        )
+        with contextlib.ExitStack() as undo:
+            for (owner, name, value), mine, now in zip(switches, self, self.read(), strict=True):
+                if mine != now:
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, value)
+            yield
 
 
 def raw_torch_flags() -> tuple[str, bool, bool, bool, bool]:
@@ -68,15 +88,18 @@ class Policy:
         precision = chosen("precision") or default_precision(
             problem, flags.tf32 and tensor_cores is not False
         )
+        deterministic = flags.deterministic if deterministic is None else deterministic
+        algorithm, search = chosen("algorithm"), options.get("search", "auto")
+        waits = algorithm or deterministic or problem.device.type not in TUNED_IN_BACKGROUND
         return Policy(
-            algorithm=chosen("algorithm"),
-            search=options.get("search", "quick"),
+            algorithm=algorithm,
+            search="quick" if search == "auto" and waits else search,
             layout=chosen("layout"),
             precision=precision,
             accumulate=chosen("accumulate") or default_accumulate(precision),
             tensor_cores=tensor_cores,
             workspace_limit=math.inf if limit == "unlimited" else limit,
-            deterministic=flags.deterministic if deterministic is None else deterministic,
+            deterministic=deterministic,
             torch_flags=flags,
             auto_precision=chosen("precision") is None,
             moved=problem.on_gpu and bool(options.get("moved") or chosen("layout")),

@@ -104,7 +104,7 @@ def _per_direction(parse_one: Parser) -> Parser:
 
 _PARSERS: dict[str, Parser] = {
     "algorithm": _per_direction(_algorithm),
-    "search": _one_of("quick", "heuristic", "exhaustive"),
+    "search": _one_of("auto", "quick", "heuristic", "exhaustive"),
     "layout": _one_of("auto", "nchw", "nhwc"),
     "precision": _one_of("auto", "float32", "tf32", "float16", "bfloat16"),
     "accumulate": _per_direction(_one_of("auto", "float32", "float16")),

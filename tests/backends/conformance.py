@@ -101,15 +101,15 @@ class _Posed(Exception):
 
 def offered(backend, direction, call):
     """The backend's candidates for the problem that `call` poses in `direction`."""
-    choose = tuning.choose
+    start = tuning.start
 
     def stop_there(problem, policy, operands):
         if user_direction(problem.direction, problem.transposed) == direction:
             raise _Posed(problem, replace(policy, algorithm=None))
-        return choose(problem, policy, operands)
+        return start(problem, policy, operands)
 
     memo.clear_all()
-    with mock.patch.object(tuning, "choose", stop_there), pytest.raises(_Posed) as posed:
+    with mock.patch.object(tuning, "start", stop_there), pytest.raises(_Posed) as posed:
         call("auto")
     (problem, policy), found = posed.value.args, []
     with contextlib.suppress(Refusal):

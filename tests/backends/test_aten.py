@@ -54,9 +54,9 @@ def test_what_goes_unchecked_is_the_very_call_that_pytorch_gets(case, layouts, d
     tensors = case.tensors("cuda", torch.float16)
     tensors[:2] = map(in_layout, tensors, layouts)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+        with mock.patch.object(tuning, "start", wraps=tuning.start) as start:
             case.run(torchconv, direction, tensors)
-        problem, policy, inputs = choose.call_args.args
+        problem, policy, inputs = start.call_args.args
         plans = [one.build() for one in aten.candidates(problem, policy, Effort.EXHAUSTIVE)]
         [unchecked] = [plan for plan in plans if plan.is_pytorchs]
         assert torch.equal(unchecked.run(inputs).result, case.run(F, direction, tensors))

@@ -186,9 +186,9 @@ def test_a_warm_backward_sees_saved_tensors_change_their_strides(operands):
     def gradients(layer, unpack):
         with autocast(x), torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack):
             result = layer(x)
-        with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+        with mock.patch.object(tuning, "start", wraps=tuning.start) as start:
             found = torch.autograd.grad(result.sum(), [x, layer.weight])
-        return found, choose.call_count
+        return found, start.call_count
 
     def transposed(tensor):
         return tensor.mT.contiguous().mT

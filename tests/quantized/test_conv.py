@@ -192,7 +192,7 @@ def test_autocast_changes_nothing(device):
 def test_a_warm_call_reads_new_values_and_decides_nothing(monkeypatch, device):
     check(draw(DENSE, INT8, device, terms=EVERYTHING))
     monkeypatch.delattr(ops, "single_pass")
-    monkeypatch.delattr(torchconv.tuning, "choose")
+    monkeypatch.delattr(torchconv.tuning, "start")
     check(draw(DENSE, INT8, device, terms=EVERYTHING))
 
 
@@ -210,12 +210,10 @@ def test_a_warm_call_tells_tensors_of_one_shape_apart():
         {"out_scale": None},
         {"out_scale": None, "residual_scale": call["scale"], "bias": None},  # one tensor twice
     ]
-    with mock.patch.object(torchconv.tuning, "choose", wraps=torchconv.tuning.choose) as choose:
+    with mock.patch.object(torchconv.tuning, "start", wraps=torchconv.tuning.start) as start:
         for change in changes * 2:
             conv(**call | change)
-    assert (
-        len({made.args[0] for made in choose.call_args_list}) == choose.call_count == len(changes)
-    )
+    assert len({made.args[0] for made in start.call_args_list}) == start.call_count == len(changes)
 
 
 @pytest.mark.gpu

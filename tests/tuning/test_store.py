@@ -317,10 +317,12 @@ timed, time_plan = [], measure.time_plan
 measure.time_plan = lambda *args: timed.append(1) or time_plan(*args)
 dtype = torch.float16 if "cuda" in sys.argv[1] else torch.float32
 layer = torchconv.Conv2d(16, 32, 2, 2, device=sys.argv[1], dtype=dtype)
-with torchconv.record() as calls:
-    for size in (16, 20):
-        x = torch.randn(4, 16, size, size, device=sys.argv[1], dtype=dtype, requires_grad=True)
-        layer(x).sum().backward()
+for _ in range(2):
+    with torchconv.record() as calls:
+        for size in (16, 20):
+            x = torch.randn(4, 16, size, size, device=sys.argv[1], dtype=dtype, requires_grad=True)
+            layer(x).sum().backward()
+    torchconv.finish_tuning()
 print(json.dumps([len(timed), [(call.algorithm, call.layout) for call in calls]]))
 """
 

@@ -32,3 +32,6 @@ EIGHT_BIT_BACKENDS: list[Backend] = [
     cudnn,
     reference,
 ]
+
+# Those whose plans all say `own_kernels`.
+OWN_KERNELS = {backend.NAME for backend in (depthwise, thin, grouped, eight_bit)}

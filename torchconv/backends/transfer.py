@@ -15,10 +15,12 @@ from torch import Tensor
 
 from torchconv import activations, kernels
 from torchconv.errors import Refusal
+from torchconv.jit import needs
 from torchconv.problem import Activation, Operand
 
 # (source, bias, residual, target). The source may be the target.
 Transfer = Callable[[Tensor, Tensor | None, Tensor | None, Tensor], None]
+_WITH_KERNELS: tuple[str, ...] = ("cuda",)
 
 
 class Epilogue(NamedTuple):
@@ -30,11 +32,24 @@ class Epilogue(NamedTuple):
 def prepare(
     device: torch.device, source: Operand, target: Operand, epilogue: Epilogue | None = None
 ) -> Transfer:
+    noted, key = needs.thread.needs, (device, source, target, epilogue)
+    if noted is None or noted.copies is None:
+        return _prepare(*key)
+    if (copy := noted.copies.get(key)) is None:
+        copy = _prepare(*key)
+        if not noted.missing:
+            noted.copies.put(key, copy)
+    return copy
+
+
+def _prepare(
+    device: torch.device, source: Operand, target: Operand, epilogue: Epilogue | None
+) -> Transfer:
     if source.shape != target.shape:
         return resizing(device, source, target, epilogue or Epilogue())
     bias, residual, activation = epilogue or Epilogue()
     activation = activation or Activation()
-    if device.type == "cuda":
+    if device.type in _WITH_KERNELS:
         with contextlib.suppress(Refusal):
             kernels.require(device)
             from torchconv.kernels.copy import transfer

@@ -48,7 +48,7 @@ _DEVICE = _Parsed("device", torch.device)
 
 _OPTIONS = {
     "algorithm": "Pin an algorithm by name.",
-    "search": "quick (the default), heuristic or exhaustive.",
+    "search": "auto (the default), quick, heuristic or exhaustive.",
     "layout": "nchw or nhwc, for the tensors too. Otherwise they are NCHW and either may be used.",
     "precision": "What to multiply in: float32, tf32, float16 or bfloat16.",
     "accumulate": "What to add in: float32 or float16.",

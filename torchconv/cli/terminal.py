@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import sys
 from collections.abc import Iterator
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column
+
+from torchconv.text import progress as bars
 
 
 @contextlib.contextmanager
@@ -25,41 +23,22 @@ def plain_errors() -> Iterator[None]:
 class _ProgressHandler(logging.Handler):
     """Shows the latest message. A record's `progress` is (steps done, steps in all)."""
 
-    def __init__(self, display: Progress) -> None:
+    def __init__(self, update: bars.Update) -> None:
         super().__init__(logging.INFO)
-        self._display, self._task = display, display.add_task("starting", total=None)
+        self._update = update
 
     def emit(self, record: logging.LogRecord) -> None:
-        done, total = getattr(record, "progress", (0, None))
-        self._display.tasks[0].total = total  # `update` takes None to mean no change.
-        self._display.update(self._task, description=record.getMessage(), completed=done)
+        self._update(record.getMessage(), *getattr(record, "progress", (0, None)))
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[None]:
     """Follows the library's log on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
+    with bars.bar() as update, contextlib.ExitStack() as undo:
+        if update:
+            logger, handler = logging.getLogger("torchconv"), _ProgressHandler(update)
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.addHandler(handler)
+            logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
         yield
-        return
-    display = Progress(
-        SpinnerColumn(),
-        TimeElapsedColumn(),
-        BarColumn(20),
-        TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
-        expand=True,
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        # Each refresh takes the interpreter from the thread that is timing.
-        refresh_per_second=4,
-    )
-    logger, handler = logging.getLogger("torchconv"), _ProgressHandler(display)
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-    try:
-        with display:
-            yield
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)

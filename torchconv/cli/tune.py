@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import torchconv
-from torchconv import _torch, config
+from torchconv import _torch, config, tuning
 from torchconv.cli import merging, parameters, terminal
 from torchconv.problem import EIGHT_BIT, LAYOUTS, Operand, Shape
 from torchconv.reports import interception
@@ -78,7 +78,7 @@ def tune(
     layouts = LAYOUTS if fuse or chosen.get("layout") == "nhwc" else LAYOUTS[:1]
     stored = torch.float32 if autocast else dtype
 
-    with terminal.plain_errors(), terminal.progress():
+    with terminal.plain_errors(), terminal.progress(), tuning.waiting():
         interception.require_measurable(dtype, device)
         if output.exists():
             torchconv.load_tuning(output)

@@ -40,8 +40,9 @@ class QuantizedSite(Site):
         return (self.run(inputs_of(*tensors)),)
 
     def run(self, inputs: Inputs) -> Tensor:
-        # Reading a GPU's scales would stall every call, so only the one that searches does.
-        if not inputs.source.is_cuda or not (self._run or torch.cuda.is_current_stream_capturing()):
+        # Reading a GPU's scales would stall every call, so only the first does.
+        has_run = self._final or self._interim
+        if not inputs.source.is_cuda or not (has_run or torch.cuda.is_current_stream_capturing()):
             checks.check_scale_values(inputs)
         return Site.run(self, inputs)
 

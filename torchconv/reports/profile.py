@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchconv import tuning
 from torchconv.frontend import calls
 from torchconv.model import selection
 from torchconv.model.quantization.weights import Weights
@@ -26,6 +27,7 @@ from torchconv.tuning import measure
 _logger = logging.getLogger("torchconv")
 
 
+@tuning.waiting()
 def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
     """Runs `model(*inputs, **keywords)` once, then times each convolution of that forward pass.
 

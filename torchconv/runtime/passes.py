@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchconv import config, tuning
-from torchconv.backends.protocol import Run
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import (
     Activation,
@@ -90,64 +89,68 @@ class Pass(NamedTuple):
 class Site:
     """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
 
-    __slots__ = ("_call", "_run", "derivative", "spec")
+    __slots__ = ("_final", "_interim", "_posed", "derivative", "spec")
 
     def __init__(self, spec: Pass) -> None:
         self.spec = spec
         self.derivative: Any = None  # the frontend's, once a gradient was wanted
-        self._run: Run | None = None
+        self._final: tuning.Choice | None = None
+        self._interim: Any = None  # tuning's, until then
 
     def outputs(self, *tensors: Tensor | None) -> tuple[Tensor]:
         """`run`, for tensors in the operator's order."""
         return (self.run(Inputs.of(self.spec.direction, *tensors)),)
 
     def run(self, inputs: Inputs) -> Tensor:
-        run = self._run or self._choose(inputs)
+        choice = self._final or self._choose(inputs)
         try:
-            result, failure = run(inputs).result, None
+            result, failure = choice.plan.run(inputs).result, None
         except torch.OutOfMemoryError as error:
             failure = str(error)
         if failure is not None:
             # Outside the handler, whose traceback holds on to whatever the plan had allocated.
-            result = self._run_in_less(failure, inputs)
+            choice = self._choose_again(choice, failure, inputs)
+            result = choice.plan.run(inputs).result
         for calls in recording.thread.records:
-            calls.append(self._call)
+            calls.append(_describe(*self._posed, choice, choice is self._final))
         return result
 
     def problem(self, inputs: Inputs) -> Problem:
         return self.spec.problem(inputs)
 
-    def _choose(self, inputs: Inputs) -> Run:
-        problem, policy = self._pose(inputs)
-        choice, final = tuning.choose(problem, policy, inputs)
-        self._call = _describe(problem, policy, choice)
-        if final:
-            self._run = choice.plan.run
-        return choice.plan.run
+    def _choose(self, inputs: Inputs) -> tuning.Choice:
+        tape.postpone("its plan is not settled")
+        if choice := self._interim and self._interim.serve():
+            return choice
+        choice, final, self._interim = tuning.start(*self._pose(inputs), inputs)
+        self._final = choice if final else None
+        return choice
 
-    def _run_in_less(self, failure: str, inputs: Inputs) -> Tensor:
+    def _choose_again(self, choice: tuning.Choice, failure: str, inputs: Inputs) -> tuning.Choice:
         """The plan was chosen for the memory that was free then, often before a model filled it."""
-        problem, policy = self._pose(inputs)
-        could_need_less = self._call.workspace_bytes != 0
-        choice = could_need_less and tuning.choose_again(problem, policy, inputs)
-        if not choice:
+        tape.postpone("it ran out of memory")
+        could_need_less = choice.plan.workspace_bytes != 0
+        other = could_need_less and tuning.choose_again(*self._pose(inputs), inputs)
+        if not other:
             raise torch.OutOfMemoryError(failure)
         native.forget()
-        self._call = _describe(problem, policy, choice)
-        self._run = None if choice.unproven else choice.plan.run
-        return choice.plan.run(inputs).result
+        self._final, self._interim = None if other.unproven else other, None
+        return other
 
     def _pose(self, inputs: Inputs) -> tuple[Problem, Policy]:
-        tape.refuse("its plan is not settled")
         problem = self.problem(inputs)
-        return problem, Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
+        policy = Policy.resolve(config.decode(self.spec.options), problem, TorchFlags.read())
+        self._posed = problem, policy
+        return self._posed
 
 
 def site_of(spec: Pass, *tensors: Tensor | None) -> Site:
     return sites.find(spec, tensors, Site, spec) or Site(spec)
 
 
-def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> recording.Call:
+def _describe(
+    problem: Problem, policy: Policy, choice: tuning.Choice, final: bool
+) -> recording.Call:
     geometry = problem.geometry
     input, output = geometry.input, geometry.output
     return recording.Call(
@@ -166,4 +169,5 @@ def _describe(problem: Problem, policy: Policy, choice: tuning.Choice) -> record
         dilation=geometry.dilation,
         groups=geometry.groups,
         transposed=problem.transposed,
+        final=final,
     )

@@ -31,6 +31,7 @@ class Call:
     dilation: Shape
     groups: int
     transposed: bool
+    final: bool = True  # False while tuning may still put another plan in its place
 
 
 Record = list[Call]

@@ -1,4 +1,4 @@
-"""Moves tuned choices between processes and machines."""
+"""Waits for tuned choices, and moves them between processes and machines."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from torchconv.runtime import sites
 from torchconv.tuning import files, store
 
 
+def finish_tuning() -> None:
+    """Waits until every convolution that has run so far has its final plan.
+
+    Call it after a first step, before you time a model or capture it in a CUDA graph. On a terminal
+    it shows a progress bar. It warns if there is too little free memory to finish.
+    """
+    tuning.finish()
+
+
 def save_tuning(path: str | os.PathLike[str]) -> None:
     """Writes, as JSON, the choices that this process has timed, found in the cache or loaded.
 
-    The file is replaced in one step, so it is never left half written.
+    It first finishes tuning. The file is replaced in one step, so it is never left half written.
     """
+    tuning.finish()
     files.write(path, store.everything())
 
 

@@ -24,6 +24,10 @@ class Unfit(BaseException):
     """The function did what no list of steps can repeat. It passes any handler for errors."""
 
 
+class Early(Unfit):
+    """A later call may well be fit."""
+
+
 class Allocate(NamedTuple):
     slot: int
     shape: Sequence[int]
@@ -78,10 +82,10 @@ def write(function: Callable[..., Tensors], inputs: Tensors) -> tuple[Program, T
     return tape.finish(results), results
 
 
-def refuse(reason: str) -> None:
+def postpone(reason: str) -> None:
     """Ends the tape that this thread is writing, if there is one."""
     if steps.thread.tape is not None:
-        raise Unfit(reason)
+        raise Early(reason)
 
 
 class _Tape(_torch.watcher()):  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """Picks one of the backends' plans for a problem."""
 
-from torchconv.tuning.choose import choose, choose_again, reconsider
+from torchconv.tuning.choosing import choose, choose_again
+from torchconv.tuning.interim import Answer, finish, reconsider, start, waiting
 from torchconv.tuning.survey import Choice
 
-__all__ = ["Choice", "choose", "choose_again", "reconsider"]
+__all__ = ["Answer", "Choice", "choose", "choose_again", "finish", "reconsider", "start", "waiting"]

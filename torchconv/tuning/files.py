@@ -75,15 +75,22 @@ def _entry(number: int, found: Any) -> Entry:
             raise ValueError(f"entry {number} has no {name!r}")
         if not accepts(found[name]):
             raise ValueError(f"entry {number}'s {name!r} must be {wanted}: {found[name]!r:.80}")
-    entry = Entry(**{name: found[name] for name in _FIELDS})
+    predicted: dict[str, Any] = {"search": "auto"} if found.get("predicted") is True else {}
+    entry = Entry(**{name: found[name] for name in _FIELDS} | predicted)
     hash(entry.key)  # Nesting too deep to compare shows here, and not in a later convolution.
     return entry
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    fields = {name: getattr(entry, name) for name in _FIELDS}
+    # Earlier releases know only two searches, and pass over a field that they don't know.
+    return fields | ({"search": "quick", "predicted": True} if entry.search == "auto" else {})
 
 
 def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
     """Replaces the file in one step. Of entries with one key, the last is kept."""
     unique = {entry.key: entry for entry in entries}.values()
-    lines = (json.dumps({name: getattr(entry, name) for name in _FIELDS}) for entry in unique)
+    lines = (json.dumps(_fields(entry)) for entry in unique)
     listing = ",".join(f"\n  {line}" for line in lines)
     content = f'{{"version": {VERSION}, "entries": [{listing}\n]}}\n'.encode()
     if len(content) > MOST_BYTES:

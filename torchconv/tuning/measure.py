@@ -99,7 +99,7 @@ def _first_round(survey: Survey, choices: Sequence[Choice], inputs: Inputs) -> d
     for choice in choices:
         team = _team(choice)
         patience = _TRAILING_SECONDS if fastest[team] > _TRAILING * best else _QUICK_SECONDS
-        if survey.policy.search == "quick" and spent[team] > patience:
+        if survey.policy.search != "exhaustive" and spent[team] > patience:
             continue
         with survey.trying(choice):
             # The first run also loads the kernel, which the host's share of it gives away.

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 _Value = TypeVar("_Value")
 
 _instances: weakref.WeakSet[Memo[Any]] = weakref.WeakSet()
+_actions: list[Callable[[], None]] = []
 
 
 class Memo(Generic[_Value]):
@@ -35,6 +36,10 @@ class Memo(Generic[_Value]):
         with self._lock:
             return self.put(key, self._entries.get(key, value))
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def values(self) -> list[_Value]:
         with self._lock:
             return list(self._entries.values())
@@ -44,7 +49,14 @@ class Memo(Generic[_Value]):
             self._entries.clear()
 
 
+def on_clearing(action: Callable[[], None]) -> Callable[[], None]:
+    _actions.append(action)
+    return action
+
+
 def clear_all() -> None:
-    """Forgets every choice that is in memory, and every shortcut to one."""
+    """Forgets every choice that is in memory or under way, and every shortcut to one."""
+    for action in _actions:
+        action()
     for memo in list(_instances):
         memo.clear()

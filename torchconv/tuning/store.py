@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchconv.policy import Policy
+from torchconv.problem import Problem
 from torchconv.tuning import cache, measure
 from torchconv.tuning.entries import Entry, Question
 from torchconv.tuning.memo import Memo
@@ -17,24 +18,28 @@ _loaded: _Layers = Memo(capacity=None)
 _searched: _Layers = Memo(capacity=None)
 # Chosen while memory was short, so neither cached nor saved.
 _cramped: _Layers = Memo(capacity=None)
+_sizes: Memo[bool] = Memo(capacity=None)
+_THOROUGHNESS = {"auto": 0, "quick": 1, "exhaustive": 2}
 
 
 class Lead(NamedTuple):
     entry: Entry
     # Whether this software has checked this plan's results on this very problem.
     checked: bool
+    # Whether a file that the user loaded has it for this very problem.
+    loaded: bool = False
 
 
 def leads(question: Question, policy: Policy) -> Iterator[Lead]:
     """The entries that may spare a search, in the order in which to try them."""
     for entry in _serving(_loaded, question, policy):
-        yield Lead(entry, checked=False)
+        yield Lead(entry, checked=False, loaded=entry.key == question.key)
     if policy.auto_precision and policy.precision == "float32":
         # Release 0.1 said "tf32" wherever PyTorch's flag permitted it. Many such plans don't round.
         earlier = replace(question, options=question.options | {"precision": "tf32"})
         for entry in _serving(_loaded, earlier, policy):
             if entry.software.startswith("torchconv 0.1."):
-                yield Lead(entry, checked=False)
+                yield Lead(entry, checked=False, loaded=entry.key == earlier.key)
     if not measure.is_allowed(policy):
         return
     tried = _serving(_searched, question, policy)
@@ -59,6 +64,11 @@ def load(entries: Sequence[Entry]) -> None:
     _insert(_loaded, entries)
 
 
+def may_have(problem: Problem) -> bool:
+    """Whether some entry in memory is for an input of this shape. Far quicker than `leads`."""
+    return bool(_sizes.get(problem.geometry.input))
+
+
 def everything() -> list[Entry]:
     """Of entries with one key the searched one comes last, as the loaded one did not serve."""
     layers = (*_loaded.values(), *_searched.values())
@@ -73,15 +83,19 @@ def cramped() -> list[Entry]:
 def _insert(layers: _Layers, entries: Iterable[Entry], replacing: bool = True) -> None:
     for entry in entries:
         layer = layers.put_if_absent(entry.layer, {})
-        if replacing or entry.key not in layer or entry.search == "exhaustive":
+        _sizes.put(tuple(entry.problem["input"]), True)
+        known = layer.get(entry.key)
+        if replacing or not known or _THOROUGHNESS[entry.search] > _THOROUGHNESS[known.search]:
             layer[entry.key] = entry
 
 
 def _serving(layers: _Layers, question: Question, policy: Policy) -> list[Entry]:
     """The exact entry, then neighbours. The oldest leads, so later searches change no choice."""
-    known = layers.get(question.layer) or {}
+    known = dict(layers.get(question.layer) or {})
+    if policy.search == "quick" and layers is not _loaded:
+        known = {key: entry for key, entry in known.items() if entry.search != "auto"}
     exact = list(filter(None, [known.get(question.key)]))
     if policy.search == "exhaustive" and not policy.deterministic:
         return [entry for entry in exact if entry.search == "exhaustive"]
-    others = (entry for entry in list(known.values()) if entry not in exact)
+    others = (entry for entry in known.values() if entry not in exact)
     return exact + [entry for entry in others if entry.is_near(question)]

@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from torchconv.backends import BACKENDS, EIGHT_BIT_BACKENDS
-from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
+from torchconv.backends import BACKENDS, EIGHT_BIT_BACKENDS, OWN_KERNELS
+from torchconv.backends.protocol import Backend, Candidate, Effort, Plan, backend_name
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.jit import extension
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Problem
+from torchconv.tuning import trials
 
 _logger = logging.getLogger("torchconv")
 
@@ -51,11 +52,12 @@ class Survey:
         self.refusals: list[tuple[str, Refusal]] = []
         self.out_of_memory: str | None = None
 
-    def offers(self, effort: Effort) -> list[Offer]:
+    def offers(self, effort: Effort, own_kernels: bool = False) -> list[Offer]:
         """The candidates within `effort`, likeliest first. A pin is looked for everywhere."""
         pinned = self.policy.algorithm
         offers: list[Offer] = []
         eligible = EIGHT_BIT_BACKENDS if self.problem.quantized else BACKENDS
+        eligible = [one for one in eligible if not own_kernels or one.NAME in OWN_KERNELS]
         for backend in [backend_of(pinned)] if pinned else eligible:
             try:
                 if backend not in eligible:
@@ -93,13 +95,18 @@ class Survey:
         try:
             plan = candidate.build()
             _logger.debug("built %s in %.3f s", candidate.name, time.perf_counter() - began)
-            if plan.workspace_bytes is not None and plan.workspace_bytes > limit:
-                raise OverLimit(plan.workspace_bytes, int(limit))
         except Refusal as refusal:
             self._refuse(f"{candidate.name} in {candidate.layout}", refusal)
             return None
         traits = candidate.loses_precision, self.policy.precision
-        return Choice(offer.backend, candidate.name, candidate.layout, plan, *traits)
+        choice = Choice(offer.backend, candidate.name, candidate.layout, plan, *traits)
+        return choice if self.is_within(choice, limit) else None
+
+    def is_within(self, choice: Choice, limit: float) -> bool:
+        wanted = choice.plan.workspace_bytes or 0
+        if wanted > limit:
+            self._refuse(f"{choice.name} in {choice.layout}", OverLimit(wanted, int(limit)))
+        return wanted <= limit
 
     def build_all(self, offers: Sequence[Offer], limit: float = math.inf) -> list[Choice]:
         """Builds side by side, since cuDNN and Triton compile kernels with the GIL released."""
@@ -113,8 +120,8 @@ class Survey:
                 pool.shutdown(cancel_futures=True)
         return [choice for choice in built if choice]
 
-    def rebuild(self, algorithm: str, layout: Layout) -> Choice | None:
-        """The plan that a search once chose, if it still exists and keeps to the policy."""
+    def named(self, algorithm: str, layout: Layout) -> Offer | None:
+        """The candidate that a search once chose, if it still exists and keeps to the policy."""
         if self.policy.algorithm not in (None, algorithm):
             return None
         try:
@@ -125,8 +132,7 @@ class Survey:
             offers = []
             self._refuse(algorithm, Refusal(str(error)))
         exact = (o for o in offers if self.policy.algorithm or not o.candidate.loses_precision)
-        offer = next((offer for offer in exact if offer.candidate.layout == layout), None)
-        return offer and self.build(offer, self.workspace_limit())
+        return next((offer for offer in exact if offer.candidate.layout == layout), None)
 
     def likeliest(self, limit: float = math.inf) -> Iterator[Choice]:
         """The plans that build, in an order that rests on no timing and so never changes."""
@@ -154,16 +160,8 @@ class Survey:
             return policy.workspace_limit
         if policy.algorithm or not problem.on_gpu:
             return math.inf
-        if policy.deterministic:
-            return self._fixed_limit()
-        free, _ = torch.cuda.mem_get_info(problem.device)
-        try:
-            stats = torch.cuda.memory_stats_as_nested_dict(problem.device)
-        except RuntimeError:
-            # A pluggable allocator keeps no statistics, and its pool may hold all that is free.
-            return self._fixed_limit()
-        cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
-        return max(free + cached - problem.result.nbytes, 0) // 2
+        free = None if policy.deterministic else trials.free_bytes(problem.device)
+        return self._fixed_limit() if free is None else max(free - problem.result.nbytes, 0) // 2
 
     def was_cramped(self) -> bool:
         """Whether a plan was lost to a shortage of memory that another process may not have."""
@@ -182,9 +180,8 @@ class Survey:
 
 
 def backend_of(algorithm: str) -> Backend:
-    """The backend that a pinned name belongs to. A bare name is cuDNN's, unless it is "aten"."""
     by_name = {backend.NAME: backend for backend in (*BACKENDS, *EIGHT_BIT_BACKENDS)}
-    prefix = algorithm.partition(":")[0] if ":" in algorithm or algorithm == "aten" else "cudnn"
+    prefix = backend_name(algorithm)
     if prefix not in by_name:
         raise ValueError(
             f"algorithm={algorithm!r} names no backend. The backends are {', '.join(by_name)}."

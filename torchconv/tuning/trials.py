@@ -37,6 +37,29 @@ def apart(problem: Problem) -> Iterator[None]:
             yield
 
 
+def fit(problem: Problem) -> bool:
+    """Whether a plan can be timed and checked, and leave as much memory again to the program."""
+    if not problem.on_gpu:
+        return True
+    tensors = sum(operand.nbytes for operand in problem.inputs if operand)
+    # PyTorch's result and a staged copy of each, and the indexes of the sums in float64.
+    wanted = 2 * tensors + 3 * problem.result.nbytes + 2**27
+    free = free_bytes(problem.device)
+    return free is None or 2 * wanted <= free
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None under a pluggable allocator: it keeps no statistics, and may hold all that is free."""
+    free, _ = torch.cuda.mem_get_info(device)
+    try:
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+    except RuntimeError:
+        return None
+    return (
+        free + stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
+    )
+
+
 def may_call_pytorch(problem: Problem, policy: Policy) -> bool:
     """Whether PyTorch's own convolution may run merely to be compared with."""
     if policy.workspace_limit not in (None, math.inf) or rules.is_large(problem, policy):

@@ -258,8 +258,9 @@ def test_calibration_leaves_no_state_in_the_copy():
 def test_profile_names_the_layers_and_poses_the_problems_of_a_call(monkeypatch):
     monkeypatch.setattr(floor, "floor", lambda *_: None)
     converted, posed = convert(Net(), [x := images()], search="heuristic"), []
-    choose = tuning.choose
-    monkeypatch.setattr(tuning, "choose", lambda *a: posed.append(a[0]) or choose(*a))
+    for name in ("start", "choose"):
+        real = getattr(tuning, name)
+        monkeypatch.setattr(tuning, name, lambda *a, real=real: posed.append(a[0]) or real(*a))
     converted(x)
     by_the_call = {problem for problem in posed if problem.quantized}
     rows = torchconv.profile(converted, x).rows
@@ -409,10 +410,10 @@ def test_an_option_that_a_layer_can_meet_only_in_8_bits(monkeypatch, timed):
     def refuse(problem, policy, *others, **keywords):
         if policy.algorithm == "winograd":
             raise torchconv.UnsupportedError("it does not take this shape")
-        return choose(problem, policy, *others, **keywords)
+        return start(problem, policy, *others, **keywords)
 
-    choose, x = tuning.choose, torch.randn(2, 16, 8, 8)
-    monkeypatch.setattr(tuning, "choose", refuse)
+    start, x = tuning.start, torch.randn(2, 16, 8, 8)
+    monkeypatch.setattr(tuning, "start", refuse)
     monkeypatch.setattr(speed, "_may_time", lambda layer: True)
     monkeypatch.setattr(speed, "seconds", lambda step, _: 1e-6 if step.weights.dtype else 1e-5)
     model, overrides = nn.Sequential(conv(), conv()).eval(), {"1": {"algorithm": "winograd"}}

@@ -110,9 +110,9 @@ def test_a_warm_model_follows_options_and_tuning_files(tmp_path):
 
     torchconv.save_tuning(tmp_path / "tuning.json")
     torchconv.load_tuning(tmp_path / "tuning.json")
-    with mock.patch.object(tuning, "choose", wraps=tuning.choose) as choose:
+    with mock.patch.object(tuning, "start", wraps=tuning.start) as start:
         converted(x)
-    assert choose.call_count == 6
+    assert start.call_count == 6
 
 
 def test_a_functional_call_neither_uses_nor_leaves_anything():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from torchconv import tuning
 from torchconv.config import Options
 from torchconv.model.convert import Model
 from torchconv.model.fusion import building, effects, region, tracing
@@ -60,7 +61,7 @@ def convert(
         raise ValueError(f"max_error={max_error} must be 0 or more")
     batches = _listed(calibration_batches)
     copy, selected, promised = converted_copy(model, exclude, overrides, options)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), tuning.waiting():
         building.evaluate_weights(copy, selected)
         scope = tracing.Scope(copy, selected, promised)
         # As `max_error` does, this judges a layer's result as a whole.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -76,12 +75,16 @@ def teach(
 
     `node` differentiates `function`, and PyTorch `then`. A call that is unfit stays with Python.
     """
-    with contextlib.suppress(tape.Unfit, torch.OutOfMemoryError):
+    try:
         program, results = tape.write(function, inputs)
         after = then and _compile(tape.write(then, results)[0])
         taught = node and (node.backward.native, node.description, node.saved)
         casts = casts or ([0] * len(inputs), torch.float32)
         module.learn(key, _compile(program), *casts, taught, after)
+    except tape.Early:
+        module.postpone(key)
+    except (tape.Unfit, torch.OutOfMemoryError):
+        pass
 
 
 def _compile(program: tape.Program) -> Any:

@@ -107,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
         return Registration{intercept(shortcut, name, key, offers)};
       });
   module.def("learn", &learn);
+  module.def("postpone", [](const std::string& key) { Table::get().postpone(key); });
   module.def("forget", [] { Table::get().clear(); });
   module.def("pause", [](bool paused) { Table::get().paused = paused; });
 }

@@ -60,6 +60,12 @@ class Table {
     return !place->second.entry && calls > 1 && !(calls & (calls - 1));
   }
 
+  // Makes a key due again in 8 calls, however many it has had.
+  void postpone(const std::string& key) {
+    std::lock_guard lock(mutex_);
+    if (auto found = rows_.find(key); found != rows_.end()) found->second.calls = 8;
+  }
+
   // Does nothing if the table was cleared since the key was due.
   void set(const std::string& key, std::shared_ptr<const Entry> entry) {
     std::lock_guard lock(mutex_);

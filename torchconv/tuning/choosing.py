@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
+from torchconv.backends import aten
 from torchconv.backends.protocol import Effort
 from torchconv.errors import BehindPytorch
+from torchconv.jit import needs
 from torchconv.policy import Policy
 from torchconv.problem import ALIGNMENT, Inputs, Problem
-from torchconv.tuning import advice, entries, measure, precision, store, trials, verify
+from torchconv.tuning import advice, entries, measure, precision, predictor, store, trials, verify
 from torchconv.tuning.memo import Memo
 from torchconv.tuning.survey import Choice, Survey
 
 _logger = logging.getLogger("torchconv")
-_choices: Memo[Choice] = Memo()
+chosen: Memo[Choice] = Memo()
 _stand_ins: Memo[Choice] = Memo()
 # Each remembered plan that has passed a whole check here, with the kind of size that it passed on.
 _passed: Memo[bool] = Memo()
@@ -34,7 +38,7 @@ def choose(problem: Problem, policy: Policy, inputs: Inputs) -> tuple[Choice, bo
     nothing may be timed, so a likely plan stands in until a later call can search.
     """
     key = problem, policy
-    choice = _choices.get(key)
+    choice = chosen.get(key)
     if choice is not None:
         return choice, True
     if trials.capturing(problem):
@@ -43,9 +47,9 @@ def choose(problem: Problem, policy: Policy, inputs: Inputs) -> tuple[Choice, bo
     began = time.perf_counter()
     # A thread that has waited here finds the other's choice, so both run what is remembered.
     with measure.lock:
-        choice = _choices.get(key) or _decide(problem, precision.settle(*key), inputs)
+        choice = chosen.get(key) or _decide(problem, precision.settle(*key), inputs)
         if not choice.unproven:
-            _choices.put(key, choice)
+            chosen.put(key, choice)
     seconds = time.perf_counter() - began
     _logger.debug("chose %s in %s for %s in %.3f s", choice.name, choice.layout, problem, seconds)
     return choice, not choice.unproven
@@ -56,42 +60,46 @@ def choose_again(problem: Problem, policy: Policy, inputs: Inputs) -> Choice | N
     if policy.algorithm or policy.deterministic or trials.capturing(problem):
         return None
     choice = _search(problem, precision.settle(problem, policy), inputs, lasting=False)
-    return choice if choice.unproven else _choices.put((problem, policy), choice)
+    return choice if choice.unproven else chosen.put((problem, policy), choice)
 
 
 def reconsider() -> None:
-    """Has each problem's next call look at the store again."""
-    _choices.clear()
+    chosen.clear()
     _stand_ins.clear()
 
 
 def _decide(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice:
-    return _recall(problem, policy, inputs) or _search(problem, policy, inputs)
+    return recall(problem, policy, inputs) or _search(problem, policy, inputs)
 
 
-def _recall(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice | None:
-    """The first remembered choice that builds, keeps to the policy and is right."""
-    for entry, checked in store.leads(entries.Question.of(problem, policy), policy):
-        survey = Survey(problem, policy)
-        choice = survey.rebuild(entry.algorithm, entry.layout)
-        if choice := choice and _checked_again(survey, choice, inputs, entry, checked):
+def recall(
+    problem: Problem, policy: Policy, inputs: Inputs | None, patient: bool = True
+) -> Choice | None:
+    """The first remembered choice that builds, keeps to the policy and is right.
+
+    Unless it is `patient`, it waits only for the kernels of a choice that the user has loaded.
+    """
+    for lead in store.leads(entries.Question.of(problem, policy), policy):
+        survey, entry = Survey(problem, policy), lead.entry
+        with contextlib.nullcontext() if patient or lead.loaded else needs.noting() as noted:
+            offer = survey.named(entry.algorithm, entry.layout)
+            choice = offer and survey.build(offer, survey.workspace_limit())
+        if noted and noted.missing:
+            return None
+        if choice := choice and checked_again(survey, choice, inputs, lead):
             return choice
         _logger.debug("passed over %s for %s: %s", entry.algorithm, problem, survey.refusals)
     return None
 
 
-def _checked_again(
-    survey: Survey,
-    choice: Choice,
-    inputs: Inputs | None,
-    entry: entries.Entry,
-    checked: bool,
+def checked_again(
+    survey: Survey, choice: Choice, inputs: Inputs | None, lead: store.Lead
 ) -> Choice | None:
-    own = choice.plan.own_kernels
+    own, entry = choice.plan.own_kernels, lead.entry
     # Our kernels take other paths by what divides a size, so each such kind is checked once.
     divisors = [math.gcd(size, ALIGNMENT) for size in survey.problem.geometry.input if own]
     kind = entry.key, entry.algorithm, entry.layout, survey.policy, *divisors
-    if checked or _passed.get(kind):
+    if lead.checked or _passed.get(kind):
         # A library picks its kernel anew for each size, and in each process.
         return choice if own else _checked(survey, choice, inputs, verify.spot_check)
     right = _checked(survey, choice, inputs, verify.check)
@@ -103,12 +111,13 @@ def _search(
     problem: Problem, policy: Policy, inputs: Inputs | None, lasting: bool = True
 ) -> Choice:
     """Without `inputs` nothing is timed. Only a `lasting` choice goes into the cache."""
+    policy = replace(policy, search="quick") if policy.search == "auto" else policy
     survey = Survey(problem, policy)
     limit = survey.workspace_limit()
     if inputs is None or not measure.is_allowed(policy):
-        choice = _first_right(survey, survey.likeliest(limit), inputs)
+        choice = first_right(survey, _untimed(survey, limit), inputs)
     else:
-        choice = _first_right(survey, _fastest(survey, limit, inputs), inputs)
+        choice = first_right(survey, _fastest(survey, limit, inputs), inputs)
         if choice:
             question = entries.Question.of(problem, policy)
             entry = entries.answer(question, choice.name, choice.layout, policy.search)
@@ -134,13 +143,25 @@ def _search(
     raise advice.unsupported(survey)
 
 
+def _untimed(survey: Survey, limit: float) -> Iterator[Choice]:
+    problem, policy = survey.problem, survey.policy
+    if policy.algorithm or not predictor.knows(problem.device):
+        return survey.likeliest(limit)
+    offers = predictor.ranked(problem, policy, next(survey.rounds(Effort.QUICK)))
+    if policy.deterministic:
+        # What PyTorch runs depends on free memory.
+        offers.sort(key=lambda offer: offer.backend == aten.NAME)
+    predicted = filter(None, (survey.build(offer, limit) for offer in offers))
+    return itertools.chain(predicted, survey.likeliest(limit))
+
+
 def _fastest(survey: Survey, limit: float, inputs: Inputs) -> Iterator[Choice]:
     for offers in survey.rounds(Effort[survey.policy.search.upper()]):
         choices = survey.build_all(offers, limit)
         yield from choices if len(choices) < 2 else measure.rank(survey, choices, inputs)
 
 
-def _first_right(survey: Survey, ranking: Iterator[Choice], inputs: Inputs | None) -> Choice | None:
+def first_right(survey: Survey, ranking: Iterable[Choice], inputs: Inputs | None) -> Choice | None:
     return next(filter(None, (_checked(survey, c, inputs, verify.check) for c in ranking)), None)
 
 

@@ -1,0 +1,121 @@
+"""Layers whose sizes keep changing, on real kernels."""
+
+import collections
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchconv
+from tests.reference import relative_error
+from torchconv.backends import aten, grouped, transfer
+from torchconv.errors import Refusal
+from torchconv.tuning import any_size, background, interim, measure, memo, survey, verify
+
+
+@pytest.fixture
+def call(kernel_device, in_background, monkeypatch):
+    """Runs a layer on a size. PyTorch's plan is the fastest, and ours loses nothing to it."""
+    monkeypatch.setattr(survey, "BACKENDS", [aten, grouped])
+    monkeypatch.setattr(measure, "rank", lambda _, found, __: sorted(found, key=lambda c: c.name))
+    monkeypatch.setattr(measure, "time_plan", lambda *_: measure.Timing(0.0, 0.0))
+    monkeypatch.setattr(background, "take_turn", lambda: None)
+    monkeypatch.setattr(transfer, "_WITH_KERNELS", ("cuda", "cpu"))
+
+    def call(*size, transposed=False, dtype=torch.float16):
+        name = f"conv{'_transpose' * transposed}{len(size)}d"
+        shapes = (1, 16, *size), (16, 16, *[4] * len(size)), (16,)
+        tensors = [torch.randn(shape, device=kernel_device, dtype=dtype) for shape in shapes]
+        with torchconv.record() as calls:
+            found = getattr(torchconv, name)(*tensors, stride=1 + transposed)
+        exact = getattr(F, name)(*(t.double() for t in tensors), stride=1 + transposed)
+        assert relative_error(found, exact) < (1e-3 if dtype.itemsize == 2 else 2e-6)
+        return calls[0].backend, calls[0].final
+
+    return call
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_new_length_runs_on_checked_kernels_and_starts_nothing(call, transposed, monkeypatch):
+    call(35, transposed=transposed)
+    torchconv.finish_tuning()
+    monkeypatch.delattr(verify, "_check")
+    for length in (18, 21, 34, 36, 67, 160):
+        assert call(length, transposed=transposed) == ("grouped", False)
+    assert not background.jobs()
+
+
+def test_float32_keeps_all_its_bits_where_pytorch_is_not_asked(call, kernel_device):
+    shapes = (1, 16, 35), (16, 16, 4), (16,)
+    torchconv.conv1d(*(torch.randn(shape, device=kernel_device) for shape in shapes))
+    torchconv.finish_tuning()
+    assert call(50, dtype=torch.float32) == ("grouped", False)
+
+
+def test_a_length_that_keeps_coming_gets_the_best_plan(call, monkeypatch):
+    monkeypatch.setattr(any_size, "PLANNING_SECONDS", 3.5 * any_size._HOST_SECONDS)
+    call(35)
+    torchconv.finish_tuning()
+    assert [call(40) for _ in range(4)] == [("grouped", False)] * 3 + [("aten", True)]
+    assert call(41) == ("grouped", False)
+    torchconv.finish_tuning()
+    assert call(41) == ("aten", True)
+
+
+def test_where_our_kernel_would_lose_more_than_a_plan_costs_it_is_not_used(call, monkeypatch):
+    monkeypatch.setattr(measure, "time_plan", lambda *_: measure.Timing(1.0, 0.0))
+    call(35)
+    torchconv.finish_tuning()
+    assert call(40) == ("aten", True)
+
+
+def test_kernels_that_fail_the_check_serve_no_size(call, monkeypatch):
+    def check(problem, policy, choice):
+        if choice.backend == "grouped":
+            raise Refusal("made up")
+
+    monkeypatch.setattr(verify, "check", check)
+    call(35)
+    torchconv.finish_tuning()
+    assert call(40) == ("aten", True)
+
+
+def test_images_get_such_kernels_once_their_sizes_have_changed(call, monkeypatch):
+    monkeypatch.setattr(any_size, "_SIZES_THAT_SHOW_CHANGE", {2: 3})
+    for width in (8, 9, 10):
+        assert call(5, width)[0] == "aten"
+        torchconv.finish_tuning()
+    assert call(6, 12) == ("grouped", False)
+
+
+def test_a_loaded_choice_comes_first(call, tmp_path):
+    call(35)
+    call(300)
+    torchconv.save_tuning(tmp_path / "tuning.json")
+    torchconv.load_tuning(tmp_path / "tuning.json")
+    assert call(300) == ("aten", True)
+
+
+def test_only_the_latest_sizes_and_those_that_came_again_keep_their_plans(call, monkeypatch):
+    def kept():
+        held = (one.problem.geometry.input[2] for one in interim._interims.values() if one.choice)
+        return sorted(held)
+
+    monkeypatch.setattr(interim, "_LATEST", 2)
+    monkeypatch.setattr(interim, "_latest", collections.deque())
+    call(35)
+    torchconv.finish_tuning()
+    assert {call(length) for length in (8, 9, 10, 8, 11, 12)} == {("grouped", False)}
+    assert kept() == [8, 11, 12]
+    torchconv.finish_tuning()
+    assert {call(length) for length in range(8, 13)} == {("aten", True)}
+
+
+def test_a_cached_choice_comes_first(call, cache_folder):
+    for _ in range(2):
+        memo.clear_all()
+        call(35)
+        torchconv.finish_tuning()
+        found = call(300)
+        torchconv.finish_tuning()
+    assert found == ("aten", True)

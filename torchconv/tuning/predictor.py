@@ -1,0 +1,193 @@
+"""Predicts how much slower than the best each candidate is, from a layer's features.
+
+The model is a sum of small decision trees, which `benchmarks/predictor.py` fits. It takes only
+comparisons, sums and quotients of Python's floats, so every machine gets the same order.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchconv import kernels
+from torchconv.jit import target, versions
+from torchconv.policy import Policy
+from torchconv.problem import DIRECTIONS, LAYOUTS, Layout, Problem
+from torchconv.tuning.survey import Offer
+
+FILE = Path(__file__).with_name("predictor.json")
+# An H100's, on 16 bits. Only their ratio and their order of magnitude matter.
+_FLOPS, _BYTES_PER_SECOND, _LAUNCH_SECONDS = 8e14, 3e12, 3e-6
+# How many times the predicted best a candidate may take and still be timed, and how many are.
+_OWN_REACH, _MOST_OWN = 1.3, 3
+_LIBRARY_REACH, _MOST_FROM_LIBRARIES = 1.6, 12
+_LIBRARIES = ("aten", "cudnn", "matmul")
+
+Name = tuple[str, Layout]
+
+
+def least_seconds(problem: Problem) -> float:
+    moved = sum(tensor.nbytes for tensor in (*problem.factors, problem.result))
+    flops = problem.geometry.flops * problem.dtype.itemsize / 2
+    return _LAUNCH_SECONDS + max(flops / _FLOPS, moved / _BYTES_PER_SECOND)
+
+
+def knows(device: torch.device) -> bool:
+    """Whether the model was fitted on this kind of GPU."""
+    gpu = target.of(device)
+    return device.type == "cuda" and [gpu.capability, gpu.multiprocessors] == _model()["gpu"]
+
+
+def ranked(problem: Problem, policy: Policy, offers: Sequence[Offer]) -> list[Offer]:
+    """The likely winners first, and last those of a kind that the model has never met."""
+    slowness = _predict(problem, policy, offers)
+    return [offers[place] for place in sorted(range(len(offers)), key=slowness.__getitem__)]
+
+
+def shortlist(problem: Problem, policy: Policy, offers: Sequence[Offer]) -> list[list[Offer]]:
+    """Those to time, and then the rest, should all of those fail."""
+    slowness = _predict(problem, policy, offers)
+    order = sorted(range(len(offers)), key=slowness.__getitem__)
+    chosen = pick([offer.candidate.name for offer in offers], slowness)
+    timed = [place for place in order if place in chosen or not knows(problem.device)]
+    rest = [place for place in order if place not in timed]
+    return [[offers[place] for place in places] for places in (timed, rest) if places]
+
+
+def pick(names: Sequence[str], slowness: Sequence[float]) -> set[int]:
+    """Our kernels have to be compiled, so they get fewer chances than a library's plans."""
+    order = sorted(range(len(names)), key=slowness.__getitem__)
+
+    def nearest(from_library: bool, reach: float, most: int) -> list[int]:
+        some = (at for at in order if (_backend(names[at]) in _LIBRARIES) == from_library)
+        return [at for at in some if slowness[at] <= slowness[order[0]] + math.log(reach)][:most]
+
+    return {
+        *nearest(False, _OWN_REACH, _MOST_OWN),
+        *nearest(True, _LIBRARY_REACH, _MOST_FROM_LIBRARIES),
+        # PyTorch's own is the one to beat.
+        *(at for at in order if names[at] == "aten" or slowness[at] == math.inf),
+    }
+
+
+def labels(name: str, direction: str) -> tuple[str, str, str]:
+    """A candidate's family, its kind and itself, as the model's table of past results has them."""
+    backend, _, rest = name.partition(":")
+    fused = "fused_" * rest.startswith("fused_")
+    words = re.findall(r"[a-z]+\d*", rest.removeprefix(fused)) or [""]
+    family = fused if backend == "cudnn" else words[0]
+    kind = fused + words[0] if backend == "cudnn" else re.sub(r"\d+", "", rest)
+    return (
+        f"{direction} {backend}:{family}",
+        f"{direction} {backend}:{kind}~",
+        f"{direction} {name}.",
+    )
+
+
+def features(
+    problem: Problem, precision: str, names: Sequence[Name], means: Mapping[str, float]
+) -> list[list[float]]:
+    """A row for each candidate, in the search's order. `means` holds each label's past slowness."""
+    shared, places, rows = _of_problem(problem, precision), Counter[Any](), []
+    tensors = (*problem.factors, problem.result)
+    least = least_seconds(problem) * _BYTES_PER_SECOND
+    copied = {way: sum(t.nbytes for t in tensors if way not in t.layouts) for way in LAYOUTS}
+    for name, layout in names:
+        family, kind, itself = labels(name, problem.direction)
+        past = [means.get(family, 0.0)]
+        for label in (kind, itself):
+            past.append(means.get(label, past[-1]))
+        backend = _backend(name)
+        traits = [backend == one for one in (*_LIBRARIES, "depthwise", "thin", "grouped")]
+        traits += [word in name for word in ("fused_", "direct", "stacked", "banded", "batched")]
+        where = [layout == "nhwc", copied[layout] / least, copied[layout] > min(copied.values())]
+        rows.append([*past, places[family, layout], *traits, *where, *shared])
+        places[family, layout] += 1
+    return rows
+
+
+def _of_problem(problem: Problem, precision: str) -> list[float]:
+    """Ratios and alignments, so that no layer can be told from its like."""
+    geometry = problem.geometry
+    outputs, inputs = geometry.weight[0] // geometry.groups, geometry.weight[1]
+    taps, plane = math.prod(geometry.filter), math.prod(geometry.output[2:])
+    positions = geometry.input[0] * plane
+    moved = sum(tensor.nbytes for tensor in (*problem.factors, problem.result))
+    tiles = -(-positions // 128) * -(-outputs // 128) * geometry.groups
+    return [
+        *(problem.direction == direction for direction in DIRECTIONS),
+        *(precision == one for one in ("tf32", "float32")),
+        *(geometry.rank, geometry.groups > 1, inputs == 1, problem.transposed),
+        *(
+            problem.bias is not None,
+            problem.residual is not None,
+            problem.activation.name != "none",
+        ),
+        *(
+            "nhwc" in problem.source.layouts,
+            len(problem.source.layouts),
+            len(problem.result.layouts),
+        ),
+        *(math.prod(geometry.stride), max(geometry.dilation), taps, geometry.filter[-1]),
+        *(math.gcd(size, 64) for size in (inputs, outputs, geometry.input[1])),
+        *(math.gcd(size, 8) for size in (plane, geometry.input[-1], geometry.output[-1])),
+        *map(_coarse, (inputs, outputs, geometry.input[1], inputs * taps, outputs * taps)),
+        *map(_coarse, (geometry.input[0], geometry.output[-1], plane, positions, tiles, moved)),
+        *map(_coarse, (geometry.flops, geometry.flops / moved, outputs / inputs)),
+        _coarse(math.prod(geometry.weight) * problem.dtype.itemsize / moved),
+        _coarse(taps / math.prod(geometry.stride)),
+    ]
+
+
+def _coarse(value: float) -> int:
+    """Its logarithm, in half octaves."""
+    fraction, exponent = math.frexp(value)
+    return 2 * exponent + (fraction >= 0.7)
+
+
+def evaluate(trees: Sequence[Any], row: Sequence[float]) -> float:
+    """A tree is a leaf's value, or [feature, threshold, tree up to that, tree above it]."""
+    total = 0.0
+    for node in trees:
+        while type(node) is list:
+            node = node[2] if row[node[0]] <= node[1] else node[3]
+        total += node
+    return total
+
+
+def without_engines(means: Mapping[str, float]) -> dict[str, float]:
+    return {label: mean for label, mean in means.items() if "eng" not in label}
+
+
+def _backend(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _predict(problem: Problem, policy: Policy, offers: Sequence[Offer]) -> list[float]:
+    """The logarithm of each one's time over the best's, or infinity where none was learnt."""
+    if policy.dtype not in kernels.DTYPES or policy.accumulate != "float32":
+        return [math.inf] * len(offers)
+    model = _model()
+    # An engine's number holds within a minor version of cuDNN.
+    numbered = problem.on_gpu and versions.cudnn() // 100 == model["cudnn"] // 100
+    means = model["means"] if numbered else model["means without engines"]
+    names = [(offer.candidate.name, offer.candidate.layout) for offer in offers]
+    rows = features(problem, policy.precision, names, means)
+    return [
+        evaluate(model["trees"], row) if labels(name, problem.direction)[0] in means else math.inf
+        for (name, _), row in zip(names, rows, strict=True)
+    ]
+
+
+@functools.cache
+def _model() -> dict[str, Any]:
+    model = json.loads(FILE.read_bytes())
+    return model | {"means without engines": without_engines(model["means"])}
