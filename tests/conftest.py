@@ -26,6 +26,8 @@ _CACHE = tempfile.TemporaryDirectory(prefix="torchconv-tests-")
 os.environ["TORCHCONV_CACHE"] = "0"
 os.environ["TORCHCONV_CACHE_DIR"] = _CACHE.name
 os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+# With AVX512-FP16, PyTorch's own float16 convolution never returns for a long depthwise filter.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 
 if HAS_TRITON and not HAS_GPU:
     # Triton decides at import whether its own library is interpreted. The variable is then unset,
