@@ -185,3 +185,8 @@ def watcher() -> Any:
             return False  # Skipping it means importing it, which takes seconds.
 
     return Watcher
+
+
+def forget_dispatch(operator: Any) -> None:
+    """Empties the Python dispatcher's cache of an operator's kernels."""
+    getattr(operator, "_dispatch_cache", {}).clear()

@@ -1,5 +1,6 @@
 """`enable`, with our kernels in C++ and in Python."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -17,10 +18,12 @@ from tests.runtime import frames
 from tests.runtime.test_native import assert_same, integers, with_gradients
 from torchconv.frontend import everywhere
 from torchconv.problem import DIRECTIONS
+from torchconv.runtime import native
 
 
 @pytest.fixture(autouse=True)
 def switched(path, monkeypatch):
+    native.load()  # Otherwise the patches would put back what was there before it loaded.
     for shortcut in (everywhere._FORWARD, everywhere._BACKWARD) if path == "python" else ():
         monkeypatch.setattr(shortcut, "native", None)
         monkeypatch.setattr(shortcut, "lesson", lambda *_: None)
@@ -248,3 +251,15 @@ def test_a_program_ends_as_it_does_under_python(tmp_path):
     )
     assert (ours.returncode, ours.stdout) == (1, "True\nTrue\n")
     assert ours.stderr.endswith(plain.stderr)
+
+
+def test_what_is_compiled_after_disable_has_its_gradients(tensors):
+    def function(x, w, b):
+        return F.conv2d(x, w, b).relu()
+
+    expected = with_gradients(function, tensors)
+    for context in (torchconv.enable, contextlib.nullcontext):
+        torch.compiler.reset()
+        with context():
+            found = with_gradients(torch.compile(function, backend="aot_eager"), tensors)
+        assert_same(found, expected)

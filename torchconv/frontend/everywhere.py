@@ -77,6 +77,9 @@ def _switch(options: str | None) -> str | None:
 def _register() -> None:
     while _removals:
         _removals.pop()()
+    # Tracing remembers which key had a kernel. With ours gone, graphs would lose their gradients.
+    for operator in (torch.ops.aten.convolution, torch.ops.aten.convolution_backward):
+        _torch.forget_dispatch(operator.default)
     if _state.options is None:
         return
     for name, shortcut, keys in (
