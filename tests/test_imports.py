@@ -10,8 +10,8 @@ ROOT = Path(torchconv.__file__).parent
 FLOW = (
     *("__main__", "cli", "reports", "model", "quantized", "nn", "functional", "frontend"),
     *("runtime", "tuning", "backends", "kernels", "jit", "text"),
-    *("activations", "rounding", "policy", "config", "spelling", "memory_problem", "problem"),
-    *("symbols", "errors", "_torch"),
+    *("activations", "rounding", "policy", "config", "spelling", "memory_problem", "chain"),
+    *("problem", "symbols", "errors", "_torch"),
 )
 # These gather the public names, from wherever they are.
 FACADES = {ROOT / "__init__.py", ROOT / "quantized" / "__init__.py"}
