@@ -28,7 +28,8 @@ def test_no_other_module_names_one():
 
 def test_this_torch_has_them_all(monkeypatch):
     monkeypatch.setattr(_torch, "_STAND_INS", {})
-    of_cuda = () if torch.version.cuda else ("current_gpu", "cudnn_version")
+    of_pools = [name for name in _torch.PATHS if name.endswith("_pool")]
+    of_cuda = () if torch.version.cuda else ("current_gpu", "cudnn_version", *of_pools)
     for name in _torch.PATHS.keys() - of_cuda:
         assert _torch.__getattr__(name) is not None
 

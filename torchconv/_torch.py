@@ -66,6 +66,11 @@ PATHS = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "assertion": "torch:_assert",
+    # CUDA graphs
+    "begin_allocating_in_pool": "torch._C:_cuda_beginAllocateCurrentStreamToPool",
+    "end_allocating_in_pool": "torch._C:_cuda_endAllocateToPool",
+    "release_pool": "torch._C:_cuda_releasePool",
+    "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     # Compilers
     "register_script_builtin": "torch.jit._builtins:_register_builtin",
     "Patcher": "torch.fx._symbolic_trace:_Patcher",

@@ -65,6 +65,11 @@ def disable() -> None:
     _switch(None)
 
 
+def enabled_options() -> str | None:
+    """None while it is disabled."""
+    return _state.options
+
+
 def _switch(options: str | None) -> str | None:
     native.load()
     with native.lock:

@@ -16,10 +16,13 @@ from torchconv.tuning.memo import Memo
 
 class _Sites(Memo[Any]):
     def clear(self) -> None:
+        global generation
         super().clear()
         native.forget()
+        generation += 1
 
 
+generation = 0  # grows whenever all that was decided is forgotten
 _PLAIN = frozenset({int, str, bool, float, type(None)})
 _MOST_BRIEF = 64
 _sites = _Sites()

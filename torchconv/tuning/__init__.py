@@ -2,7 +2,7 @@
 
 from torchconv.tuning.any_size import layer_of
 from torchconv.tuning.choosing import choose, choose_again
-from torchconv.tuning.interim import Answer, Brief, finish, reconsider, start, waiting
+from torchconv.tuning.interim import Answer, Brief, finish, finishes, reconsider, start, waiting
 from torchconv.tuning.survey import Choice
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "choose",
     "choose_again",
     "finish",
+    "finishes",
     "layer_of",
     "reconsider",
     "start",

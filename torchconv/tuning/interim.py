@@ -206,6 +206,11 @@ def finish() -> None:
         )
 
 
+def finishes() -> int:
+    """How often `finish` has been called."""
+    return _finishes
+
+
 def reconsider() -> None:
     """Has each problem's next call look at the store again."""
     choosing.reconsider()
