@@ -62,7 +62,7 @@ class Replayer:
     def run(self, function: Function, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Results:
         """What `function(*inputs)` returns. `held` are the other tensors that it reads.
 
-        It must have no side effects, draw no random numbers, and read no value on the host.
+        It must have no side effects and draw no random numbers. It may be run more than once.
         """
         if torch.compiler.is_compiling():
             return function(*inputs)
@@ -90,7 +90,6 @@ class Replayer:
         with self._lock:
             if not all(call.final for call in calls):
                 account.reason = "tuning has not finished"
-                shape.put_off("tuning", 1, _LONGEST_TUNING_WAIT)
             elif key not in self._graphs and self._has_room() and not account.refusal:
                 self._try_capture(key, shape, account, function, inputs, held)
         return results
@@ -129,6 +128,7 @@ class Replayer:
             account.reason = f"it needs over {wording.size(MOST_BYTES)}"
         elif shape.is_due():
             if self._has_room():
+                shape.put_off("tuning", 1, _LONGEST_TUNING_WAIT)  # or a guard that fails
                 return shape
             account.reason = "there are too many shapes"
         return None
@@ -157,13 +157,15 @@ class Replayer:
             del self._graphs[min(self._graphs, key=lambda key: self._graphs[key].last_call)]
         device, is_cramped = inputs[0].device, False
         try:
+            _check_held(held, device)
             if not account.is_inspected:
-                _inspect(function, inputs, held)
+                _inspect(function, inputs)
                 account.is_inspected = True
             if device not in self._pools:
                 self._pools[device] = _Pool(device)
             self._graphs[key] = _Graph(self._pools[device], function, inputs, held, self._calls)
             account.failures = 0
+            shape.waits.pop("tuning", None)
             if is_cramped := self._pools[device].size() > MOST_BYTES:
                 self._bar_largest()
         except _Unfit as unfit:
@@ -284,14 +286,17 @@ def _recording() -> Iterator[recording.Record]:
         yield calls
 
 
-def _inspect(function: Function, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> None:
-    """Runs it once more, to find what would spoil a capture, or be left out of it unnoticed."""
-    device = inputs[0].device
+def _check_held(held: Sequence[Tensor], device: torch.device) -> None:
     if not eager.is_plain(*held) or not all(map(_torch.has_storage, held)):
         raise _Unfit("a parameter or buffer is not a plain tensor")
     if any(tensor.device != device for tensor in held):
         raise _Unfit("a parameter or buffer is not on the inputs' GPU")
-    _torch.push_mode(_Inspector(device))  # A `with` would also set flags for the whole process.
+
+
+def _inspect(function: Function, inputs: Sequence[Tensor]) -> None:
+    """Runs it once more, to find what would spoil a capture, or be left out of it unnoticed."""
+    # A mode's `with` would also set flags for the whole process.
+    _torch.push_mode(_Inspector(inputs[0].device))
     try:
         function(*inputs)
     finally:
