@@ -28,6 +28,7 @@ PATHS = {
     "pop_mode": "torch.utils._python_dispatch:_pop_mode",
     "has_function_mode": "torch._C:_is_torch_function_mode_enabled",
     "without_torch_function": "torch._C:DisableTorchFunction",
+    "is_profiling": "torch.autograd:_profiler_enabled",
     "is_tracing": "torch._C:_is_tracing",
     "has_func_transforms": "torch._C:_are_functorch_transforms_active",
     "has_autocast": "torch._C:_is_any_autocast_enabled",

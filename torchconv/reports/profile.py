@@ -1,4 +1,4 @@
-"""`profile`: where a model's convolutions spend their time."""
+"""`profile`: where a model spends its time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from torchconv import tuning
 from torchconv.frontend import calls
-from torchconv.model import selection
+from torchconv.model import entries
 from torchconv.model.quantization.weights import Weights
-from torchconv.reports import floor, interception, timing
+from torchconv.reports import floor, interception, step, timing
 from torchconv.reports.interception import Task
 from torchconv.reports.results import Convolution, Profile, Row
 from torchconv.text import wording
@@ -28,16 +28,22 @@ _logger = logging.getLogger("torchconv")
 
 
 @tuning.waiting()
-def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
-    """Runs `model(*inputs, **keywords)` once, then times each convolution of that forward pass.
+def profile(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Profile:
+    """Times `model(*inputs, **keywords)` as a whole, and each convolution of its forward pass.
 
-    The model need not be converted: a convolution that PyTorch ran is timed as torchconv would run
-    it. The model's buffers and the random state are left as they were.
+    `model` is a module, a method such as `vae.decode`, or a function that refers to a module.
+    Backward is timed too if grad mode is on, and the module is in training mode or an input
+    requires a gradient.
+
+    The model need not be converted: a convolution that PyTorch ran is also timed as torchconv would
+    run it. The model's buffers and gradients and the random state are left as they were.
     """
-    selection.check_model(model)
+    entry, model = model, entries.model_of(model, (*inputs, *keywords.values()))
     _logger.info("running the model")
+    given = step.copied((inputs, keywords))
     with torch.no_grad(), _uncompiled(), _restoring(model), _Watcher(model) as watcher:
-        model(*inputs, **keywords)
+        entry(*given[0], **given[1])
+    del given
     if not watcher.seen:
         raise ValueError(f"this {type(model).__name__} ran no convolution on these inputs")
 
@@ -49,13 +55,19 @@ def profile(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Profile:
             measured[key] = _measure(task)
         rows.append(replace(measured[key], name=name, converted=converted))
     total = sum(row.time_us for row in rows)
-    devices = dict.fromkeys(wording.device(seen.task.problem.device) for seen in watcher.seen)
+    devices = dict.fromkeys(seen.task.problem.device for seen in watcher.seen)
+    gpus = [device for device in devices if device.type == "cuda"]
+    _logger.info("timing the whole step")
+    with _uncompiled(), _restoring(model):
+        whole, notes = step.Stepper(entry, model, (inputs, keywords), gpus).measure(rows)
     return Profile(
-        device=", ".join(devices),
+        device=", ".join(dict.fromkeys(map(wording.device, devices))),
         time_us=total,
         pytorch_time_us=_sum(row.pytorch_time_us for row in rows),
         floor_us=_sum(row.floor_us for row in rows),
         rows=[replace(row, share=row.time_us / total) for row in rows],
+        step=whole,
+        notes=notes,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torchconv.policy import Policy
@@ -151,6 +151,29 @@ class Row:
     times_floor: float | None
 
 
+@dataclass(frozen=True)
+class Part:
+    """One kind of work in a step. Its times are those of kernels, or on a CPU of operators."""
+
+    kind: str
+    share: float  # of all parts' time
+    forward_us: float
+    backward_us: float
+    largest: str  # the operator that takes most of it, or "torchconv"
+    hint: str  # what would take it over, if anything would
+
+
+@dataclass(frozen=True)
+class Step:
+    """A whole call of the model as it is."""
+
+    wall_us: float
+    gpu_us: float | None  # None on a CPU
+    host_bound: bool | None
+    with_backward: bool
+    parts: list[Part]  # the largest first
+
+
 @dataclass(frozen=True, repr=False)
 class Profile(_Printable):
     device: str
@@ -158,6 +181,8 @@ class Profile(_Printable):
     pytorch_time_us: float | None
     floor_us: float | None
     rows: list[Row]  # in the order in which they ran
+    step: Step | None = None
+    notes: list[str] = field(default_factory=list)  # why the step or its backward was not timed
 
     def renderable(self, top: int | None = None) -> RenderableType:
         from torchconv.reports import tables

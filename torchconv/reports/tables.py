@@ -14,7 +14,7 @@ from torchconv.text import wording
 from torchconv.text.console import table
 
 if TYPE_CHECKING:
-    from torchconv.reports.results import Convolution, Profile, Report
+    from torchconv.reports.results import Convolution, Profile, Report, Step
 
 _MOST_NAMES = 3
 
@@ -140,7 +140,24 @@ def of_profile(profile: Profile, top: int | None) -> RenderableType:
         total += f" The floor is {wording.duration(profile.floor_us)}."
     if stock := sum(not row.converted for row in profile.rows):
         total += f"\nNot converted: {stock}. Their rows show what torchconv would do."
-    return Group(listing, "", Text(total))
+    whole = ["", *_step(profile.step)] if profile.step else []
+    return Group(listing, "", Text(total), *whole, *map(Text, profile.notes))
+
+
+def _step(step: Step) -> list[RenderableType]:
+    ways = (">forward", ">backward")[: 1 + step.with_backward]
+    listing = table("kind", ">share", *ways, "largest", "to take it over")
+    for part in step.parts:
+        times = map(wording.duration, (part.forward_us, part.backward_us)[: len(ways)])
+        listing.add_row(part.kind, f"{part.share:.1%}", *times, part.largest, part.hint)
+    passes = "Forward and backward take" if step.with_backward else "Forward takes"
+    total = f"{passes} {wording.duration(step.wall_us)}"
+    if step.gpu_us is not None:
+        total += f", in which the GPU works for {wording.duration(step.gpu_us)}"
+    if step.host_bound:
+        remedy = "CUDA graphs" if step.with_backward else "fuse(model, cuda_graphs=True)"
+        total += f".\nThe host bounds it. Try a larger batch, or {remedy}"
+    return [listing, "", Text(f"{total}.")]
 
 
 def _list(heading: str | None, items: list[tuple[str, str]]) -> RenderableType | None:
