@@ -519,3 +519,34 @@ def test_under_inductor_and_in_a_cuda_graph():
         result = converted(x)
     graph.replay()
     assert torch.equal(result, expected)
+
+
+def decorated(method):
+    def wrapper(self, *arguments, **keywords):
+        return method(self, *arguments, **keywords)
+
+    return wrapper
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = conv(3), nn.Sequential(conv(), nn.ReLU(), conv())
+
+    def forward(self, x):
+        return self.decode(self.encoder(x))
+
+    @decorated
+    def decode(self, z, gain=1):
+        return {"sample": self.decoder(gain * z)}
+
+
+def test_calibration_through_a_method():
+    model, z = Autoencoder().eval(), torch.randn(2, 16, 8, 8)
+    converted = convert(model.decode, [z, {"z": z, "gain": 2}], only_if_faster=False)
+    found = {decision.name: decision.reason for decision in decisions(converted)}
+    assert "did not reach it" in found.pop("encoder")
+    assert list(found) == ["decoder.0", "decoder.2"] and not any(found.values())
+    assert 0 < error(converted.decode(z)["sample"], model.decode(z)["sample"]) < BOUNDS[INT8]
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module, not function"):
+        convert(lambda z: model.decode(z), [z])

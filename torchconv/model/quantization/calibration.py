@@ -31,6 +31,7 @@ class Calibration:
     batches: Sequence[Any]
     folded: Mapping[nn.Module, Collection[str]]  # the tensors that the steps hold as constants
     changing: set[Tensor]  # the parameters that a call may change
+    entry: str = "__call__"  # the model's method that takes the batches
 
     def run(self, watcher: Callable[..., Any], batches: Sequence[Any]) -> None:
         """Has `watcher(step, *operands)` run each step."""
@@ -76,12 +77,13 @@ class Calibration:
             self.run(_run_or_keep, self.batches[:1])
 
     def _call(self, batch: Any) -> None:
+        call = getattr(self.model, self.entry)
         if isinstance(batch, Mapping):
-            self.model(**batch)
+            call(**batch)
             return
         arguments = batch if isinstance(batch, (tuple, list)) else [batch]
         try:
-            self.model(*arguments)
+            call(*arguments)
         except TypeError as error:
             if len(arguments) < 2:
                 raise

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor, nn
 
 from torchconv import tuning
 from torchconv.config import Options
+from torchconv.model import entries
 from torchconv.model.convert import Model
 from torchconv.model.fusion import building, effects, region, tracing
 from torchconv.model.fusion.folding import Folder
@@ -32,8 +33,27 @@ _LEAST_RANGE = 1e-30
 _MOST_TERMS = 2**17 - 1
 
 
+@overload
 def convert(
     model: Model,
+    calibration_batches: Iterable[Any] | None,
+    dtype: torch.dtype = ...,
+    *,
+    max_error: float = ...,
+    only_if_faster: bool = ...,
+    exclude: str | Iterable[str] | None = ...,
+    overrides: Mapping[str, Options] | None = ...,
+    **options: Unpack[Options],
+) -> Model: ...
+@overload
+def convert(
+    model: Callable[..., Any],
+    calibration_batches: Iterable[Any] | None,
+    dtype: torch.dtype = ...,
+    **keywords: Any,
+) -> Any: ...
+def convert(  # type: ignore[misc]
+    model: Any,
     calibration_batches: Iterable[Any] | None,
     dtype: torch.dtype = torch.int8,
     *,
@@ -42,12 +62,13 @@ def convert(
     exclude: str | Iterable[str] | None = None,
     overrides: Mapping[str, Options] | None = None,
     **options: Unpack[Options],
-) -> Model:
+) -> Any:
     """Returns a fused copy of `model` for inference, with convolutions in int8 or float8_e4m3fn.
 
     A batch is the model's argument, a tuple or list of its arguments, or a dict of its keywords.
     With None for the batches, the copy is not calibrated, and is there to load the `state_dict` of
-    one that was.
+    one that was. Given a method, such as `vae.decode`, it calibrates through that, and returns the
+    copy of the method's module.
 
     A layer keeps the model's dtype if 8 bits give its result a relative error over `max_error`, or,
     with `only_if_faster`, if they slow the model down on the first batch. `decisions` tells which
@@ -60,7 +81,8 @@ def convert(
     if not max_error >= 0:
         raise ValueError(f"max_error={max_error} must be 0 or more")
     batches = _listed(calibration_batches)
-    copy, selected, promised = converted_copy(model, exclude, overrides, options)
+    module, entry = entries.method_of(model)
+    copy, selected, promised = converted_copy(module, exclude, overrides, options)
     with torch.inference_mode(False), torch.no_grad(), tuning.waiting():
         building.evaluate_weights(copy, selected)
         scope = tracing.Scope(copy, selected, promised)
@@ -74,7 +96,9 @@ def convert(
         region.install(found, compiles=True)
         if batches:
             changing = {p for p in copy.parameters() if effects.memory(p) in scope.changing}
-            calibration = Calibration(copy, rewritten.steps, batches, folder.sources, changing)
+            calibration = Calibration(
+                copy, rewritten.steps, batches, folder.sources, changing, entry
+            )
             _calibrate(calibration, rewritten.weights, dtype, max_error)
             if only_if_faster:
                 speed.keep_only_faster(calibration)
