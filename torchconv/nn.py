@@ -1,6 +1,7 @@
 """Subclasses of torch.nn's convolutions, with the same parameters and `state_dict`.
 
 Each takes its base class's arguments, and as keywords an `activation` and any of the options.
+Unless it is transposed, its `padding` may have `(before, after)` pairs.
 """
 
 # TorchScript reads the classes' annotations, and cannot if they are postponed.
@@ -11,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchconv import activations, config
-from torchconv.frontend import rerouting, scripting
-from torchconv.frontend.arguments import Sizes
+from torchconv.frontend import arguments, rerouting, scripting
+from torchconv.frontend.arguments import Padding, Sizes
 from torchconv.frontend.dispatch import routes
-from torchconv.problem import Activation
+from torchconv.problem import Activation, sides
 
 
 class _Configured(nn.modules.conv._ConvNd):
@@ -39,9 +40,19 @@ class _Configured(nn.modules.conv._ConvNd):
             name: kwargs.pop(name) for name in config.Options.__annotations__ if name in kwargs
         }
         super().__init__(*args, **kwargs)
+        if arguments.has_pairs(self.padding):
+            self._take_pairs()
         name, slope = activations.parse(activation)
         self._activation = (name, slope)
         self._options = self._own_options = config.encode(options)
+
+    def _take_pairs(self) -> None:
+        """The base class has taken each for a number."""
+        extra = self.output_padding if self.transposed else None
+        steps = (self.stride, self.padding, self.dilation, self.groups, extra)
+        call = arguments.parse(len(self.kernel_size), *steps, Activation(), "")
+        self.padding = call.padding  # type: ignore[assignment]
+        self._reversed_padding_repeated_twice = sides(*arguments.ends(self.weight, call))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -53,7 +64,7 @@ class _Configured(nn.modules.conv._ConvNd):
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        padding: Sizes | str,
+        padding: Padding,
         output_padding: Sizes | None,
     ) -> Tensor:
         rank = len(self.kernel_size)

@@ -17,6 +17,7 @@ from torchconv import _torch, symbols
 Direction = Literal["forward", "grad_input", "grad_weight"]
 Layout = Literal["nchw", "nhwc"]
 Shape = tuple[int, ...]
+Pairs = tuple[tuple[int, int], ...]  # the padding before and after each axis
 
 DIRECTIONS: tuple[Direction, ...] = ("forward", "grad_input", "grad_weight")
 LAYOUTS: tuple[Layout, ...] = ("nchw", "nhwc")
@@ -40,6 +41,11 @@ def packed_strides(shape: Sequence[int], layout: Layout) -> Shape:
         strides[dim] = step
         step = step * shape[dim]
     return tuple(strides)
+
+
+def sides(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """Padding as `F.pad` takes it."""
+    return [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
 
 
 def user_direction(direction: Direction, transposed: bool) -> Direction:

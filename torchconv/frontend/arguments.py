@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchconv.problem import Activation, Geometry, Shape
+from torchconv.problem import Activation, Pairs, Shape
 
 Sizes = int | Sequence[int]
+Padding = int | Sequence[int | Sequence[int]] | str
 # `Arguments`, in an operator's schema.
 SCHEMA = (
     "int[] stride, int[]? padding, int[] dilation, int groups, int[]? output_padding, "
@@ -27,7 +28,8 @@ class Arguments(NamedTuple):
     """Its fields are the arguments of torch.ops.torchconv.convolution that follow the tensors."""
 
     stride: Shape
-    padding: Shape | None  # None: "same"
+    # None: "same". If it is uneven, what goes before each axis and then what goes after each.
+    flat_padding: Shape | None
     dilation: Shape
     groups: int
     output_padding: Shape | None  # None: not transposed
@@ -39,33 +41,35 @@ class Arguments(NamedTuple):
     def rank(self) -> int:
         return len(self.stride)
 
+    @property
+    def padding(self) -> Shape | Pairs | None:
+        """As a caller would write it."""
+        flat, rank = self.flat_padding, self.rank
+        if flat is None or len(flat) != 2 * rank:
+            return flat
+        return tuple(zip(flat[:rank], flat[rank:], strict=True))
+
 
 def hashable(parts: Sequence[Any]) -> tuple[Any, ...]:
     """With tuples for the lists that callers and the dispatcher hand over."""
-    return tuple(tuple(part) if isinstance(part, list) else part for part in parts)
+    return tuple(hashable(part) if isinstance(part, (list, tuple)) else part for part in parts)
 
 
 def parse(
     rank: int,
     stride: Sizes,
-    padding: Sizes | str,
+    padding: Padding,
     dilation: Sizes,
     groups: int,
     output_padding: Sizes | None,
     activation: Activation,
     options: str,
 ) -> Arguments:
-    if isinstance(padding, str):
-        if output_padding is not None:
-            raise TypeError(f"padding={padding!r}: a transposed convolution takes only numbers")
-        if padding not in ("same", "valid"):
-            raise RuntimeError(f"padding={padding!r} is not valid. Use numbers, 'same' or 'valid'.")
-        pads = None if padding == "same" else (0,) * rank
-    else:
-        pads = _per_axis("padding", padding, rank)
+    if output_padding is not None and (isinstance(padding, str) or has_pairs(padding)):
+        raise TypeError(f"padding={padding!r}: a transposed convolution takes only numbers")
     return Arguments(
         _per_axis("stride", stride, rank),
-        pads,
+        _flat_padding(padding, rank),
         _per_axis("dilation", dilation, rank),
         _integer("groups", groups, groups),
         None if output_padding is None else _per_axis("output_padding", output_padding, rank),
@@ -73,6 +77,39 @@ def parse(
         activation.slope,
         options,
     )
+
+
+def _flat_padding(padding: Any, rank: int) -> Shape | None:
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise RuntimeError(f"padding={padding!r} is not valid. Use numbers, 'same' or 'valid'.")
+        return None if padding == "same" else (0,) * rank
+    if not has_pairs(padding):
+        return _per_axis("padding", padding, rank)
+    given = [part if isinstance(part, (tuple, list)) else (part, part) for part in padding]
+    if len(given) not in (1, rank) or any(len(pair) != 2 for pair in given):
+        raise RuntimeError(
+            f"padding={padding!r} must have a number or a (before, after) pair for each axis, "
+            f"and there are {rank} in {rank}D"
+        )
+    before, after = (
+        tuple(_integer("padding", padding, pair[end]) for pair in given) * (rank // len(given))
+        for end in (0, 1)
+    )
+    return before if before == after else before + after
+
+
+def has_pairs(padding: object) -> bool:
+    return isinstance(padding, (tuple, list)) and any(isinstance(p, (tuple, list)) for p in padding)
+
+
+def ends(weight: Tensor, call: Arguments) -> tuple[Shape, Shape]:
+    """The padding before each axis, and that after it."""
+    flat = call.flat_padding
+    if flat is None:
+        totals = [d * (int(k) - 1) for k, d in zip(weight.shape[2:], call.dilation, strict=True)]
+        return tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
+    return flat[: call.rank], flat[-call.rank :]
 
 
 def _integer(name: str, whole: object, value: Any) -> int:
@@ -119,7 +156,7 @@ def check_shapes(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, call: Arguments
 ) -> Shape:
     """As `check`, whatever the tensors' dtypes and devices."""
-    _check_numbers(call)
+    check_numbers(call)
     rank = call.rank
     if input.dim() not in (rank + 1, rank + 2):
         raise RuntimeError(
@@ -172,7 +209,7 @@ def _check_kinds(input: Tensor, **others: Tensor | None) -> None:
         raise RuntimeError(f"input has dtype {input.dtype}, which has no convolution on a GPU")
 
 
-def _check_numbers(call: Arguments) -> None:
+def check_numbers(call: Arguments) -> None:
     rules = (
         ("stride", 1, "non-positive stride is not supported"),
         ("dilation", 1, "dilation should be greater than zero"),
@@ -181,10 +218,15 @@ def _check_numbers(call: Arguments) -> None:
     )
     for name, least, rule in rules:
         values = getattr(call, name) or (least,)
-        if min(values) < least:
+        numbers: Any = sum(values, ()) if has_pairs(values) else values
+        if min(numbers) < least:
             raise RuntimeError(f"{name}={values}: {rule}")
-        if max(values) >= 2**31:
+        if max(numbers) >= 2**31:
             raise RuntimeError(f"{name}={values} must be less than 2**31")
+    if call.output_padding is not None and has_pairs(call.padding):
+        raise TypeError(f"padding={call.padding}: a transposed convolution takes only numbers")
+    if call.flat_padding is not None and len(call.flat_padding) not in (call.rank, 2 * call.rank):
+        raise RuntimeError(f"padding={call.padding} does not fit a {call.rank}D convolution")
     if call.groups < 1:
         raise RuntimeError(f"groups={call.groups}: non-positive groups is not supported")
     if call.padding is None and any(step != 1 for step in call.stride):
@@ -224,14 +266,13 @@ def _output_size(input: Tensor, weight: Tensor, call: Arguments) -> Shape:
         raise RuntimeError(f"input has shape {tuple(input.shape)}; only its batch may be empty")
     if call.padding is None:
         return size
+    padding = map(operator.add, *ends(weight, call))
+    extras = call.output_padding or (0,) * call.rank
+    axes = zip(size, filter, call.stride, padding, call.dilation, extras, strict=True)
     if call.output_padding is None:
-        steps = (call.stride, call.padding, call.dilation)
-        result = Geometry((1, 1, *size), (1, 1, *filter), *steps, 1).output[2:]
+        result = tuple((n + p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d, _ in axes)
     else:
-        axes = zip(
-            size, filter, call.stride, call.padding, call.dilation, call.output_padding, strict=True
-        )
-        result = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
+        result = tuple((n - 1) * s - p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
     least = 1 if call.output_padding is None else 0
     if any(n < least for n in result):
         raise RuntimeError(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import torchconv
 from torchconv import _torch, activations, config
 from torchconv.frontend import arguments, autocast, eager, lowering
-from torchconv.frontend.arguments import Arguments, Sizes
+from torchconv.frontend.arguments import Arguments, Padding, Sizes
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import ALIGNMENT, Activation
 from torchconv.runtime import native, sites
@@ -20,7 +20,7 @@ from torchconv.runtime.passes import Site
 from torchconv.tuning.memo import Memo
 
 # rank, stride, padding, dilation, groups, and output_padding or None, as the caller wrote them.
-Spelled = tuple[int, Sizes, Sizes | str, Sizes, int, Sizes | None]
+Spelled = tuple[int, Sizes, Padding, Sizes, int, Sizes | None]
 
 
 def _convolve(
@@ -44,8 +44,8 @@ def _convolve(
     casts = autocast.casts(tensors) if _torch.has_autocast() else None
     inputs, edges = (casts.inputs, casts.edges) if casts else (tensors, tensors)
     steps: Any = spelled
-    if list in map(type, spelled):
-        steps = tuple(tuple(part) if type(part) is list else part for part in spelled)
+    if list in map(type, spelled) or (type(spelled[2]) is tuple and list in map(type, spelled[2])):
+        steps = arguments.hashable(spelled)
     facts = (steps, activation, encoded, config.thread.options, config.process_options)
     site = sites.find(facts, inputs, _site, inputs, steps, activation, encoded)
     if site is None:

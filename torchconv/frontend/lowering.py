@@ -5,6 +5,7 @@ It is also the body of torch.ops.torchconv.convolution, which tracers record who
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torchconv import _torch, activations, config
 from torchconv.frontend import arguments, autocast, eager, ops
 from torchconv.frontend.arguments import Arguments
-from torchconv.problem import Activation, Layout, Shape
+from torchconv.problem import Activation, Layout, Shape, sides
 from torchconv.runtime.passes import Pass
 
 # PyTorch's cache of compiled graphs sees a call, and not what we make of it. Naming the release
@@ -46,12 +47,12 @@ def single_pass(
 ) -> Pass | None:
     """Checks a call. Returns the pass that computes it from these very tensors, if there is one."""
     shape = arguments.check(input, weight, bias, residual, call)
-    padding, uneven = split_padding(weight, call)
+    padding, after = arguments.ends(weight, call)
     if (
         input.dim() == call.rank + 1
         or input.is_complex()
         or _is_empty(input.shape, weight.shape, shape)
-        or any(uneven)
+        or padding != after
         or any(_overhang(call))
     ):
         return None
@@ -90,37 +91,33 @@ def _rewrite(
     if input.is_complex():
         return _finish(_complex(input, weight, bias, call), residual, call)
 
-    padding, uneven = split_padding(weight, call)
-    if any(uneven):
-        call = call._replace(padding=padding)
-        return convolve(pad_ends(input, uneven), weight, bias, residual, call)
+    if call.output_padding is None:
+        input, call = evened(input, weight, call)
+        return convolve(input, weight, bias, residual, call)
 
-    extras = zip(call.output_padding or (), call.stride, strict=True)
+    extras = zip(call.output_padding, call.stride, strict=True)
     within = call._replace(output_padding=tuple(extra % step for extra, step in extras))
     options = config.decode(call.options)
     asked = any(options.get(name, "auto") != "auto" for name in ("precision", "tensor_cores"))
     if input.dtype == torch.float32 and not (asked or "algorithm" in options):
         # PyTorch does this without cuDNN, and so without TF32.
         within = within._replace(options=config.merge(call.options, _IN_FLOAT32))
-    return convolve(pad_ends(input, _overhang(call)), weight, bias, residual, within)
+    longer = F.pad(input, sides((0,) * call.rank, _overhang(call)))
+    return convolve(longer, weight, bias, residual, within)
 
 
-def split_padding(weight: Tensor, call: Arguments) -> tuple[Shape, Shape]:
-    """The padding of both ends, and what "same" adds to the far end alone."""
-    if call.padding is not None:
-        return call.padding, ()
-    totals = [d * (int(k) - 1) for k, d in zip(weight.shape[2:], call.dilation, strict=True)]
-    return tuple(total // 2 for total in totals), tuple(total % 2 for total in totals)
+def evened(input: Tensor, weight: Tensor, call: Arguments) -> tuple[Tensor, Arguments]:
+    """The same call with even padding, on a copy that has the rest."""
+    before, after = arguments.ends(weight, call)
+    even = tuple(map(min, before, after))
+    rest = (tuple(map(operator.sub, amounts, even)) for amounts in (before, after))
+    return F.pad(input, sides(*rest)), call._replace(flat_padding=even)
 
 
 def _overhang(call: Arguments) -> Shape:
     """Whole strides of output padding. An input gradient has room for less than one."""
     extras = zip(call.output_padding or (), call.stride, strict=False)
     return tuple(extra // step for extra, step in extras)
-
-
-def pad_ends(input: Tensor, amounts: Shape) -> Tensor:
-    return F.pad(input, [side for amount in reversed(amounts) for side in (0, amount)])
 
 
 def _is_empty(*shapes: Sequence[int]) -> bool:
@@ -152,6 +149,8 @@ def with_pytorch(
 
 
 def _pytorchs(input: Tensor, weight: Tensor, bias: Tensor | None, call: Arguments) -> Tensor:
+    if arguments.has_pairs(call.padding):
+        input, call = evened(input, weight, call)
     if call.output_padding is None:
         padding = "same" if call.padding is None else call.padding
         function = getattr(F, f"conv{call.rank}d")

@@ -33,14 +33,17 @@ def scriptable(function: _Function) -> _Function:
     name = function.__name__
     sizes = f"int[{name[-2]}]"
     if "transpose" in name:
-        overloads = {
-            "": f"{sizes} padding=0, {sizes} output_padding=0, int groups=1, {sizes} dilation=1"
-        }
+        paddings = {"": f"{sizes} padding=0"}
+        rest = f"{sizes} output_padding=0, int groups=1, {sizes} dilation=1, *"
     else:
         paddings = {"": f"{sizes} padding=0", ".padding": 'str padding="valid"'}
-        overloads = {k: f"{v}, {sizes} dilation=1, int groups=1" for k, v in paddings.items()}
+        rest = f"{sizes} dilation=1, int groups=1, *"
+    overloads = {overload: f"{padding}, {rest}" for overload, padding in paddings.items()}
+    # These come last, and so take only the calls that none of the others does.
+    for overload, padding in ((".mode", paddings[""]), (".pairs", "Any? padding=None")):
+        overloads[overload] = f'{padding}, {rest}, str padding_mode="zeros"'
     for overload, steps in overloads.items():
-        _define(name + overload, f"{_TENSORS}, {sizes} stride=1, {steps}, *, {_KEYWORDS}", function)
+        _define(name + overload, f"{_TENSORS}, {sizes} stride=1, {steps}, {_KEYWORDS}", function)
     _torch.register_script_builtin(function, f"torchconv::{name}")
     return function
 
@@ -51,7 +54,7 @@ def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Te
     return convolve(input, weight, bias, None, spelled, Activation(activation, slope), options)
 
 
-for _name, _padding in (("layer", "int[]"), ("layer.padding", "str")):
+for _name, _padding in (("layer", "int[]"), ("layer.padding", "str"), ("layer.pairs", "Any")):
     _define(
         _name,
         f"Tensor input, Tensor weight, Tensor? bias, int[] stride, {_padding} padding, "

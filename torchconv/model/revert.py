@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchconv import nn as layers
-from torchconv.frontend import classes, rerouting
+from torchconv.frontend import arguments, classes, rerouting
 from torchconv.model import norms, selection
 from torchconv.model.convert import REPLACEMENTS, SETTINGS, Model
 from torchconv.model.fusion import holders, rebuilding, region
@@ -52,6 +52,8 @@ def _revert_layer(layer: Any) -> None:
     classes.set_class(layer, original)
     for name in SETTINGS:
         vars(layer).pop(name, None)
+    if arguments.has_pairs(layer.padding) and layer.padding_mode == "zeros":
+        layer.padding_mode = "constant"  # PyTorch's layer hands any other mode to `F.pad`.
     if activation.name != "none":
         layer.activation = _module(activation).train(layer.training)
         layer.register_forward_hook(activate, prepend=True)

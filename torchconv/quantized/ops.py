@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchconv import _torch, config
-from torchconv.frontend import eager, flops, lowering, ops
+from torchconv.frontend import arguments, eager, flops, lowering, ops
 from torchconv.frontend.arguments import Arguments, hashable
 from torchconv.frontend.gradients import layout_of
 from torchconv.problem import Inputs, Problem, packed_strides
@@ -71,17 +71,16 @@ def convolve(inputs: Inputs, out_dtype: torch.dtype, call: Arguments) -> Tensor:
         residual = None if residual is None else residual.unsqueeze(0)
         batched = inputs._replace(source=input.unsqueeze(0), residual=residual)
         return convolve(batched, out_dtype, call).squeeze(0)
-    padding, uneven = lowering.split_padding(inputs.weight, call)
-    padded = inputs._replace(source=lowering.pad_ends(input, uneven))
-    return convolve(padded, out_dtype, call._replace(padding=padding))
+    input, call = lowering.evened(input, inputs.weight, call)
+    return convolve(inputs._replace(source=input), out_dtype, call)
 
 
 def single_pass(inputs: Inputs, out_dtype: torch.dtype, call: Arguments) -> Pass | None:
     """Checks a call. Returns the pass that computes it from these very tensors, if there is one."""
     shape = checks.check(inputs, out_dtype, call)
     input, weight = inputs.source, inputs.weight
-    padding, uneven = lowering.split_padding(weight, call)
-    if input.dim() == call.rank + 1 or any(uneven):
+    padding, after = arguments.ends(weight, call)
+    if input.dim() == call.rank + 1 or padding != after:
         return None
     layout = config.decode(call.options).get("layout", "auto")
     if layout == "auto":
