@@ -75,7 +75,8 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Tensor>(module, "Tensor").def(py::init<Sizes, Sizes>());
   py::class_<Convolution>(module, "Convolution")
       .def(py::init<int, Direction, Tensor, Tensor, Tensor, Sizes, Sizes, Sizes, int64_t, bool,
-                    cudnnDataType_t, cudnnDataType_t>());
+                    cudnnDataType_t, cudnnDataType_t>())
+      .def_readwrite("uneven", &Convolution::uneven);
   py::class_<Scaling>(module, "Scaling")
       .def(py::init<int64_t, int64_t, int64_t, cudnnDataType_t, cudnnDataType_t>());
   py::class_<Epilogue>(module, "Epilogue")

@@ -199,9 +199,11 @@ class Geometry:
     input: Shape  # batch, channels, *spatial
     weight: Shape  # output channels, input channels of one group, *filter
     stride: Shape
-    padding: Shape
+    padding: Shape  # before each axis
     dilation: Shape
     groups: int
+    # The padding after each axis, if that differs. `backends/uneven.py` says who gets to see it.
+    uneven: Shape = ()
 
     @property
     def rank(self) -> int:
@@ -212,16 +214,23 @@ class Geometry:
         return self.weight[2:]
 
     @property
+    def padding_after(self) -> Shape:
+        return self.uneven or self.padding
+
+    @property
+    def spelled_padding(self) -> Shape | Pairs:
+        return tuple(zip(self.padding, self.uneven, strict=True)) if self.uneven else self.padding
+
+    @property
     def is_depthwise(self) -> bool:
         """Whether it has several groups, each with one input channel."""
         return self.groups > 1 and self.weight[1] == 1
 
     @property
     def output(self) -> Shape:
-        axes = zip(
-            self.input[2:], self.filter, self.stride, self.padding, self.dilation, strict=True
-        )
-        spatial = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+        padding = map(operator.add, self.padding, self.uneven or self.padding)
+        axes = zip(self.input[2:], self.filter, self.stride, padding, self.dilation, strict=True)
+        spatial = [(n + p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
         return (self.input[0], self.weight[0], *spatial)
 
     @property
@@ -239,6 +248,7 @@ class Geometry:
             (0,) * extra + self.padding,
             ones + self.dilation,
             self.groups,
+            self.uneven and (0,) * extra + self.uneven,
         )
 
     def shapes(self, direction: Direction) -> dict[str, Shape]:

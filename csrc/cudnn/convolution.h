@@ -30,6 +30,8 @@ struct Convolution {
   int64_t groups;
   bool channels_last;
   cudnnDataType_t dtype, accumulate;
+  // The padding after each axis, if that differs. Only the graph API takes it.
+  Sizes uneven = {};
 };
 
 // What 8-bit operands add to an epilogue. The scales and the bias are float32.

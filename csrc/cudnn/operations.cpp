@@ -49,13 +49,14 @@ constexpr Attributes kAttributes[] = {
 };
 
 Descriptor describe_convolution(const Convolution& c, const Descriptor& result) {
+  const Sizes& after = c.uneven.empty() ? c.padding : c.uneven;
   Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
                             .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, c.accumulate)
                             .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
                             .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, int64_t(c.stride.size()))
                             .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, c.stride)
                             .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, c.padding)
-                            .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, c.padding)
+                            .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, after)
                             .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, c.dilation)
                             .finalize();
   const Tensor& first = c.direction == Direction::kForward ? c.input : c.output;

@@ -15,6 +15,7 @@ from torchconv.backends import (
     split,
     thin,
 )
+from torchconv.backends.cudnn import uneven_graph
 from torchconv.backends.memory import pytorchs
 from torchconv.backends.protocol import Backend
 
@@ -29,6 +30,9 @@ BACKENDS: list[Backend] = [
     aten,
 ]
 BACKENDS.append(split.Split(BACKENDS))
+
+# Unevenly padded problems go to these too.
+UNEVEN_BACKENDS: list[Backend] = [uneven_graph]
 
 # Quantized problems go to these alone.
 EIGHT_BIT_BACKENDS: list[Backend] = [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchconv import _torch, activations
-from torchconv.backends import rules, staging
+from torchconv.backends import rules, staging, uneven
 from torchconv.backends.protocol import Candidate, Effort, Plan, Run
 from torchconv.errors import Refusal
 from torchconv.policy import Policy, default_accumulate
@@ -94,6 +94,8 @@ def stock(problem: Problem, layout: Layout | None = None) -> Plan:
 
     With a `layout`, it runs on copies in that one, and its result stays there.
     """
+    if problem.geometry.uneven:
+        return uneven.around(problem, stock(uneven.evened(problem), layout))
     posed = problem
     if layout:
         posed = staging.inner_problem(problem, layout, problem.dtype, fused=True)

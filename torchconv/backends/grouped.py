@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from torchconv import kernels
-from torchconv.backends import rules, staging
+from torchconv.backends import rules, staging, uneven
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.jit import target
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torchconv.kernels.grouped import gemm, grad_weight, rows
 
 NAME = "grouped"
+takes_uneven = uneven.has_taps_where_uneven
 
 _plan = partial(staging.plan, tensor_cores=True, deterministic=True, own_kernels=True)
 

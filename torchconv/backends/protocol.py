@@ -66,7 +66,10 @@ class Candidate:
 
 
 class Backend(Protocol):
-    """A module with these two names."""
+    """A module with these two names.
+
+    It gets only evenly padded problems, unless it has a function `takes_uneven(geometry)` too.
+    """
 
     NAME: str
 

@@ -1,4 +1,4 @@
-"""Reduces any call that PyTorch accepts to passes on batched, real, evenly padded tensors.
+"""Reduces any call that PyTorch accepts to passes on batched, real tensors.
 
 It is also the body of torch.ops.torchconv.convolution, which tracers record whole and then expand.
 """
@@ -47,25 +47,27 @@ def single_pass(
 ) -> Pass | None:
     """Checks a call. Returns the pass that computes it from these very tensors, if there is one."""
     shape = arguments.check(input, weight, bias, residual, call)
-    padding, after = arguments.ends(weight, call)
+    before, after = arguments.ends(weight, call)
+    options = config.decode(call.options)
     if (
         input.dim() == call.rank + 1
         or input.is_complex()
         or _is_empty(input.shape, weight.shape, shape)
-        or padding != after
+        # A plan's padded copy would count as workspace, and could leave none within the limit.
+        or (before != after and isinstance(options.get("workspace_limit"), int))
         or any(_overhang(call))
     ):
         return None
     transposed = call.output_padding is not None
-    chosen = config.decode(call.options).get("layout", "auto")
-    layout = _pytorch_layout(input, weight, padding, call) if chosen == "auto" else chosen
+    chosen, widest = options.get("layout", "auto"), tuple(map(max, before, after))
+    layout = _pytorch_layout(input, weight, widest, call) if chosen == "auto" else chosen
     return Pass(
         "grad_input" if transposed else "forward",
         transposed,
         shape,
         layout,
         call.stride,
-        padding,
+        before if before == after else before + after,
         call.dilation,
         call.groups,
         call.activation_name,

@@ -52,6 +52,8 @@ class QuantizedSite(Site):
         checks.check_scale_shapes(inputs, inputs.weight.shape[0])
         if self.spec.direction != "forward":
             raise RuntimeError(f"a quantized convolution has no {self.spec.direction} pass")
+        if len(self.spec.padding) != len(self.spec.stride):
+            raise RuntimeError(f"padding={self.spec.padding}: a quantized pass is evenly padded")
         scales = ((name, getattr(inputs, name)) for name in checks.SCALES)
         vectors = {name: scale.view(-1) for name, scale in scales if scale is not None}
         problem = self.spec.problem(inputs._replace(**vectors))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchconv import config, functional, quantized, tuning
 from torchconv.config import Options
 from torchconv.errors import UnsupportedError
-from torchconv.frontend.arguments import Sizes
+from torchconv.frontend.arguments import Padding, Sizes
 from torchconv.problem import DIRECTIONS, EIGHT_BIT, Inputs, Layout, Operand
 from torchconv.reports import floor, interception, shapes, timing
 from torchconv.reports.candidates import Census
@@ -37,7 +37,7 @@ def explain(
     weight: TensorOrShape,
     bias: TensorOrShape | bool | None = None,
     stride: Sizes = 1,
-    padding: Sizes | str = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     groups: int = 1,
     *,

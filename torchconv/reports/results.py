@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torchconv.policy import Policy
-from torchconv.problem import Direction, Layout, Problem, Shape, user_direction
+from torchconv.problem import Direction, Layout, Pairs, Problem, Shape, user_direction
 from torchconv.text import wording
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Convolution:
     weight_shape: Shape
     output_shape: Shape
     stride: Shape
-    padding: Shape
+    padding: Shape | Pairs
     dilation: Shape
     groups: int
     epilogue: tuple[str, ...]
@@ -48,7 +48,7 @@ class Convolution:
             weight_shape=geometry.weight,
             output_shape=input if problem.transposed else output,
             stride=geometry.stride,
-            padding=geometry.padding,
+            padding=geometry.spelled_padding,
             dilation=geometry.dilation,
             groups=geometry.groups,
             epilogue=tuple(epilogue),

@@ -24,7 +24,9 @@ def title(convolution: Convolution) -> str:
     parts = [f"input {wording.shape(c.input_shape)}", f"weight {wording.shape(c.weight_shape)}"]
     for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1)):
         values = getattr(c, name)
-        if set(values) != {usual}:
+        if isinstance(values[0], tuple):
+            parts.append(f"{name} {values}")
+        elif set(values) != {usual}:
             parts.append(f"{name} {wording.shape(values if len(set(values)) > 1 else values[:1])}")
     parts += [f"{c.groups} groups"] if c.groups > 1 else []
     kind = f"conv{'_transpose' if c.transposed else ''}{len(c.stride)}d"

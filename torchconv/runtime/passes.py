@@ -35,7 +35,7 @@ class Pass(NamedTuple):
     result_shape: Shape
     result_layout: Layout
     stride: Shape
-    padding: Shape
+    padding: Shape  # If it is uneven, what goes before each axis and then what goes after each.
     dilation: Shape
     groups: int
     activation_name: str
@@ -63,7 +63,9 @@ class Pass(NamedTuple):
             "grad_input": (self.result_shape, other),
             "grad_weight": (other, self.result_shape),
         }[self.direction]
-        geometry = Geometry(input, weight, self.stride, self.padding, self.dilation, self.groups)
+        before, after = self.padding[: len(self.stride)], self.padding[len(self.stride) :]
+        steps = (self.stride, before, self.dilation, self.groups, () if after == before else after)
+        geometry = Geometry(input, weight, *steps)
         result = Operand.packed(self.result_shape, self.result_layout, operands.factors[0].dtype)
         fields = (result, *operands, self.activation, self.transposed)
         problem = Problem(self.direction, geometry, device, *fields)
@@ -191,7 +193,7 @@ def _describe(
         weight_shape=geometry.weight,
         output_shape=input if problem.transposed else output,
         stride=geometry.stride,
-        padding=geometry.padding,
+        padding=geometry.spelled_padding,
         dilation=geometry.dilation,
         groups=geometry.groups,
         transposed=problem.transposed,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchconv import _torch
-from torchconv.problem import Direction, Layout, Shape
+from torchconv.problem import Direction, Layout, Pairs, Shape
 from torchconv.runtime import native
 
 
@@ -27,7 +27,7 @@ class Call:
     weight_shape: Shape
     output_shape: Shape
     stride: Shape
-    padding: Shape
+    padding: Shape | Pairs
     dilation: Shape
     groups: int
     transposed: bool

@@ -166,7 +166,8 @@ def take_served() -> list[tuple[Problem, Policy]]:
 def _key(problem: Problem, policy: Policy) -> Hashable:
     geometry = problem.geometry
     tensors = (t and (t.dtype, t.layouts) for t in (*problem.inputs, problem.result))
-    steps = geometry.weight, geometry.stride, geometry.padding, geometry.dilation, geometry.groups
+    padding = geometry.spelled_padding
+    steps = geometry.weight, geometry.stride, padding, geometry.dilation, geometry.groups
     # A transposed layer's output padding shows only in its sizes.
     axes = zip(geometry.input[2:], geometry.output[2:], geometry.stride, strict=True)
     rest = problem.transposed and tuple(input - output * step for input, output, step in axes)
@@ -230,7 +231,7 @@ def _learn(layer: Layer, job: Job) -> Steps:
                 seconds = min(measure.time_plan(choice.plan, sets, host).device for _ in range(3))
                 del sets
             loss = max(seconds / predictor.least_seconds(problem) - 1, 0)
-            backend = survey.backend_of(choice.name)
+            backend = survey.backend_of(choice.name, survey.backends_for(problem))
             pinned = replace(policy, algorithm=choice.name)
             way = layer.ways[_name(offer)] = _Way(backend, *_name(offer), pinned, loss)
             for odd in _odd_sized(problem):

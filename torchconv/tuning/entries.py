@@ -118,6 +118,7 @@ def _describe(problem: Problem) -> dict[str, Any]:
         "direction": problem.direction,
         "transposed": problem.transposed,
         **{name: list(getattr(geometry, name)) for name in shapes},
+        **({"padding_after": list(geometry.uneven)} if geometry.uneven else {}),
         "groups": geometry.groups,
         **{name: _describe_operand(operand) for name, operand in operands.items() if operand},
         **{name: "tensor" if s.numel == 1 else "channel" for name, s in scales.items() if s},

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from torchconv.backends import aten, rules, staging
+from torchconv.backends import aten, rules, staging, uneven
 from torchconv.backends.cudnn.graph import Graph
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal
@@ -84,7 +84,7 @@ def _pytorch_rounds(problem: Problem, policy: Policy) -> bool:
 
 def _engine_rounds(problem: Problem, policy: Policy, layout: Layout) -> bool:
     """Asks cuDNN what it would suggest to PyTorch."""
-    problem = staging.inner_problem(problem, layout, torch.float32, fused=False)
+    problem = staging.inner_problem(uneven.evened(problem), layout, torch.float32, fused=False)
     stock = Policy.resolve({}, problem, policy.torch_flags)
     candidate = Graph(problem, stock, layout, fused=False).pytorchs_on_tensor_cores()
     if candidate is None or max(problem.geometry.filter) > 1:

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import torch
 
-from torchconv.backends import BACKENDS, EIGHT_BIT_BACKENDS, MEMORY_BACKENDS, OWN_KERNELS
+from torchconv.backends import (
+    BACKENDS,
+    EIGHT_BIT_BACKENDS,
+    MEMORY_BACKENDS,
+    OWN_KERNELS,
+    UNEVEN_BACKENDS,
+    uneven,
+)
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan, backend_name
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.jit import extension
@@ -57,11 +64,12 @@ class Survey:
         """The candidates within `effort`, likeliest first. A pin is looked for everywhere."""
         pinned = self.policy.algorithm
         offers: list[Offer] = []
-        eligible = EIGHT_BIT_BACKENDS if self.problem.quantized else BACKENDS
-        eligible = MEMORY_BACKENDS if isinstance(self.problem, MemoryProblem) else eligible
+        eligible = backends_for(self.problem)
         eligible = [one for one in eligible if not own_kernels or one.NAME in OWN_KERNELS]
         for backend in [backend_of(pinned, eligible)] if pinned else eligible:
             try:
+                if backend not in eligible and backend in UNEVEN_BACKENDS:
+                    raise Refusal("it is for uneven padding of floating-point tensors")
                 if backend not in eligible:
                     raise Refusal(f"it has no {self.policy.precision} form")
                 found = backend.candidates(
@@ -181,8 +189,19 @@ class Survey:
         return torch.cuda.get_device_properties(self.problem.device).total_memory // 8
 
 
+def backends_for(problem: Problem) -> Sequence[Backend]:
+    if isinstance(problem, MemoryProblem):
+        return MEMORY_BACKENDS
+    if problem.quantized:
+        return EIGHT_BIT_BACKENDS
+    if problem.geometry.uneven:
+        return [*(uneven.adapted(backend, problem) for backend in BACKENDS), *UNEVEN_BACKENDS]
+    return BACKENDS
+
+
 def backend_of(algorithm: str, eligible: Sequence[Backend] = ()) -> Backend:
-    by_name = {backend.NAME: backend for backend in (*BACKENDS, *EIGHT_BIT_BACKENDS, *eligible)}
+    known = (*BACKENDS, *UNEVEN_BACKENDS, *EIGHT_BIT_BACKENDS, *eligible)
+    by_name = {backend.NAME: backend for backend in known}
     prefix = backend_name(algorithm)
     if prefix not in by_name:
         raise ValueError(

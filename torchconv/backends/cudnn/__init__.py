@@ -24,7 +24,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     if problem.quantized:
         yield from scaled.candidates(problem, policy, effort)
         return
-    _check(problem, policy)
+    check(problem, policy)
     pinned = policy.algorithm
     if pinned is None or ":" in pinned:
         yield from graph.candidates(problem, policy, effort)
@@ -32,7 +32,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         yield from classic.candidates(problem, policy)
 
 
-def _check(problem: Problem, policy: Policy) -> None:
+def check(problem: Problem, policy: Policy) -> None:
     if problem.dtype not in _DTYPES:
         raise Refusal(f"cuDNN has no convolution for {problem.dtype}")
     true_half = policy.accumulate == policy.precision == "float16"

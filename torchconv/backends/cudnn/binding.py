@@ -35,7 +35,7 @@ def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
     module = extension.load()
     geometry = problem.geometry.lifted(2)
     shapes = (geometry.input, geometry.weight, geometry.output)
-    return module.Convolution(
+    convolution = module.Convolution(
         problem.device.index,
         getattr(module.Direction, problem.direction),
         *(module.Tensor(shape, packed_strides(shape, layout)) for shape in shapes),
@@ -47,6 +47,11 @@ def describe(problem: Problem, policy: Policy, layout: Layout) -> Any:
         data_type(policy.dtype),
         data_type(policy.accumulate),
     )
+    if geometry.uneven:
+        if not hasattr(convolution, "uneven"):
+            raise Refusal("the extension was built before it took uneven padding")
+        convolution.uneven = geometry.uneven
+    return convolution
 
 
 def data_type(dtype: torch.dtype | str) -> Any:

@@ -165,7 +165,8 @@ class Graph:
     @cached_property
     def _pytorchs(self) -> Config | None:
         """Mode A's first suggestion that PyTorch's flags allow, which is as precise as PyTorch."""
-        for config in self._mode_a:
+        # PyTorch never asks for uneven padding.
+        for config in () if self.problem.geometry.uneven else self._mode_a:
             with contextlib.suppress(Refusal):
                 if not (self._notes_of(config).nondeterministic and self.policy.deterministic):
                     return config

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from torchconv import kernels
-from torchconv.backends import rules, staging
+from torchconv.backends import rules, staging, uneven
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torchconv.kernels.depthwise.strips import Shape
 
 NAME = "depthwise"
+takes_uneven = uneven.has_taps_where_uneven
 
 Prepare = Callable[..., tuple[Routine, int]]
 
