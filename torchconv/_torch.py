@@ -66,6 +66,7 @@ PATHS = {
     "spin_gpu": "torch.cuda:_sleep",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    "pad": "torch._C:_nn.pad",
     "assertion": "torch:_assert",
     # CUDA graphs
     "begin_allocating_in_pool": "torch._C:_cuda_beginAllocateCurrentStreamToPool",

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torchconv import _torch
 from torchconv.frontend import calls
 from torchconv.frontend.dispatch import convolve
-from torchconv.model.compiler import epilogues, gradients, layouts, reshapes
+from torchconv.model.compiler import epilogues, gradients, layouts, prologues, reshapes
 from torchconv.model.compiler.nodes import RUN_PASS
 
 # What a decomposed program calls. Left to Inductor, it gets any scale folded into it when frozen.
@@ -35,6 +35,9 @@ def backend(
                 if node.op == "call_function" and node.target in calls.CONVOLUTIONS:
                     node.args = calls.read(node.target, node.args, node.kwargs)
                     node.target, node.kwargs = routed, {}
+                    prologues.absorb(node, (*node.args[:3], None), node.args[3], ("none", 0.0), "")
+                elif node.target is torch.ops.torchconv.convolution:
+                    prologues.absorb_into_ours(node)
                 elif node.op == "call_function" and node.target in _GENERAL:
                     node.target = calls.general
             inner.recompile()
