@@ -49,6 +49,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="test every published architecture")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and any(map(item.get_closest_marker, ("gpu", "large"))):

@@ -30,7 +30,9 @@ def assert_same(ours, theirs, tolerance=1e-5):
             found, wanted, rtol=0, atol=tolerance * wanted.abs().max().item()
         )
         sizes = zip(wanted.shape, found.stride(), wanted.stride(), strict=True)
-        assert all(size == 1 or mine == other for size, mine, other in sizes)
+        assert all(size == 1 or mine == other for size, mine, other in sizes), (
+            f"{tuple(wanted.shape)} has strides {found.stride()}, not {wanted.stride()}"
+        )
 
 
 def pickled(model):
