@@ -37,6 +37,7 @@ PATHS = {
     "DispatchKeySet": "torch._C:DispatchKeySet",
     "without_dispatch_keys": "torch._C:_ExcludeDispatchKeyGuard",
     # Autograd
+    "set_grad_mode": "torch._C:_set_grad_enabled",
     "any_requires_grad": "torch._C:_any_requires_grad",
     "wants_all_gradients": "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
     "will_execute": "torch._C:_will_engine_execute_node",
@@ -80,6 +81,7 @@ PATHS = {
     "wrap_registered": "torch.fx._symbolic_trace:_patch_wrapped_functions",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "DataDependent": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "detect_fake_mode": "torch._guards:detect_fake_mode",

@@ -84,7 +84,7 @@ def group_norm(
     return run(input, weight, bias, None, None, None, settings, options)
 
 
-def _interpolate(
+def interpolate(
     options: str,
     input: Tensor,
     size: Any = None,
@@ -192,7 +192,7 @@ class Upsample(nn.Upsample):
 
     def _ours(self, input: Tensor) -> Tensor | None:
         rest = (self.mode, self.align_corners, self.recompute_scale_factor)
-        return _interpolate(self._options, input, self.size, self.scale_factor, *rest)
+        return interpolate(self._options, input, self.size, self.scale_factor, *rest)
 
 
 class Lazy:
@@ -219,7 +219,7 @@ _FUNCTIONS: dict[Any, Any] = {
     F.batch_norm: lambda options, *args, **kwargs: _batch_norm(options, None, *args, **kwargs),
     F.instance_norm: _instance_norm,
     F.group_norm: group_norm,
-    F.interpolate: _interpolate,
+    F.interpolate: interpolate,
 }
 
 

@@ -21,9 +21,11 @@ from torchconv.model.fusion import (
     region,
     tracing,
 )
+from torchconv.model.fusion.capture import entry
 from torchconv.model.fusion.constants import Place
 from torchconv.model.fusion.folding import Folder
 from torchconv.model.fusion.hazards import Untraceable
+from torchconv.model.fusion.replaying import Replayer
 from torchconv.model.fusion.tracing import Scope, Trace
 
 _log = logging.getLogger("torchconv")
@@ -36,6 +38,7 @@ def build(
     options: Mapping[nn.Module, str],
     promised: Mapping[nn.Module, Any],
     spare: Mapping[Place, Tensor] | None = None,
+    replayer: Replayer | None = None,
 ) -> None:
     """`spare` has earlier folded tensors, whose memory is used again."""
     derivations = evaluate_weights(model, options)
@@ -47,6 +50,7 @@ def build(
         vars(layer)["_fused_derivation"] = derivation
     for module, names in folder.sources.items():
         holders.hold(module, names)
+    entry.install(model, options, replayer)
     region.install(found)
 
 

@@ -43,7 +43,7 @@ _IN_PLACE -= {"requires_grad_", *(name for name in _IN_PLACE if name.endswith("_
 
 
 @dataclass(frozen=True)
-class _Code:
+class Code:
     names: frozenset[str]
     stored: frozenset[str]  # attributes and globals that it binds
     globals: frozenset[str]  # the globals among those
@@ -53,7 +53,7 @@ class _Code:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(code: CodeType) -> _Code:
+def read(code: CodeType) -> Code:
     steps = list(references.instructions(code))
     constants = (step.argval for step in steps if step.opname in ("LOAD_CONST", "KW_NAMES"))
     parts = (part for value in constants for part in (value if type(value) is tuple else [value]))
@@ -85,7 +85,7 @@ def _read(code: CodeType) -> _Code:
     mutates = in_place or bool(loaded & (hazards.MUTATORS | {"add", "fill", "next"}))
     globals = {step.argval for step in steps if step.opname in _STORES and "GLOBAL" in step.opname}
     sets = (loaded | stored | strings, stored, globals, written, _filled(steps))
-    return _Code(*map(frozenset, sets), mutates)  # type: ignore[call-arg, arg-type]
+    return Code(*map(frozenset, sets), mutates)  # type: ignore[call-arg, arg-type]
 
 
 def _filled(steps: list[dis.Instruction]) -> Iterator[str]:
@@ -98,11 +98,11 @@ def _filled(steps: list[dis.Instruction]) -> Iterator[str]:
 
 def names_in(codes: Iterable[CodeType]) -> frozenset[str]:
     """All that this code looks up by name, and the names by which it was found itself."""
-    return frozenset().union(*(_read(code).names | {code.co_name} for code in set(codes)))
+    return frozenset().union(*(read(code).names | {code.co_name} for code in set(codes)))
 
 
 def stored_globals(code: CodeType) -> frozenset[str]:
-    return _read(code).globals
+    return read(code).globals
 
 
 def asks_for(modules: Iterable[nn.Module], word: str) -> bool:
@@ -132,7 +132,7 @@ class Effects:
             size = len(self.names)
             self.reached = references.reached(self._roots, self.names)
             self._codes = {
-                value: _read(value.__code__)
+                value: read(value.__code__)
                 for value in self.reached
                 if type(value) is FunctionType and references.namespaces(value)
             }
@@ -163,7 +163,7 @@ class Effects:
                 yield from (tensor for tensor in targets if tensor is not None)
 
 
-def _targets(code: _Code, holders: list[Any]) -> Iterator[Tensor | None]:
+def _targets(code: Code, holders: list[Any]) -> Iterator[Tensor | None]:
     """None stands for a parameter or buffer that is absent."""
     names, modules = code.stored | code.written, [h for h in holders if isinstance(h, nn.Module)]
     if code.written & (_MODULE_LISTS | _TENSOR_LISTS):

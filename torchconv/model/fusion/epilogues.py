@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from torch import fx
+from torch import Tensor, fx
 
 from torchconv.model.fusion import operations
 from torchconv.model.fusion.steps import Convolution
@@ -22,6 +22,8 @@ def absorb(trace: Trace) -> None:
 
 
 def swallow(node: fx.Node, user: fx.Node) -> None:
+    if "val" in user.meta:
+        node.meta["val"] = user.meta["val"]
     user.replace_all_uses_with(node)
     node.graph.erase_node(user)
 
@@ -44,12 +46,19 @@ def _is_private(node: fx.Node) -> bool:
     return not operations.is_in_place(node) or (isinstance(target, fx.Node) and _is_private(target))
 
 
+def _description(node: fx.Node) -> object:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and (value.shape, value.dtype)
+
+
 def _residual(node: fx.Node, step: Convolution, user: fx.Node) -> None:
     if operations.name(user) != "add" or len(user.args) != 2 or user.kwargs or node.args[3]:
         return
     first = user.args[1] is node
     residual, in_place = user.args[0 if first else 1], operations.is_in_place(user)
     if residual is node or not isinstance(residual, fx.Node):
+        return
+    if "val" in node.meta and _description(residual) != _description(node):
         return
     if in_place and first and not _is_private(residual):
         return

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from torchconv import config
+from torchconv import _torch, config
 from torchconv.frontend import classes
 from torchconv.frontend.gradients import layout_of
 from torchconv.model import scaling
@@ -20,7 +20,7 @@ from torchconv.model.fusion import affine, effects, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.fusion.tracing import NORMS, Layer, Trace
-from torchconv.problem import packed_strides
+from torchconv.problem import Shape, packed_strides
 
 _PREFIX = "fused_"
 # Under a smaller scale, a folded weight in float16 is too coarse to give the original back. A
@@ -102,7 +102,7 @@ class Folder:
         node.meta["fragile"] = folded.fragile
         for owner, attribute in node.meta["sources"]:
             self.sources[owner].add(attribute)
-        node.meta["weight_was"] = layout_of(original) == "nhwc"
+        node.meta["weight_was"] = step.weight_was = layout_of(original) == "nhwc"
         for index, place in ((1, folded.weight), (2, folded.bias)):
             if place:
                 with node.graph.inserting_before(node):
@@ -202,8 +202,14 @@ def _layout(step: Convolution) -> Any:
 
 def unfolded(layer: Any) -> Tensor:
     """The weight that it gave up, but for rounding."""
-    folded, scale = layer.fused_weight, layer.fused_scale
-    original = folded.new_empty_strided(folded.shape, layer._weight_strides)
+    return unfold(layer.fused_weight, layer.fused_scale, layer._weight_strides)
+
+
+def unfold(folded: Tensor, scale: Tensor | None, strides: Shape) -> Tensor:
+    """A capture sees this as one operation, and gives a convolution the folded weight instead."""
+    if _torch.has_function_mode() and not torch.compiler.is_compiling():
+        return torch.overrides.handle_torch_function(unfold, (folded,), folded, scale, strides)
+    original = folded.new_empty_strided(folded.shape, strides)
     return original.copy_(folded if scale is None else folded / scale)
 
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from torchconv import config
 from torchconv.config import Options
-from torchconv.model import selection
+from torchconv.model import norms, selection
 from torchconv.model.convert import Model, convert_layer
 from torchconv.model.fusion import copying, rebuilding, tracing
+from torchconv.model.fusion.replaying import Replayer
 from torchconv.model.revert import unfuse
 
 if TYPE_CHECKING:
@@ -23,16 +24,26 @@ def fuse(
     model: Model,
     exclude: str | Iterable[str] | None = None,
     overrides: Mapping[str, Options] | None = None,
+    *,
+    cuda_graphs: bool = False,
     **options: Unpack[Options],
 ) -> Model:
     """Returns a copy of `model` for inference, in eval mode. The arguments are `convert`'s.
 
     Batch norm is folded into the weights, bias, residual and activation run in the convolution,
-    and activations stay channels-last from layer to layer. Print the copy to see what was fused.
+    and activations stay channels-last from layer to layer. Its first call captures the model's code,
+    to fuse what lies between the convolutions. Print the copy to see what was fused.
+
+    With `cuda_graphs`, calls of a shape that has come before replay a CUDA graph.
     """
     fused, selected, promised = converted_copy(model, exclude, overrides, options)
     fused.requires_grad_(False)
-    rebuilding.build(fused, {m: (selected.get(m), promised.get(m)) for m in fused.modules()})
+    for module, text in selected.items():
+        # For the Python that is left. A batch norm has to stay recognisable, to be folded.
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm):
+            norms.convert_layer(module, text)
+    choices = {module: (selected.get(module), promised.get(module)) for module in fused.modules()}
+    rebuilding.build(fused, choices, None, Replayer() if cuda_graphs else None)
     return fused
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,19 +13,18 @@ from torchconv.model.fusion import references
 
 
 class Snapshot:
-    """Of the containers, objects, arrays and tensors that some roots hold."""
+    """Of some containers, objects, arrays and tensors."""
 
-    def __init__(self, roots: Iterable[Any], stop: Callable[[Any], bool]) -> None:
-        """It leaves out what `stop` is true of, and all that only that holds."""
-        held = references.reached(roots, stop=stop)
-        spaces = [space for value in held for space in references.namespaces(value, False)]
+    def __init__(self, held: Sequence[Any]) -> None:
+        objects = (value for value in held if not isinstance(value, (FunctionType, ModuleType)))
+        spaces = [space for value in objects for space in references.namespaces(value, False)]
         kinds = (*references.MUTABLE, references.Slots)
         self._containers = [(c, _contents(c)) for c in (*held, *spaces) if isinstance(c, kinds)]
         self._arrays = [(value, value.copy()) for value in held if references.is_array(value)]
         self._tensors = [(value, value.clone()) for value in held if _is_dense(value)]
 
-    def restore(self) -> bool:
-        """Whether anything had changed.
+    def restore(self) -> list[Any]:
+        """Gives those that had changed.
 
         It puts the same objects back, since a graph runs only while its modules hold those.
         """
@@ -39,7 +39,7 @@ class Snapshot:
             if now.shape != then.shape or 0 in now.stride():  # It cannot be written to if expanded.
                 now.data = then
             now.copy_(then)
-        return bool(containers or arrays or tensors)
+        return [now for now, _ in (*containers, *arrays, *tensors)]
 
 
 def _contents(container: Any) -> Any:

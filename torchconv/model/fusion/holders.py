@@ -6,10 +6,11 @@ works it out again from the folded one if anything outside a graph asks for it.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -101,11 +102,18 @@ class Lender:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        outer, _thread.in_forward = _thread.in_forward, True
-        try:
+        with lending():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            _thread.in_forward = outer
+
+
+@contextlib.contextmanager
+def lending() -> Iterator[None]:
+    """Within it, a layer that is asked for its weight does not keep that."""
+    outer, _thread.in_forward = _thread.in_forward, True
+    try:
+        yield
+    finally:
+        _thread.in_forward = outer
 
 
 def hold(module: nn.Module, names: Iterable[str]) -> None:

@@ -28,10 +28,7 @@ def of(
     Those and the ones given to `fx.wrap` are wrapped for the whole process, but a wrapper passes
     every call on that has no traced value in it.
     """
-    with lock, _torch.Patcher() as patcher, contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            gc.disable()  # A finaliser would be watched as if the model had called it.
-            undo.callback(gc.enable)
+    with lock, without_collection(), _torch.Patcher() as patcher, contextlib.ExitStack() as undo:
         wrap_math = functools.partial(_torch.wrap_functions, patcher, function_ids=_MATH)
         _torch.wrap_registered(patcher)
         wrap_math(vars(math))
@@ -46,6 +43,16 @@ def of(
             undo.callback(own.pop, "_compiled_call_impl")
             own.update(new)
         yield wrap_math
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A finaliser would be watched as if the model had called it."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        yield
 
 
 class _Tensors(dict[str, Any]):

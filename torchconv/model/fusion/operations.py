@@ -63,6 +63,8 @@ def is_in_place(node: fx.Node) -> bool:
 
 
 def is_pure(node: fx.Node) -> bool:
+    if "writes" in node.meta:  # A capture has seen what it does.
+        return not node.meta["writes"]
     if node.op == "get_attr" or isinstance(node.target, Convolution):
         return True
     if node.target in (operator.eq, _torch.assertion):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import inspect
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.nn.modules import module as all_modules
 
 from torchconv import _torch
 from torchconv.frontend import classes
-from torchconv.model.fusion import interception, operations, sources
+from torchconv.model.fusion import interception, operations, sources, steps
 from torchconv.model.fusion.guards import Guard
 from torchconv.model.fusion.tracing import Trace
 
@@ -40,7 +41,7 @@ class Region:
         self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
         self._module, self._inputs = module, trace.inputs
         self._inlined = trace.modules
-        self._parents = list(dict.fromkeys(p for m in self._inlined for p in _parents(m)))
+        self._parents = _all_parents(self._inlined)
         self._objects = SimpleNamespace()
         for node in list(trace.graph.nodes):
             name = f"object_{len(vars(self._objects))}"
@@ -81,15 +82,7 @@ class Region:
 
     @functools.cached_property
     def _state(self) -> list[dict[Any, Any]]:
-        state: list[Any] = [
-            all_modules._global_forward_hooks,
-            all_modules._global_forward_pre_hooks,
-        ]
-        for module in self._inlined:
-            state += [vars(module)]
-            if module is not self._module:
-                state += [module._forward_hooks, module._forward_pre_hooks]
-        return state + [module._modules for module in self._parents]
+        return state_of(self._inlined, self._module, self._parents)
 
     @functools.cached_property
     def _split_state(self) -> tuple[list[Any], list[Any], list[Any]]:
@@ -100,10 +93,29 @@ class Region:
 
     @functools.cached_property
     def _run(self) -> Any:
+        return self._function(self._globals, self._objects)
+
+    def _function(self, globals: dict[str, Any], objects: SimpleNamespace) -> Any:
         names: dict[str, Any] = {k: importlib.import_module(v) for k, v in self._imports.items()}
-        names |= self._globals
+        names |= globals
         exec(compile(self._source, f"<fused {type(self._module).__name__}>", "exec"), names)
-        return functools.partial(names["forward"], self._objects)
+        return functools.partial(names["forward"], objects)
+
+    def unrewritten(self, convolve: Callable[..., Tensor]) -> Any:
+        """The graph with its folded weights and without its layouts, for a capture to take in."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, steps.Convolution):
+                return functools.partial(convolve, value)
+            if isinstance(value, steps.GroupNorm):
+                return value.plainly
+            if value is steps.restore:
+                return lambda tensor, _: tensor
+            layouts = (steps.is_channels_last, steps.combine, steps.join, steps.after_group_norm)
+            return (lambda *_: False) if any(value is other for other in layouts) else value
+
+        objects = SimpleNamespace(**{k: plain(v) for k, v in vars(self._objects).items()})
+        return self._function({k: plain(v) for k, v in self._globals.items()}, objects)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_state", "_split_state", "_run")}
@@ -126,20 +138,38 @@ class Region:
     @_torch.assume_constant
     def _is_ready(self) -> bool:
         """Dynamo runs this and does not trace it, so the graph's function is made here too."""
-        try:
-            empty, filled, contents = self._split_state
-            unchanged = (not any(empty) and filled == contents) or all(
-                now == then or _unmarked(now) == _unmarked(then)
-                for now, then in zip(self._state, self._remembered, strict=True)
-            )
-            unchanged = unchanged and (self._guard is None or self._guard.holds())
-            unchanged = unchanged and (self._check is None or self._check.holds())
-        except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
-            unchanged = False
-        if not unchanged:
+        if not (unchanged := self.is_unchanged()):
             message = "runs unfused: a hook, attribute, tensor or layer has changed since `fuse`"
             warnings.warn(f"{type(self._module).__name__} {message}", stacklevel=3)
         return unchanged and self._run is not None
+
+    def is_unchanged(self) -> bool:
+        try:
+            empty, filled, contents = self._split_state
+            same = (not any(empty) and filled == contents) or is_same(self._state, self._remembered)
+            same = same and (self._guard is None or self._guard.holds())
+            return same and (self._check is None or self._check.holds())
+        except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
+            return False
+
+
+def state_of(
+    modules: Sequence[nn.Module], outermost: nn.Module, parents: Sequence[nn.Module] | None = None
+) -> list[dict[Any, Any]]:
+    """The tables that decide what calling the modules does. The first two hold global hooks."""
+    state: list[Any] = [all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks]
+    for module in modules:
+        state += [vars(module)]
+        if module is not outermost:
+            state += [module._forward_hooks, module._forward_pre_hooks]
+    return state + [module._modules for module in parents or _all_parents(modules)]
+
+
+def is_same(state: list[dict[Any, Any]], remembered: list[dict[Any, Any]]) -> bool:
+    return state == remembered or all(
+        now == then or _unmarked(now) == _unmarked(then)
+        for now, then in zip(state, remembered, strict=True)
+    )
 
 
 def _autocasts_to_half(inputs: Sequence[Tensor]) -> bool:
@@ -154,6 +184,10 @@ def _unmarked(attributes: dict[Any, Any]) -> dict[Any, Any]:
     return {name: value for name, value in attributes.items() if name not in marks}
 
 
+def _all_parents(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(parent for module in modules for parent in _parents(module)))
+
+
 def _parents(module: nn.Module) -> Iterator[nn.Module]:
     """Those whose children its `forward` may reach: itself, and containers that it loops over."""
     is_builtin = type(module).__module__.startswith(("torch.nn.", "torchconv."))
@@ -166,6 +200,7 @@ def _parents(module: nn.Module) -> Iterator[nn.Module]:
 
 class Fused:
     _region: Region | None = None  # A slice of an nn.Sequential has this class, and no region.
+    _captures: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -176,6 +211,11 @@ class Fused:
             )
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._captures and not torch.compiler.is_compiling():
+            return self._captures.call(self, Fused._uncaptured, args, kwargs)
+        return Fused._uncaptured(self, args, kwargs)
+
+    def _uncaptured(self: Any, args: Any, kwargs: Any) -> Any:
         if (region := self._region) and (region.compiles or not torch.compiler.is_compiling()):
             operands = region.operands(self, args, kwargs)
             if operands is not None:
@@ -185,21 +225,31 @@ class Fused:
     def _apply(self: Any, fn: Any, recurse: bool = True) -> Any:
         if self._region and self._region._check:
             self._region._check.forget()
+        if self._captures:
+            self._captures.clear()
         return super()._apply(fn, recurse)  # type: ignore[misc]
 
     def train(self, mode: bool = True) -> Any:
-        if mode:
+        if mode and self._region:
             raise RuntimeError(
                 "a fused model is for inference: train the original, then fuse again"
             )
         return super().train(mode)  # type: ignore[misc]
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self: Any) -> Any:
         """Raises before TorchScript replaces any of its layers."""
-        raise ValueError("a fused model cannot be scripted: script the original, converted or not")
+        if any(vars(module).get("_region") for module in self.modules()):
+            raise ValueError(
+                "a fused model cannot be scripted: script the original, converted or not"
+            )
+        plain = copy.deepcopy(self)
+        for module in plain.modules():
+            remove(module)
+        return plain
 
     def extra_repr(self) -> str:
         lines = [f"fused: {line}" for line in self._region.summary] if self._region else []
+        lines = self._captures.describe(lines) if self._captures else lines
         return "\n".join(filter(None, [super().extra_repr(), *lines]))  # type: ignore[misc]
 
 
@@ -207,7 +257,8 @@ def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = Fal
     regions = [Region(*entry, compiles) for entry in found]
     for (module, _, _), region in zip(found, regions, strict=True):
         vars(module)["_region"] = region
-        classes.add(module, Fused)
+        if not isinstance(module, Fused):
+            classes.add(module, Fused)
     # While another thread traces, a function that a guard would follow may be a wrapper.
     with interception.lock:
         for (_, trace, _), region in zip(found, regions, strict=True):
@@ -217,4 +268,5 @@ def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = Fal
 def remove(module: Any) -> None:
     if isinstance(module, Fused):
         vars(module).pop("_region", None)
+        vars(module).pop("_captures", None)
         classes.remove(module, Fused)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchconv import _torch, activations, config
 from torchconv.frontend import arguments, memory_calls, norm_layers
 from torchconv.frontend.dispatch import Spelled, convolve
-from torchconv.problem import Activation
+from torchconv.problem import Activation, Shape
 
 
 @dataclass(eq=False)
@@ -29,6 +29,7 @@ class Convolution:
     # How the model added the residual, if it did that itself, and which operand the residual was.
     add: Callable[[Any, Any], Any] | None = None
     residual_first: bool = False
+    weight_was: bool | None = None  # whether it was channels-last, before it was folded
 
     @property
     def is_floating(self) -> bool:
@@ -53,13 +54,9 @@ class Convolution:
 
     def _fits(self, input: Tensor, weight: Tensor, residual: Any) -> bool:
         """Whether adding it neither broadcasts nor promotes."""
-        dtype = input.dtype
-        if _torch.has_autocast() and dtype != torch.float64:
-            kind = input.device.type
-            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         return (
             isinstance(residual, Tensor)
-            and residual.dtype == dtype
+            and residual.dtype == result_dtype(input)
             and residual.shape == self.result_shape(input, weight)
         )
 
@@ -67,7 +64,7 @@ class Convolution:
         if torch.compiler.is_compiling():
             call = arguments.parse(*self.spelled, Activation(), "")
             return arguments.check_shapes(input, weight, None, None, call)
-        return _result_shape(input.shape, weight.shape, self.spelled)
+        return convolved_shape(input.shape, weight.shape, self.spelled)
 
     def __str__(self) -> str:
         residual = ["residual"] if self.add else []
@@ -90,8 +87,16 @@ class ScaledConvolution(Convolution):
         return self.finish(result[None] if self.constant_rank > result.dim() else result, residual)
 
 
-@functools.lru_cache(maxsize=256)
-def _result_shape(input: torch.Size, weight: torch.Size, spelled: Spelled) -> tuple[int, ...]:
+def result_dtype(input: Tensor) -> torch.dtype:
+    """Of a convolution."""
+    if _torch.has_autocast() and input.is_floating_point() and input.dtype != torch.float64:
+        kind = input.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+    return input.dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def convolved_shape(input: Shape, weight: Shape, spelled: Spelled) -> tuple[int, ...]:
     first, second = (torch.empty(shape, device="meta") for shape in (input, weight))
     return arguments.check(first, second, None, None, arguments.parse(*spelled, Activation(), ""))
 
@@ -120,7 +125,10 @@ class GroupNorm:
             options = _keeping_layout(self.options)
             if (result := norm_layers.group_norm(options, input, *rest)) is not None:
                 return result
-        result = F.group_norm(restore(input, was), groups, weight, bias, eps)
+        return self.plainly(restore(input, was), was, groups, weight, bias, eps)
+
+    def plainly(self, input: Tensor, _: bool, *arguments: Any) -> Tensor:
+        result = F.group_norm(input, *arguments)
         return activations.apply(self.activation, result, inplace=not result.requires_grad)
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torchconv import _torch, config
 from torchconv.frontend import calls
 from torchconv.frontend.arguments import Arguments, hashable
-from torchconv.model.fusion import hazards, interception, operations, padding
+from torchconv.model.fusion import hazards, interception, operations, padding, references
 from torchconv.model.fusion.effects import names_in
 from torchconv.model.fusion.hazards import Untraceable
 from torchconv.model.fusion.history import Snapshot
@@ -36,18 +36,48 @@ class Scope:
     """The model that is being fused."""
 
     def __init__(
-        self, model: nn.Module, options: Mapping[nn.Module, str], promised: Mapping[nn.Module, Any]
+        self,
+        model: nn.Module,
+        options: Mapping[nn.Module, str],
+        promised: Mapping[nn.Module, Any],
+        prefix: str = "",
     ) -> None:
         self.options = options  # of each module that is not excluded
         self.promised = promised  # the layout that a layer was told to return, before `fuse`
         self.changing: set[Hashable] = set()  # the memory of tensors that a call may change
         self.held = {id(value) for module in model.modules() for value in vars(module).values()}
-        self.names = {module: name for name, module in model.named_modules()}
+        self.names = {module: name for name, module in model.named_modules(prefix=prefix)}
         self.owners = {
             id(tensor): (module, name)
             for module in self.names
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
         }
+
+    @staticmethod
+    def is_convolution(target: Any) -> bool:
+        return target in calls.CONVOLUTIONS or target is torch.ops.torchconv.convolution
+
+    def convolution(
+        self, caller: nn.Module, target: Any, args: Any, kwargs: Any
+    ) -> tuple[Convolution, Any]:
+        """The step for a call of one, and its input, weight, bias and residual."""
+        if target in calls.CONVOLUTIONS:
+            input, weight, bias, spelled = calls.read(target, args, kwargs)
+            tensors, activation = (input, weight, bias, None), Activation()
+            options, promised = self.options.get(caller, ""), None
+        else:
+            tensors, call = args[:4], Arguments(*args[4:])
+            sides = "same" if call.padding is None else call.padding
+            spelled = (call.rank, call.stride, sides, *call[2:5])
+            activation = Activation(call.activation_name, call.slope)
+            if isinstance(caller, Layer):
+                # Those of the call have inherited what happens to be set around it.
+                options, promised = caller._options, self.promised.get(caller)
+            else:
+                options = config.merge(self.options.get(caller, ""), call.options)
+                promised = config.decode(call.options).get("layout")
+        name = self.names.get(caller) or "convolution"
+        return Convolution(name, hashable(spelled), activation, options, promised), tensors
 
 
 @dataclass
@@ -78,11 +108,11 @@ def trace_each(modules: Sequence[nn.Module], scope: Scope) -> dict[nn.Module, Tr
     return results
 
 
-def _snapshot(module: nn.Module) -> Snapshot:
-    """Not every change shows in the code that makes it. A trace cannot change a real tensor."""
+def held_by(module: nn.Module) -> list[Any]:
+    """For a snapshot, as not every change shows in the code that makes it. Tensors are left out."""
     attributes = (item for inner in module.modules() for item in vars(inner).items())
     held = (value for name, value in attributes if name not in _MODULE_ATTRIBUTES)
-    return Snapshot(held, stop=lambda value: isinstance(value, (nn.Module, Tensor)))
+    return references.reached(held, stop=lambda value: isinstance(value, (nn.Module, Tensor)))
 
 
 class _NoRealTensors(TorchFunctionMode):
@@ -160,7 +190,7 @@ class _Tracer(fx.Tracer):
         graph = self.graph = fx.Graph()
         self._stack[:] = [module]
         del self._inlined[:], self._codes[:]
-        outer, snapshot = sys.gettrace(), _snapshot(module)
+        outer, snapshot = sys.gettrace(), Snapshot(held_by(module))
         try:
             with _NoRealTensors():
                 names = (f"input_{i}" for i in range(len(inputs)))
@@ -214,38 +244,16 @@ class _Tracer(fx.Tracer):
         if asks_rank and isinstance(args[0].target, Convolution) and _is_undisturbed(args[0]):
             # The input has the same, and a second user of the result would keep a norm unfolded.
             args = (args[0].args[0], *args[1:])
-        if kind == "call_function" and (convolution := self._convolution(target, args, kwargs)):
-            (target, args), kwargs = convolution, {}
+        if kind == "call_function" and self._scope.is_convolution(target):
+            step, tensors = self._scope.convolution(self._stack[-1], target, args, kwargs)
+            if not any(isinstance(leaf, fx.Node) for leaf in _torch.tree_leaves(step.spelled)):
+                target, args, kwargs = step, tensors, {}
         name = None if isinstance(target, str) or inspect.isroutine(target) else "step"
         node = self.graph.create_node(kind, target, args, kwargs, name)
         node.meta["caller"] = self._stack[-1]
         if target in (operator.getitem, getattr):
             node.meta["may_be_none"] = target is getattr or args[0].meta.get("may_be_none")
         return self.proxy(node)
-
-    def _convolution(self, target: Any, args: Any, kwargs: Any) -> tuple[Convolution, Any] | None:
-        caller = self._stack[-1]
-        if target in calls.CONVOLUTIONS:
-            input, weight, bias, spelled = calls.read(target, args, kwargs)
-            tensors, activation = (input, weight, bias, None), Activation()
-            options, promised = self._scope.options.get(caller, ""), None
-        elif target is torch.ops.torchconv.convolution:
-            tensors, call = args[:4], Arguments(*args[4:])
-            sides = "same" if call.padding is None else call.padding
-            spelled = (call.rank, call.stride, sides, *call[2:5])
-            activation = Activation(call.activation_name, call.slope)
-            if isinstance(caller, Layer):
-                # Those of the call have inherited what happens to be set around `fuse`.
-                options, promised = caller._options, self._scope.promised[caller]
-            else:
-                options = config.merge(self._scope.options.get(caller, ""), call.options)
-                promised = config.decode(call.options).get("layout")
-        else:
-            return None
-        if any(isinstance(leaf, fx.Node) for leaf in _torch.tree_leaves(spelled)):
-            return None
-        name = self._scope.names.get(caller) or "convolution"
-        return Convolution(name, hashable(spelled), activation, options, promised), tensors
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         watcher, size = sys.gettrace(), len(self.graph.nodes)

@@ -56,7 +56,7 @@ class Calibration:
             is_fixed = isinstance(value, nn.Parameter) and value not in self.changing
             return is_fixed or id(value) in hooks or isinstance(value, Weights)
 
-        return Snapshot([self.model], stop)
+        return Snapshot(references.reached([self.model], stop=stop))
 
     def _check(self, sources: Mapping[nn.Module, Sources]) -> None:
         for path, module in self.model.named_modules():

@@ -1,0 +1,82 @@
+"""Removes the operations of a captured graph that change nothing, and its questions about shapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from torchconv.model.fusion.capture import nodes, shapes, sizes, vocabulary
+from torchconv.model.fusion.capture.steps import Kept
+from torchconv.model.fusion.steps import Convolution
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
+
+def simplify(graph: fx.Graph, assumes: bool) -> None:
+    """If it `assumes`, a reshape that changed nothing never will, and a padding's amounts stay."""
+    known = shapes.Shapes()
+    for node in [*graph.nodes]:
+        name, source = nodes.name(node), next(iter(node.args), None)
+        if not (isinstance(source, fx.Node) and nodes.is_tensor(source)):
+            continue
+        if shapes.is_query(node):
+            _replace(node, known.of(source))
+        elif name == "pad" and assumes and len(node.args) > 1:
+            node.update_arg(1, [_settled(node, amount) for amount in node.args[1]])  # type: ignore[union-attr]
+        elif name == "reshape" and assumes and _is_alike(node, source):
+            _drop_reshape(node, source, known)
+        elif name in ("contiguous", "detach") and (name == "detach" or _feeds_steps(node)):
+            _replace(node, source)
+        elif _is_neutral(node, name, source):
+            _replace(node, source)
+
+
+def _replace(node: fx.Node, other: Any) -> None:
+    for user in [*node.users]:
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda x: other if x is node else x
+        )
+    node.graph.erase_node(node)
+
+
+def _is_alike(node: fx.Node, source: fx.Node) -> bool:
+    new, old = node.meta["val"], source.meta["val"]
+    return (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
+def _settled(node: fx.Node, amount: Any) -> Any:
+    if not isinstance(amount, fx.Node) or nodes.is_tensor(amount):
+        return amount
+    nodes.before(node, sizes.check, (amount, amount.meta["val"]))
+    return amount.meta["val"]
+
+
+def _drop_reshape(node: fx.Node, source: fx.Node, known: shapes.Shapes) -> None:
+    wanted = (*node.args[1:], *node.kwargs.values())
+    wanted = wanted[0] if wanted and isinstance(wanted[0], (tuple, list)) else wanted
+    if not any(map(nodes.is_tensor, wanted)):
+        same = nodes.before(node, shapes.is_reshaped_as, (known.of(source), wanted))
+        same.meta["val"] = True
+        nodes.before(node, sizes.check, (same, True))
+        _replace(node, source)
+
+
+def _feeds_steps(node: fx.Node) -> bool:
+    """PyTorch's own operations, such as attention, may be faster for it."""
+    users = (user for user in node.users if not shapes.is_query(user))
+    ours = ("pad", "cat", "interpolate")
+    return all(
+        isinstance(user.target, Convolution) or nodes.name(user) in ours or vocabulary.spell(user)
+        for user in users
+    )
+
+
+def _is_neutral(node: fx.Node, name: str, source: fx.Node) -> bool:
+    """A copy stays if the caller gets it, or if its source may yet be changed."""
+    if node.meta.get("is_seen") or isinstance(source.target, Kept) or node.kwargs:
+        return False
+    if name == "clone":
+        return True
+    is_number = len(node.args) == 2 and type(node.args[1]) in (int, float)
+    return is_number and node.args[1] == _NEUTRAL.get(name) and _is_alike(node, source)

@@ -1,0 +1,81 @@
+"""What a captured graph calls as it runs, besides convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchconv import chain
+from torchconv.frontend import memory_calls, norm_layers
+from torchconv.model.fusion import steps
+
+
+@dataclass(eq=False)
+class Kept:
+    """An operation that no rewrite may know."""
+
+    function: Callable[..., Any]
+    label: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@dataclass(eq=False)
+class Chained:
+    chain: chain.Chain
+    options: str
+    label: str
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        result = memory_calls.chain(self.chain, tensors, self.options)
+        return chain.evaluate(self.chain, tensors) if result is None else result
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass(eq=False)
+class Upsampling:
+    options: str
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_ours = memory_calls.is_ours(input)
+        result = norm_layers.interpolate(self.options, input, *args, **kwargs) if is_ours else None
+        return F.interpolate(input, *args, **kwargs) if result is None else result
+
+
+def restore(tensor: Tensor, order: Sequence[int], copies: bool = False) -> Tensor:
+    """Packs it with its axes in that order, outermost first."""
+    shape, strides, step = tensor.shape, [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis] or 1
+    own = tensor.stride()
+    if not copies and [*own] == strides:
+        return tensor
+    if all(a == b or size == 1 for a, b, size in zip(own, strides, shape, strict=True)):
+        same = tensor.as_strided(shape, strides)
+        return same.clone() if copies else same
+    if sorted(order) == [*order]:
+        return steps.restore(tensor, False)
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def channels_first(tensor: Tensor, rank: int) -> Tensor:
+    """Of one that broadcasts against a tensor whose last axis is its channels."""
+    return tensor[(None,) * (rank - tensor.dim())].movedim(-1, 1)
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return torch.movedim(tensor, 1, -1)
+
+
+def last_piece(joined: Tensor, axis: int, others: Sequence[Tensor]) -> Tensor:
+    start = sum(other.shape[axis] for other in others)
+    return joined.narrow(axis, start, joined.shape[axis] - start)

@@ -1,0 +1,215 @@
+"""Follows a model's Python during a capture, for what it does besides computing with tensors.
+
+It sees every call, of Python or of C, just before it is made. One with an effect outside the
+program is refused. What a function could change is noted when it starts, and put back at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from torchconv.model.fusion import effects, hazards, references
+from torchconv.model.fusion.capture.sizes import Number, Shape
+from torchconv.model.fusion.history import Snapshot
+
+_CALL = nn.Module._call_impl.__code__
+_SETTERS = {
+    getattr(nn.Module, name).__code__
+    for name in ("__setattr__", "__delattr__", "register_buffer", "register_parameter")
+}
+_VARIABLE = type(os.environ).__getitem__.__code__
+_OUTWARD = {"logging", "random", "threading", "warnings", "queue", "concurrent", "asyncio"}
+# Where the compiled functions come from that only compute, or change what they are given.
+_INWARD = {"builtins", "math", "itertools", "collections", "re", "numpy", "torch", "torchconv"}
+_INWARD |= {"operator", "functools", "sre", "abc", "weakref", "bisect", "heapq", "typing", "thread"}
+_LOUD = {"print", "input", "breakpoint"}
+_STATEFUL = (threading.local, torch.Generator)
+
+
+class Refusal(BaseException):
+    """It gets past the model's own `except Exception`."""
+
+    def __init__(self, reason: str, may_pass: bool = False) -> None:
+        """`may_pass` is for what the model might do only once, such as filling a cache."""
+        super().__init__(reason)
+        self.may_pass = may_pass
+
+
+class Watcher:
+    def __init__(self, module: nn.Module) -> None:
+        self.stack = [module]  # of the modules that are being called
+        self.modules = {module: None}  # all that have been
+        self.codes: set[CodeType] = set()
+        self.readers: dict[Any, Callable[[], Any]] = {}  # of the process's state that was read
+        self.refusal: Refusal | None = None
+        self._snapshots: list[Snapshot] = []
+        self._new: set[nn.Module] = set()
+
+    def refuse(self, reason: str, may_pass: bool = False) -> NoReturn:
+        self.refusal = self.refusal or Refusal(reason + _place(), may_pass)
+        raise self.refusal
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = sys.getprofile()
+        try:
+            sys.setprofile(self._on_event)
+            yield
+        finally:
+            sys.setprofile(outer)
+        if self.refusal:
+            raise self.refusal
+
+    def restore(self) -> list[Any]:
+        """Gives what had changed."""
+        return [value for snapshot in reversed(self._snapshots) for value in snapshot.restore()]
+
+    def aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs code of our own, unwatched. Any error of it ends the capture."""
+        watch = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            if self.refusal:
+                raise self.refusal
+            return function(*args)
+        except Exception as error:
+            self.refuse(str(error).partition("\n")[0] or type(error).__name__)
+        finally:
+            sys.setprofile(watch)
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            self._on_call(frame, frame.f_code)
+        elif event == "c_call":
+            self._on_compiled_call(frame, argument)
+        elif event == "return" and frame.f_code is _CALL:
+            self.stack.pop()
+        elif event == "return" and (caller := frame.f_back) and caller.f_code in self.codes:
+            self._note(caller, [argument])
+
+    def _on_call(self, frame: FrameType, code: CodeType) -> None:
+        home = _home(frame)
+        if hazards.is_foreign(home):
+            self.codes.add(code)
+            if _rebinds(code):
+                self.refuse("it assigns to a variable outside the function")
+            names = references.global_names(code) & frame.f_globals.keys()
+            self._note(frame, [*frame.f_locals.values(), *map(frame.f_globals.get, names)])
+        elif code is _CALL:
+            module = frame.f_locals["self"]
+            if module._forward_hooks or module._forward_pre_hooks:
+                self.refuse(f"it calls a {type(module).__name__} that has hooks")
+            if isinstance(module, (nn.RNNBase, torch.jit.ScriptModule)):
+                self.refuse(f"it calls a {type(module).__name__}")
+            self.stack.append(module)
+            self.modules[module] = None
+        elif code is nn.Module.__init__.__code__:
+            self._new.add(frame.f_locals["self"])
+        elif code in _SETTERS:
+            module, name, value = map(frame.f_locals.get, ("self", "name", "value"))
+            stays = code.co_name == "__setattr__" and vars(module).get(name, self) is value
+            if module not in self._new and not stays:
+                self.refuse(f"it sets the attribute {name}", may_pass=True)
+        elif code is _VARIABLE:
+            name = frame.f_locals["key"]
+            self.readers[name] = functools.partial(os.environ.get, name)
+        elif home.partition(".")[0] in _OUTWARD:
+            self.refuse(f"it uses {home}", may_pass=home in ("logging", "warnings"))
+        elif code.co_name == "_find_and_load":
+            self.refuse("it imports a module", may_pass=True)
+        elif (home, code.co_name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
+            self.refuse("it calls a compiled function")
+
+    def _note(self, frame: FrameType, roots: list[Any]) -> None:
+        """Of the values that a function of the model's has been given."""
+        code = effects.read(frame.f_code)
+        reached = references.reached(roots, code.names, is_leaf)
+        for value in reached:
+            if is_stateful(value) or ("next" in code.names and isinstance(value, Iterator)):
+                self.refuse(f"it uses a {type(value).__name__}")
+            if isinstance(value, (type, ModuleType)) and code.stored & vars(value).keys():
+                self.refuse(f"it may set an attribute of {value.__name__}")
+        if (
+            code.stored
+            and code.names & {"type", "__class__"}
+            and "init" not in frame.f_code.co_name
+        ):
+            classes = {base for value in reached for base in type(value).__mro__}
+            if any(code.stored & vars(base).keys() for base in classes):
+                self.refuse("it may set an attribute of a class")
+        if code.names >= {"type", "int"} and (
+            code.names & {"shape", "size"} or {Number, Shape} & {*map(type, roots)}
+        ):
+            self.refuse("it may ask for a size's type")
+        if code.stored or code.mutates:
+            self._snapshots.append(Snapshot(reached))
+
+    def _on_compiled_call(self, frame: FrameType, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        home = str(getattr(function, "__module__", None) or _defining(owner, name).__module__)
+        package = home.partition(".")[0].lstrip("_")
+        if package == "torch":
+            self._on_torch(frame, function, owner, name)
+        elif isinstance(owner, ContextVar) and name == "get":
+            self.readers[owner] = functools.partial(owner.get, None)
+        elif package not in _INWARD or name in _LOUD or home.startswith("numpy.random"):
+            if (home, name) != ("sys", "_getframe") and not _home(frame).startswith("torchconv"):
+                self.refuse(f"it calls {name}", may_pass=name == "warn")
+
+    def _on_torch(self, frame: FrameType, function: Any, owner: Any, name: str) -> None:
+        if isinstance(owner, Tensor) or "autocast" in name or "grad_enabled" in name:
+            return  # The recorder sees to these.
+        if isinstance(owner, torch.Generator) or name.lstrip("_").startswith(("set_", "cuda_set")):
+            self.refuse(f"it calls {name}")
+        is_setting = _home(frame).startswith("torch.backends") or _home(frame) == "torch"
+        if is_setting and name.startswith("_get_"):
+            self.readers[function] = function
+
+
+def is_leaf(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether using it reads or changes what neither a guard nor a snapshot can see."""
+    return isinstance(value, _STATEFUL) or str(type(value).__module__).startswith("numpy.random")
+
+
+@functools.lru_cache(maxsize=4096)
+def _rebinds(code: CodeType) -> bool:
+    steps = dis.get_instructions(code)
+    outer = any(step.opname == "STORE_DEREF" and step.argval in code.co_freevars for step in steps)
+    return outer or bool(effects.read(code).globals)
+
+
+def _defining(owner: Any, name: str) -> type:
+    """The class whose compiled method it is."""
+    bases = (*owner.__mro__, type) if isinstance(owner, type) else type(owner).__mro__
+    compiled = (b for b in bases if name in vars(b) and not hasattr(vars(b)[name], "__code__"))
+    return next(compiled, type(owner))
+
+
+def _home(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def _place() -> str:
+    """The line of the model's code that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (_home(frame) and hazards.is_foreign(_home(frame))):
+        if frame.f_code.co_name == "capture":
+            return ""
+        frame = frame.f_back
+    return f" ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})" if frame else ""
