@@ -1,16 +1,18 @@
-"""A pass that lies between convolutions and that memory bounds: a norm, an upsampling or a copy."""
+"""A pass that lies between convolutions and that memory bounds: a norm, a chain, a copy."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
+from torchconv.chain import Chain, shapes_of
 from torchconv.problem import Activation, Operand, Shape
 
-Operation = Literal["batch_norm", "instance_norm", "group_norm", "upsample", "copy"]
+Operation = Literal["batch_norm", "instance_norm", "group_norm", "upsample", "copy", "chain"]
 
 
 class Settings(NamedTuple):
@@ -125,3 +127,71 @@ class MemoryProblem:
         way = "forward" if self.direction == "forward" else "backward"
         dtype, shape = str(self.dtype).removeprefix("torch."), "x".join(map(str, self.sizes))
         return f"the {way} pass of {self.settings.operation} on a {dtype} tensor of {shape}"
+
+
+class ChainInputs(tuple[Any, ...]):
+    """A chain's tensors, or something about each, under the names that tuning asks for."""
+
+    weight = None
+
+    @property
+    def source(self) -> Any:
+        return self[0]
+
+    @property
+    def factors(self) -> tuple[Any, ...]:
+        return self
+
+    def with_factors(self, *tensors: Any) -> ChainInputs:
+        return ChainInputs(tensors)
+
+
+@dataclass(frozen=True)
+class ChainProblem(MemoryProblem):
+    """Its sizes and its dtype are those of its result, which is packed channels-last."""
+
+    inputs: Any  # `ChainInputs`
+    chain: Chain
+    shapes: list[Shape] = field(compare=False)  # of each value, in the result's rank
+
+    @staticmethod
+    def of(chain: Chain, operands: ChainInputs, device: torch.device) -> ChainProblem:
+        """Raises ValueError if their shapes do not fit it."""
+        shapes, shape = shapes_of(chain, [operand.shape for operand in operands])
+        outputs = MemoryOutputs(Operand.packed(shape, "nhwc", chain.dtype))
+        return ChainProblem("forward", Settings("chain"), device, operands, outputs, chain, shapes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result.dtype
+
+    @property
+    def sizes(self) -> Shape:
+        return self.result.shape
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        """The inputs in the result's rank. Only the strides of axes that are longer than 1 hold."""
+        return [
+            replace(t, shape=shape, strides=(t.strides * len(shape))[-len(shape) :] or shape)
+            for t, shape in zip(self.inputs, self.shapes, strict=False)
+        ]
+
+    @cached_property
+    def norms(self) -> dict[int, MemoryProblem]:
+        """For each value that is a group norm, that norm on its own."""
+        found = {}
+        for value in self.chain.named(["group_norm"], self.chain.needed(*self.chain.pieces)):
+            _, at, groups, eps = self.chain.op(value)
+            source = self.inputs[at]
+            settings = Settings("group_norm", int(groups) or source.shape[1], True, eps=eps)
+            moments = Operand.packed((source.shape[0], settings.groups), "nchw", torch.float32)
+            packed = Operand.packed(source.shape, source.nearest_layout, source.dtype)
+            tensors = MemoryInputs(source), MemoryOutputs(packed, moments, moments)
+            found[value] = MemoryProblem("forward", settings, self.device, *tensors)
+        return found
+
+    def __str__(self) -> str:
+        dtype, shape = str(self.dtype).removeprefix("torch."), "x".join(map(str, self.sizes))
+        names = ", ".join(op[0] for op in self.chain.ops) or "copies"
+        return f"a chain of {names} that gives a {dtype} tensor of {shape}"

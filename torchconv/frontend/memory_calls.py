@@ -1,4 +1,4 @@
-"""Routes a norm, an upsampling or a copy to its site, with an autograd node.
+"""Routes a norm, an upsampling, a copy or a chain to its site, with an autograd node if it has one.
 
 These passes have no operator. A call that is watched, or that we don't take, gives None, and the
 caller then asks PyTorch. So tracers and compilers see what they always have, and so do errors.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,16 @@ from torch import Tensor
 
 from torchconv import _torch, config, kernels
 from torchconv.backends.memory import formulas
+from torchconv.chain import Chain
+from torchconv.errors import Refusal
 from torchconv.frontend import dispatch, eager
 from torchconv.frontend.gradients import layout_of
-from torchconv.memory_problem import MemoryInputs, Settings
+from torchconv.kernels.chain import launches
+from torchconv.memory_problem import ChainInputs, MemoryInputs, Settings
 from torchconv.policy import raw_torch_flags
 from torchconv.problem import Layout, Operand
 from torchconv.runtime import memory_passes, native, recording, sites
-from torchconv.runtime.memory_passes import MemoryPass, MemorySite
+from torchconv.runtime.memory_passes import ChainPass, ChainSite, MemoryPass, MemorySite
 
 # On a CPU PyTorch's would be the only candidate.
 ON_CPU = False
@@ -71,6 +75,56 @@ def _run(*arguments: Any) -> Tensor | None:
 
 
 _CALL = native.Shortcut(_run, 6, config.INHERITED)
+
+
+def chain(chain: Chain, tensors: Sequence[Tensor], options: str) -> Tensor | None:
+    """A new tensor, packed channels-last. A call that needs a gradient gets None."""
+    if not (tensors and is_ours(tensors[0])):
+        return None
+    return _chain_call(len(tensors)).routes[False](*tensors, chain.text, options)
+
+
+@functools.cache
+def _chain_call(count: int) -> native.Shortcut:
+    return native.Shortcut(_run_chain, count, config.INHERITED)
+
+
+def _run_chain(*arguments: Any) -> Tensor | None:
+    tensors, (text, options) = arguments[:-2], arguments[-2:]
+    if not (all(isinstance(tensor, Tensor) for tensor in tensors) and eager.is_plain(*tensors)):
+        return None
+    if torch.is_grad_enabled() and _torch.any_requires_grad(*tensors):
+        return None
+    facts = text, config.inherit(options)
+    site = sites.find(facts, tensors, _chain_site, tensors, *facts)
+    if not site:
+        return None
+    (result,) = site.outputs(*tensors)
+    if site.is_generated and (lesson := _chain_call(len(tensors)).lesson(*arguments)):
+        native.teach(lesson, site.outputs, tensors)
+    return result
+
+
+_read_chain = functools.lru_cache(maxsize=1024)(Chain.read)
+
+
+def _chain_site(tensors: Any, text: str, options: str) -> ChainSite | bool:
+    """False for a call that is left to the model's own operations."""
+    chain, device = _read_chain(text), tensors[0].device
+    if len(tensors) != chain.count or chain.dtype not in kernels.DTYPES:
+        return False
+    for tensor in tensors:
+        is_plain = tensor.dtype in kernels.DTYPES and tensor.numel() and not tensor.is_neg()
+        if not is_plain or tensor.device != device:
+            return False
+    site = ChainSite(ChainPass(chain, options))  # type: ignore[arg-type]
+    try:
+        if device.type != "cpu":
+            kernels.require(device)
+        launches.require(site.problem(ChainInputs(tensors)))
+    except (Refusal, ValueError):
+        return False
+    return site
 
 
 def _may_unwrap(source: Tensor, options: str) -> bool:

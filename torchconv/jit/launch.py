@@ -25,7 +25,7 @@ from triton.compiler import ASTSource
 
 from torchconv import jit, symbols
 from torchconv.errors import Refusal
-from torchconv.jit import cache, extension, miscompiles, needs, steps, target, workers
+from torchconv.jit import cache, extension, generated, miscompiles, needs, steps, target, workers
 from torchconv.problem import ALIGNMENT
 
 _POINTERS = {
@@ -60,7 +60,7 @@ class Specialisation:
     registers: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, self._identity
+        return _named, (getattr(self.kernel, "origin", None), *self._identity)
 
     def __hash__(self) -> int:
         return self._hash
@@ -121,8 +121,9 @@ class Specialisation:
         )
 
 
-def _named(name: str, *rest: Any) -> Specialisation:
-    return Specialisation(pkgutil.resolve_name(name), name, *rest)
+def _named(origin: tuple[str, str] | None, name: str, *rest: Any) -> Specialisation:
+    kernel = generated.kernel(*origin) if origin else pkgutil.resolve_name(name)
+    return Specialisation(kernel, name, *rest)
 
 
 _specialisations: dict[Hashable, Specialisation] = {}  # A new size seldom needs a new one.
@@ -149,10 +150,12 @@ def prepare(
     The kernel's parameters are its `tensors`, then its `scalars`, then its `constants`. A tensor is
     aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
     promise a power of two that divides it, which is what lets Triton vectorise. A tuple of scalars
-    is one parameter, whose divisor holds for them all. `registers` is the most that a thread gets.
+    is one parameter, whose divisor holds for them all. A tensor's divisor takes the place of its
+    alignment. `registers` is the most that a thread gets.
     """
     divisors = divisors or {}
-    if any(n % divisor for name, divisor in divisors.items() for n in _flat([scalars[name]])):
+    promises = ((scalars[name], by) for name, by in divisors.items() if name not in tensors)
+    if any(n % divisor for value, divisor in promises for n in _flat([value])):
         raise ValueError(f"{divisors} do not divide {scalars}")
     if any(size > most for size, most in zip(grid, _MAX_GRID, strict=False)):
         raise Refusal(f"a grid of {tuple(grid)} blocks is more than a GPU launches")

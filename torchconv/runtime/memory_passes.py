@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from torchconv import config, tuning
-from torchconv.memory_problem import MemoryInputs, MemoryOutputs, MemoryProblem, Settings
+from torchconv.chain import Chain
+from torchconv.memory_problem import (
+    ChainInputs,
+    ChainProblem,
+    MemoryInputs,
+    MemoryOutputs,
+    MemoryProblem,
+    Settings,
+)
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Activation, Layout, Operand
 from torchconv.runtime import recording
@@ -55,6 +63,14 @@ class MemoryPass(NamedTuple):
         return MemoryProblem(self.direction, settings, inputs.source.device, given, outputs)
 
 
+class ChainPass(NamedTuple):
+    chain: Chain
+    options: str
+
+    def problem(self, inputs: ChainInputs) -> ChainProblem:
+        return ChainProblem.of(self.chain, ChainInputs(map(Operand.of, inputs)), inputs[0].device)
+
+
 class MemorySite(Site):
     __slots__ = ()
     spec: Any
@@ -80,6 +96,27 @@ class MemorySite(Site):
         policy = Policy.resolve(options | {"tensor_cores": False}, problem, TorchFlags.read())
         self._posed = problem, policy
         return self._posed
+
+
+class ChainSite(MemorySite):
+    __slots__ = ()
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether it has settled on kernels of ours. PyTorch's plan is too long for a tape."""
+        return self._final is not None and self._final.plan.own_kernels
+
+    def outputs(self, *tensors: Tensor | None) -> Any:
+        return self.compute(ChainInputs(tensors))[:1]
+
+    def problem(self, inputs: Any) -> Any:
+        return self._pose(inputs)[0]
+
+    def _for_trials(self, inputs: Any) -> Any:
+        return inputs
+
+    def _pose(self, inputs: Any) -> Any:
+        return self._posed or super()._pose(inputs)
 
 
 def with_spare_state(tensors: Any) -> list[Any]:

@@ -32,7 +32,7 @@ class Call:
     groups: int
     transposed: bool
     final: bool = True  # False while tuning may still put another plan in its place
-    # Or "batch_norm", "instance_norm", "group_norm", "upsample" or "copy", under `everything`.
+    # Or "batch_norm", "instance_norm", "group_norm", "upsample", "copy" or "chain".
     operation: str = "convolution"
 
 

@@ -16,7 +16,7 @@ from torchconv.backends import aten
 from torchconv.backends.protocol import Effort
 from torchconv.errors import BehindPytorch
 from torchconv.jit import needs
-from torchconv.memory_problem import MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryProblem
 from torchconv.policy import Policy
 from torchconv.problem import ALIGNMENT, Inputs, Problem
 from torchconv.tuning import advice, entries, measure, precision, predictor, store, trials, verify
@@ -98,7 +98,9 @@ def checked_again(
 ) -> Choice | None:
     own, entry = choice.plan.own_kernels, lead.entry
     # Our kernels take other paths by what divides a size, so each such kind is checked once.
-    divisors = [math.gcd(size, ALIGNMENT) for size in survey.problem.sizes if own]
+    # A chain's name already tells its paths.
+    by_size = own and not isinstance(survey.problem, ChainProblem)
+    divisors = [math.gcd(size, ALIGNMENT) for size in survey.problem.sizes if by_size]
     kind = entry.key, entry.algorithm, entry.layout, survey.policy, *divisors
     if lead.checked or _passed.get(kind):
         # A library picks its kernel anew for each size, and in each process.

@@ -12,11 +12,12 @@ from torchconv import kernels
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.jit import interpreted, needs, workers
-from torchconv.memory_problem import MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryProblem
 from torchconv.policy import Policy
 from torchconv.problem import Inputs, Problem
 from torchconv.tuning import (
     background,
+    chain_check,
     choosing,
     entries,
     float_data,
@@ -88,6 +89,8 @@ def build(job: Job, survey: Survey, offers: Sequence[Offer]) -> Generator[Any, N
 
 
 def operands(problem: Problem) -> Inputs:
+    if isinstance(problem, ChainProblem):
+        return chain_check.operands(problem)
     if isinstance(problem, MemoryProblem):
         return memory_check.operands(problem)
     if problem.quantized:

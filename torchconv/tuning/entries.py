@@ -14,7 +14,7 @@ import torch
 import torchconv
 from torchconv.backends import rules
 from torchconv.jit import versions
-from torchconv.memory_problem import MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryProblem
 from torchconv.policy import Policy
 from torchconv.problem import Layout, Operand, Problem
 
@@ -106,7 +106,22 @@ def _describe_memory(problem: MemoryProblem) -> dict[str, Any]:
     }
 
 
+def _describe_chain(problem: ChainProblem) -> dict[str, Any]:
+    """The name of a chain's plan tells how its tensors lie."""
+    return {
+        "operation": "chain",
+        "direction": problem.direction,
+        "input": list(problem.sizes),
+        "channels": problem.sizes[1],
+        "chain": problem.chain.text,
+        "tensors": [str(operand.dtype).removeprefix("torch.") for operand in problem.inputs],
+        "first": {"dtype": str(problem.source.dtype).removeprefix("torch.")},
+    }
+
+
 def _describe(problem: Problem) -> dict[str, Any]:
+    if isinstance(problem, ChainProblem):
+        return _describe_chain(problem)
     if isinstance(problem, MemoryProblem):
         return _describe_memory(problem)
     geometry = problem.geometry

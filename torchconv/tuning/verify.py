@@ -17,11 +17,12 @@ from torchconv import rounding
 from torchconv.backends import aten
 from torchconv.backends.protocol import Plan
 from torchconv.errors import BehindPytorch, Refusal, WrongResultWarning
-from torchconv.memory_problem import MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryProblem
 from torchconv.policy import Policy
 from torchconv.problem import EIGHT_BIT, Inputs, Outputs, Problem
 from torchconv.tuning import (
     bounds,
+    chain_check,
     float_data,
     memory_check,
     oracle,
@@ -59,7 +60,10 @@ def spot_check(problem: Problem, policy: Policy, choice: Choice) -> None:
 def _check_memory(problem: MemoryProblem, choice: Choice) -> None:
     if choice.plan.is_pytorchs:
         return
-    excess = memory_check.excess(problem, choice.plan, choice.name)
+    if isinstance(problem, ChainProblem):
+        excess = chain_check.excess(problem, choice.plan, choice.name)
+    else:
+        excess = memory_check.excess(problem, choice.plan, choice.name)
     if not excess <= 1:
         words = f"its error on test data is {excess:.3g} times what is allowed"
         message = f"torchconv will not use {choice.name} for {problem}: {words}"

@@ -9,9 +9,10 @@ from typing import Any
 
 from torchconv import kernels
 from torchconv.backends import staging
+from torchconv.backends.memory import chains
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
-from torchconv.memory_problem import MemoryInputs, MemoryOutputs, MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryInputs, MemoryOutputs, MemoryProblem
 from torchconv.policy import Policy
 from torchconv.problem import Activation, Operand
 
@@ -22,6 +23,10 @@ _Prepare = Callable[[MemoryProblem], tuple[Callable[[MemoryInputs, MemoryOutputs
 
 
 def candidates(problem: MemoryProblem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    if isinstance(problem, ChainProblem):
+        name, builder = chains.generated(problem)
+        yield Candidate(f"{NAME}:{name}", "nhwc", Effort.HEURISTIC, builder)
+        return
     small = [t for t in problem.inputs if t and t not in problem.factors]
     if not all(operand.layouts for operand in small):
         raise Refusal("it takes packed and aligned parameters and statistics")

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torchconv import _torch, activations
 from torchconv.backends import aten
+from torchconv.backends.memory import chains
 from torchconv.backends.protocol import Candidate, Effort, Plan
-from torchconv.memory_problem import MemoryInputs, MemoryOutputs, MemoryProblem
+from torchconv.memory_problem import ChainProblem, MemoryInputs, MemoryOutputs, MemoryProblem
 from torchconv.policy import Policy
 
 NAME = aten.NAME
@@ -20,7 +21,12 @@ _ops = torch.ops.aten
 
 
 def candidates(problem: MemoryProblem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
-    yield Candidate(NAME, problem.result.layouts[-1], Effort.QUICK, partial(plan, problem))
+    layout = problem.result.layouts[-1]
+    if isinstance(problem, ChainProblem):
+        # It takes a pass for each operation, so it is not worth timing.
+        yield Candidate(NAME, layout, Effort.EXHAUSTIVE, partial(chains.pytorchs, problem))
+    else:
+        yield Candidate(NAME, layout, Effort.QUICK, partial(plan, problem))
 
 
 def plan(problem: MemoryProblem) -> Plan:

@@ -191,7 +191,21 @@ def prepare(
 
     if not settings.measures:
         return apply, 0
+    measure, scratch = measuring(problem, walk)
 
+    def measure_and_apply(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
+        measure(inputs, outputs)
+        found = outputs.mean, outputs.rstd
+        normalise(inputs.source, *found, inputs.weight, inputs.bias, outputs.result)
+
+    return measure_and_apply, scratch
+
+
+def measuring(
+    problem: MemoryProblem, walk: tiles.Walk
+) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
+    """As `prepare`, for a routine that writes only the statistics."""
+    settings, given, made = problem.settings, problem.inputs, problem.outputs
     runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups
     scratch = Operand.packed((walk.sets * walk.channels * runs * 4,), "nchw", torch.float32)
     tensors = {"source": given.source, "partials": scratch}
@@ -213,10 +227,9 @@ def prepare(
         {"GROUPS": tiles.GROUPS, "CHUNK": tiles.CHUNK},
     )
 
-    def measure_and_apply(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
+    def routine(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         partials, found = scratch.empty(problem.device), (outputs.mean, outputs.rstd)
         measure(inputs.source, partials)
         combine(partials, *found, inputs.running_mean, inputs.running_var, inputs.batches)
-        normalise(inputs.source, *found, inputs.weight, inputs.bias, outputs.result)
 
-    return measure_and_apply, scratch.nbytes
+    return routine, scratch.nbytes

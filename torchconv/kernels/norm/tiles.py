@@ -112,7 +112,7 @@ class Walk:
         shape = _ELEMENTS // columns, columns
         self.tile = Tile(*shape, planar, spans, vector if spans else 1, problem.group > 1)
         self.across = cdiv(self.channels, columns)
-        self._divisors = {"rows" if planar else "channels": vector}
+        self.divisors = {"rows" if planar else "channels": vector}
         self._plane = reciprocal(plane if spans else 1)
         # How many blocks the registers have room for.
         self._slots = (3 if planar else 4) * target.of(problem.device).multiprocessors
@@ -140,6 +140,6 @@ class Walk:
             {name: operand and operand.dtype for name, operand in tensors.items()},
             sizes | scalars,
             constants | {"TILE": self.tile},
-            divisors=self._divisors,
+            divisors=self.divisors,
             warps=WARPS,
         )

@@ -1,0 +1,1 @@
+"""Kernels that are generated for a chain of elementwise operations."""
