@@ -99,10 +99,9 @@ def _run_chain(*arguments: Any) -> Tensor | None:
     site = sites.find(facts, tensors, _chain_site, tensors, *facts)
     if not site:
         return None
-    (result,) = site.outputs(*tensors)
     if site.is_generated and (lesson := _chain_call(len(tensors)).lesson(*arguments)):
         native.teach(lesson, site.outputs, tensors)
-    return result
+    return site.outputs(*tensors)[0]
 
 
 _read_chain = functools.lru_cache(maxsize=1024)(Chain.read)

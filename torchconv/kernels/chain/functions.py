@@ -16,7 +16,6 @@ _INFINITY = tl.constexpr(float("inf"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Adding it rounds to an integer, which is then the sum's low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
-_FAR = tl.constexpr(2.0**19)  # An angle from which three floats are too few for pi.
 
 
 @triton.jit
@@ -76,7 +75,7 @@ def power(x: tl.tensor, y: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def wave(x: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
-    """The sine or cosine of a tile. Libdevice's take twice the registers, and a stack."""
+    """The sine or cosine, up to 2 ** 19. It takes half the instructions of libdevice's."""
     if COSINE:
         shifted = tl.fma(x, 0.3183098861837907, 0.5) + _ROUNDER
         multiple = shifted - _ROUNDER - 0.5
@@ -88,35 +87,9 @@ def wave(x: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
     rest = tl.fma(multiple, 3.4302490200117637e-15, tl.fma(multiple, 8.742277657347586e-08, rest))
     bits = rest.to(tl.int32, bitcast=True) + (shifted.to(tl.int32, bitcast=True) << 31)
     rest = bits.to(tl.float32, bitcast=True)
-    if tl.max(tl.abs(x)) >= _FAR:
-        rest = tl.where(tl.abs(x) < _FAR, rest, _reduced(x, COSINE))
     square = rest * rest
     series = (2.5962695e-06 * square - 0.00019805404) * square + 0.008333011
     return tl.fma((series * square - 0.16666658) * square, rest, rest)
-
-
-@triton.jit
-def _reduced(x: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
-    """The angle within a quarter turn of 0 that has the same sine, by Payne and Hanek's method."""
-    bits = x.to(tl.uint32, bitcast=True)
-    # The 64 bits of 1 / (2 pi) that its exponent puts just after the point.
-    skipped = ((bits >> 23) & 255) - 142
-    high = tl.where(skipped < 64, _word(0x0028BE60DB939105), _word(0x4A7F09D5F47D4D37))
-    low = tl.where(skipped < 64, _word(0x4A7F09D5F47D4D37), _word(0x7036D8A5664F10E4))
-    shift = (skipped & 63).to(tl.uint64)
-    turns = (high << shift | low >> 1 >> (63 - shift)) * (bits & 0x7FFFFF | 0x800000).to(tl.uint64)
-    if COSINE:
-        turns += _word(1 << 62)
-    is_negative = (turns + _word(1 << 62)).to(tl.int64, bitcast=True) < 0
-    if not COSINE:
-        is_negative ^= x < 0
-    angle = (turns << 1).to(tl.int64, bitcast=True).to(tl.float32) * (3.141592653589793 / 2**64)
-    return tl.where(is_negative, -angle, angle) + x * 0.0
-
-
-@triton.jit
-def _word(BITS: tl.constexpr) -> tl.tensor:
-    return tl.full((), BITS, tl.uint64)
 
 
 @triton.jit

@@ -146,7 +146,7 @@ def _launch(problem: ChainProblem, first: int, last: int, offset: int) -> Launch
     ]  # fmt: skip
     starts = [(offset + at * shape[1]) * result.strides[chain.axis] for at in range(len(pieces))]
     divisors[-1] = math.gcd(divisors[-1], *starts)
-    in_vectors &= any(access.pixels == "unit" for access in accesses)
+    in_vectors &= {n for n, its in zip(divisors, accesses, strict=True) if its.pixels == "unit"} == {8}
     sums = bool(chain.named(REDUCTIONS, values))
     large = [at for at in range(len(operands)) if by_channel[at] and by_pixel[at]]
     traits = [(operands[at], accesses[at], divisors[at]) for at in large]
@@ -208,18 +208,18 @@ def _merged(axes: Iterator[_Axis]) -> list[_Axis]:
 def _tile(channels: int, sums: bool, large: list[tuple[Operand, Access, int]]) -> Any:
     """Rows, columns, segments and warps. `large` are the full-size tensors, with their divisors."""
     if sums:
-        # Narrower than 32 columns, a segment would take less than memory gives at once.
+        # Each segment costs registers, and a narrow one takes less than memory gives at once.
         whole = next_power_of_2(channels)
         widths = [whole, *(whole // n for n in (4, 8) if whole // n >= 32)]
-        columns = min(widths, key=lambda width: width * cdiv(channels, width))
+        columns = min(widths, key=lambda n: n * cdiv(channels, n) * (32 + cdiv(channels, n)))
     else:
         # The widest that wastes at most an eighth of the threads.
-        fitting = (n for n in (128, 64, 32) if 8 * channels >= 7 * n * cdiv(channels, n))
+        fitting = (n for n in (64, 32) if 8 * channels >= 7 * n * cdiv(channels, n))
         columns = next(fitting, min(next_power_of_2(channels), 16))
     segments = cdiv(channels, columns) if sums else 1
     planar = any(access.channels == "strided" for _, access, _ in large)
-    columns = min(columns, 64) if planar and not sums else columns
-    warps = 8 if planar or columns * segments > 2048 else 4
+    # With a column for every thread, Triton would pass a vector through shared memory at each tile.
+    warps = 8 if planar or columns >= 128 else 4
     # A thread has about 64 bytes on their way, unless each element takes an address of its own.
     read = sum(operand.dtype.itemsize for operand, _, _ in large[:-1])
     elements = 32 if read <= 2 else 16 if read <= 8 else 8

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Literal, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ class Form(NamedTuple):
     columns: int  # of a segment
     segments: int
     ragged: bool  # whether some columns lie past the last channel
-    whole_vectors: bool  # whether eight rows in a row may be promised to lie along the last axis
+    whole_vectors: bool  # whether rows lie in aligned runs of eight, which Triton has to be told
 
 
 _EXPRESSIONS = {
@@ -82,6 +83,8 @@ _POWERS = {
     -2.0: "quotient(1.0, {0} * {0}, {exact})",
 }
 _WAVES = {"sin": "wave({0}, False)", "cos": "wave({0}, True)"}
+_FAR = 2.0**19  # A tile that has such an angle is computed again.
+_LOCAL = re.compile(r"\b(?:(?:v|out|at)[\d_]+|exists|inside)\b")  # the variables of the loop
 # From a coordinate that may lie in the padding, to the one that is read.
 _FOLDS = {
     "constant": "{at}",
@@ -114,22 +117,34 @@ def write(form: Form) -> str:
 
 
 class _Writer:
-    def __init__(self, form: Form) -> None:
-        self.form, self.chain = form, form.chain
+    def __init__(self, form: Form, is_careful: bool = False) -> None:
+        self.form, self.chain, self.is_careful = form, form.chain, is_careful
+        self.angles: list[str] = []  # the largest that each quick sine is given in a tile
         self.segments, self.axes = range(form.segments), range(len(form.modes))
+        # The lines before the loop, those that it starts with, and its others.
         self.before: list[str] = []
+        self.loading: list[str] = []
         self.loop: list[str] = []
         self.values: dict[int, _Value] = {}
         self.norms = self.names = 0
 
     def source(self) -> str:
-        form, chain = self.form, self.chain
-        self._locate()
-        for place, value in enumerate(chain.needed(*form.pieces)):
-            is_tensor = value < chain.count
-            self.values[value] = self._load(place) if is_tensor else self._compute(value)
-        for place, piece in enumerate(form.pieces):
-            self._store(place, self.values[piece])
+        form = self.form
+        self._tile("first", form.rows)
+        before, loop = self.before, self.loop
+        if self.angles:
+            # Libdevice's sine needs many registers, unless a thread has only a few values.
+            rows, careful = max(128 // form.columns, 1), _Writer(form, is_careful=True)
+            careful._tile("again", min(rows, form.rows))
+            again = [*careful.loading, *careful.loop]
+            loop += [
+                f"if {' | '.join(f'({angle} >= {_FAR})' for angle in self.angles)}:",
+                "    tl.debug_barrier()",
+                f"    for again in range(first, first + {form.rows}, {rows}):",
+                *(8 * " " + _LOCAL.sub(r"\g<0>_again", line) for line in again),
+            ]
+        # It always holds. In one basic block, ptxas would put off each load until its use.
+        loop = [*self.loading, "if first != -channels:", *(f"    {line}" for line in loop)]
         tensors, norms = range(len(form.reads)), range(self.norms)
         parameters = [
             *(f"tensor{at}" for at in tensors),
@@ -142,10 +157,23 @@ class _Writer:
             *(f"padding{axis}" for axis in self.axes if form.modes[axis]),
         ]
         steps = f"tl.program_id(1) * {form.rows}, pixels, tl.num_programs(1) * {form.rows}"
-        body = [*self.before, f"for first in range({steps}):", *(f"    {x}" for x in self.loop)]
+        body = [*before, f"for first in range({steps}):", *(f"    {line}" for line in loop)]
         return "\n    ".join([f"def chain({', '.join(parameters)}):", *body]) + "\n"
 
-    def _locate(self) -> None:
+    def _tile(self, first: str, rows: int) -> None:
+        self._locate(first, rows)
+        values, count = self.chain.needed(*self.form.pieces), len(self.form.reads)
+        loaded = [self._load(place) for place in range(count)]
+        self.loading, self.loop = self.loop, []
+        for value, raw in zip(values, loaded, strict=False):
+            wide = [f"{raw.of(segment)}.to(tl.float32)" for segment in self.segments]
+            self.values[value] = self._define(wide, *raw[1:])
+        for value in values[count:]:
+            self.values[value] = self._compute(value)
+        for place, piece in enumerate(self.form.pieces):
+            self._store(place, self.values[piece])
+
+    def _locate(self, first: str, rows: int) -> None:
         """Defines each row's coordinates in the result (`out`) and in the tensors (`at`)."""
         form, loop = self.form, self.loop
         self.before.append("sample = tl.program_id(2)")
@@ -153,13 +181,9 @@ class _Writer:
             block = segment if form.segments > 1 else "tl.program_id(0)"
             column = f"{block} * {form.columns} + tl.arange(0, {form.columns})"
             self.before.append(f"column{segment} = {column}")
-        loop += [f"out0 = first + tl.arange(0, {form.rows})", "exists = out0 < pixels"]
+        loop += [f"out0 = {first} + tl.arange(0, {rows})", "exists = out0 < pixels"]
         for axis in reversed(self.axes[1:]):
             loop.append(f"out0, out{axis} = divide(out0, extent{axis})")
-        if form.whole_vectors:
-            *outer, last = (f"out{axis}" for axis in self.axes)
-            loop.append(f"{last} = tl.max_contiguous(tl.multiple_of({last}, 8), 8)")
-            loop += [f"{name} = tl.max_constancy({name}, 8)" for name in outer]
         loop.append("inside = exists")
         for axis, mode in enumerate(form.modes):
             at, size = f"at{axis}", f"padding{axis}[1]"
@@ -171,7 +195,7 @@ class _Writer:
 
     def _define(self, expressions: list[str], by_channel: bool, by_pixel: bool) -> _Value:
         """Takes one for each segment."""
-        value, self.names = _Value(f"v{self.names}", by_channel, by_pixel), self.names + 1
+        value, self.names = _Value(f"{'cv'[by_pixel]}{self.names}", by_channel, by_pixel), self.names + 1
         lines = self.loop if by_pixel else self.before
         for segment in self.segments if by_channel else [0]:
             lines.append(f"{value.of(segment)} = {expressions[segment]}")
@@ -191,7 +215,11 @@ class _Writer:
         if access.pixels != "none":
             steps = [f"{at}{axis}{next(factors)}" for axis in self.axes]
             steps[-1] = f"{at}{self.axes[-1]}" if access.pixels == "unit" else steps[-1]
-            terms.append(f"({' + '.join(steps)}){down}")
+            pixel = f"({' + '.join(steps)})"
+            if access.pixels == "unit" and self.form.whole_vectors and not self.is_careful:
+                pixel = f"tl.max_contiguous(tl.multiple_of({pixel}, 8), 8)"
+                rows = f"tl.max_constancy({rows}, 8)"
+            terms.append(f"{pixel}{down}")
             masks.append(f"{rows}{down}")
         return f"({' + '.join(terms)})", " & ".join(masks)
 
@@ -202,7 +230,7 @@ class _Writer:
         for segment in self.segments:
             offsets, mask = self._place(access, f"strides{place}", "at", "inside", segment, turned)
             load = f"tl.load(tensor{place} + {offsets}{f', {mask}, 0.0' if mask else ''})"
-            loads.append(f"{f'tl.trans({load})' if turned else load}.to(tl.float32)")
+            loads.append(f"tl.trans({load})" if turned else load)
         return self._define(loads, access.channels != "none", access.pixels != "none")
 
     def _compute(self, value: int) -> _Value:
@@ -214,12 +242,16 @@ class _Writer:
         if name == "group_norm":
             return self._normalise(self.values[given[0]])
         expression = _EXPRESSIONS[name]
-        if name == "pow" and isinstance(given[1], float):
-            expression = _POWERS.get(given[1], expression)
+        if name == "pow" and isinstance(given[1], float) and given[1] in _POWERS:
+            expression = _POWERS[given.pop()]
         operands = [self.values[x] if isinstance(x, int) else self._constant(x) for x in given]
         by_channel, by_pixel = (any(x[kind] for x in operands) for kind in (1, 2))
-        if by_pixel:
-            expression = _WAVES.get(name, expression)
+        if name in _WAVES and by_pixel and not self.is_careful:
+            expression = _WAVES[name]
+            sizes = {f"tl.abs({operands[0].of(segment)})": None for segment in self.segments}
+            largest = functools.reduce("tl.maximum({}, {})".format, sizes)
+            self.angles.append(f"angle{len(self.angles)}")
+            self.loop.append(f"{self.angles[-1]} = tl.max({largest})")
         exact = self.chain.dtype == torch.float32
         spelled = [
             expression.format(*(x.of(segment) for x in operands), exact=exact)
