@@ -146,7 +146,9 @@ def _launch(problem: ChainProblem, first: int, last: int, offset: int) -> Launch
     ]  # fmt: skip
     starts = [(offset + at * shape[1]) * result.strides[chain.axis] for at in range(len(pieces))]
     divisors[-1] = math.gcd(divisors[-1], *starts)
-    in_vectors &= {n for n, its in zip(divisors, accesses, strict=True) if its.pixels == "unit"} == {8}
+    in_vectors &= {
+        n for n, its in zip(divisors, accesses, strict=True) if its.pixels == "unit"
+    } == {8}
     sums = bool(chain.named(REDUCTIONS, values))
     large = [at for at in range(len(operands)) if by_channel[at] and by_pixel[at]]
     traits = [(operands[at], accesses[at], divisors[at]) for at in large]

@@ -156,8 +156,8 @@ class Captures:
             with _torch.without_dispatch_modes(), interception.without_collection():
                 found = Program(self.module, self._scope(), call, given, not kind.programs)
         except Refusal as refusal:
-            self._tries += refusal.may_pass
-            kind.is_refused = not refusal.may_pass
+            kind.is_refused = not refusal.may_pass or str(refusal) == self._reason
+            self._tries += not kind.is_refused
             self._note(str(refusal))
             return
         kind.programs, self._reason = [*kind.programs, found], ""

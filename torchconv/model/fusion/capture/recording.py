@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
@@ -118,7 +117,9 @@ class Recorder(TorchFunctionMode):
         self._casting, self._grad_mode = calls.casting(), torch.is_grad_enabled()
 
     def stand_in(self, input: Tensor) -> Tensor:
-        node = self._add("placeholder", f"input_{len(self._values)}", (), {}, self._like(input))
+        node = self._add(
+            "placeholder", f"input_{len(self._values)}", (), {}, self._like(input, False)
+        )
         return self._give(node, _Memory(is_given=True, is_real=False))
 
     def close(self, leaves: Iterable[Any]) -> None:
@@ -235,8 +236,6 @@ class Recorder(TorchFunctionMode):
         if is_real:
             result = func(*each(sizes.plain, args), **each(sizes.plain, kwargs))
         else:
-            if func is F.pad:  # Its amounts may be tensors, of which a fake one has no value.
-                args = (args[0], each(self._amount, args[1]), *args[2:])
             given = each(self._fake, (args, kwargs))
             with self._fakes:
                 try:
@@ -380,11 +379,11 @@ class Recorder(TorchFunctionMode):
     def _fake(self, leaf: Any) -> Any:
         return self._value(leaf).node.meta["val"] if isinstance(leaf, Tensor) else sizes.plain(leaf)
 
-    def _amount(self, leaf: Any) -> Any:
-        return int(leaf) if isinstance(leaf, Tensor) and self._value(leaf).memory.is_real else leaf
-
-    def _like(self, tensor: Tensor) -> Tensor:
-        return self._empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    def _like(self, tensor: Tensor, is_known: bool = True) -> Tensor:
+        fake = self._empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        if is_known and not tensor.dim():  # It may be passed as a number.
+            fake.constant = tensor.detach().clone()  # type: ignore[attr-defined]
+        return fake
 
     def _empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         with _torch.without_dispatch_modes():

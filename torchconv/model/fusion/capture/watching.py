@@ -165,7 +165,8 @@ class Watcher:
         elif isinstance(owner, ContextVar) and name == "get":
             self.readers[owner] = functools.partial(owner.get, None)
         elif package not in _INWARD or name in _LOUD or home.startswith("numpy.random"):
-            if (home, name) != ("sys", "_getframe") and not _home(frame).startswith("torchconv"):
+            is_harmless = home == "sys" and name.lstrip("_").startswith(("get", "intern"))
+            if not (is_harmless or _home(frame).startswith("torchconv")):
                 self.refuse(f"it calls {name}", may_pass=name == "warn")
 
     def _on_torch(self, frame: FrameType, function: Any, owner: Any, name: str) -> None:
