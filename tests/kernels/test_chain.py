@@ -120,8 +120,20 @@ _LAYER_NORM = ("channel_mean", 0), ("sub", 0, 2), ("pow", 3, 2.0), ("channel_mea
 _LAYER_NORM += ("add", 5, 1e-6), ("rsqrt", 6), ("mul", 3, 7), ("channels", 1), ("leaky_relu", 8, 9)
 SHAPES = {
     "broadcasts": (
-        Chain(6, (("mul", 0, 1), ("add", 6, 2), ("mul", 7, 3), ("sub", 8, 4), ("add", 9, 5)), (10,), FLOAT),
-        lambda new: [_last(new, 2, 24, 5, 7), new(2, 24, 1, 1).float(), new(2, 1, 5, 7), new(), new(7), new(5, 1).bfloat16()],
+        Chain(
+            6,
+            (("mul", 0, 1), ("add", 6, 2), ("mul", 7, 3), ("sub", 8, 4), ("add", 9, 5)),
+            (10,),
+            FLOAT,
+        ),
+        lambda new: [
+            _last(new, 2, 24, 5, 7),
+            new(2, 24, 1, 1).float(),
+            new(2, 1, 5, 7),
+            new(),
+            new(7),
+            new(5, 1).bfloat16(),
+        ],
     ),
     "unaligned_chunks": (
         Chain(2, (("sigmoid", 1), ("mul", 0, 2)), (3,), HALF, 1, ((1, 2), (3, 0)), "circular"),
@@ -129,7 +141,11 @@ SHAPES = {
     ),
     "frames": (
         Chain(3, (("neg", 1),), (0, 3, 2), HALF, 2, ((2, 1), (0, 0), (0, 0)), "replicate"),
-        lambda new: [new(2, 16, 5, 2, 8)[:, :, -2:], _last(new, 2, 16, 3, 2, 8)[:, :, 1:], new(2, 16, 1, 2, 8)],
+        lambda new: [
+            new(2, 16, 5, 2, 8)[:, :, -2:],
+            _last(new, 2, 16, 3, 2, 8)[:, :, 1:],
+            new(2, 16, 1, 2, 8),
+        ],
     ),
     "reflected_seams": (
         Chain(2, (), (0, 1), FLOAT, 3, ((1, 1), (2, 3)), "reflect"),
@@ -143,13 +159,21 @@ SHAPES = {
         Chain(2, (("cos", 1),), (0, 2), FLOAT, 0),
         lambda new: [new(2, 9, 1, 1), new(1, 9, 1, 1)],
     ),
-    "layer_norm": (Chain(2, _LAYER_NORM, (10,), HALF), lambda new: [_last(new, 2, 2048, 3), new(2048)]),
+    "layer_norm": (
+        Chain(2, _LAYER_NORM, (10,), HALF),
+        lambda new: [_last(new, 2, 2048, 3), new(2048)],
+    ),
     "layer_norm_nchw": (Chain(2, _LAYER_NORM, (10,), HALF), lambda new: [new(2, 50, 4, 6), new(1)]),
     "group_norms": (
-        Chain(2, (("group_norm", 0, 4.0, 1e-5), ("group_norm", 1, 0.0, 0.1), ("add", 2, 3)), (4,), HALF),
+        Chain(
+            2,
+            (("group_norm", 0, 4.0, 1e-5), ("group_norm", 1, 0.0, 0.1), ("add", 2, 3)),
+            (4,),
+            HALF,
+        ),
         lambda new: [_last(new, 2, 48, 5, 6)[:, 24:], new(1, 24, 5, 6)],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.usefixtures("poisoned")
@@ -205,7 +229,10 @@ def test_what_is_not_ours_gives_none(device, monkeypatch):
     x, add = new(2, 4, 6), Chain(2, (("add", 0, 1),), (2,), FLOAT)
     summed = Chain(1, (("channel_sum", 0),), (1,), FLOAT)
     calls = [
-        *((add, [x, other]) for other in (x.double(), x.int(), new(5), x[:0], x.clone().requires_grad_())),
+        *(
+            (add, [x, other])
+            for other in (x.double(), x.int(), new(5), x[:0], x.clone().requires_grad_())
+        ),
         *((add, [t, t]) for t in (new(2, 4), new(1, 1, 1, 1, 1, 2), new(2**16, 1, 1))),
         (add, [x, new(1, 1, 1, 1).expand(2**30, -1, -1, -1).movedim(0, 1)]),
         (add, [x, 2.0]),
@@ -214,7 +241,7 @@ def test_what_is_not_ours_gives_none(device, monkeypatch):
         (Chain(1, (), (0,), FLOAT, 1, ((6, 0),), "reflect"), [x]),
         (Chain(2, (), (0, 1), FLOAT, 2, ((1, 0),), "circular"), [x, x]),
         (Chain(1, (("group_norm", 0, 3.0, 1e-5),), (1,), FLOAT), [x]),
-    ]  # fmt: skip
+    ]
     for chain, tensors in calls:
         assert memory_calls.chain(chain, tensors, "") is None, chain
     with torch.device(device):  # which is a mode
@@ -301,10 +328,12 @@ def compile_for_gpus():
     offline.compile_all(found, [90])
     for kernel in found:
         compiled = kernel.compile(90)
-        # A sine's tile is taken again, value by value, where it has a huge angle.
+        # A sine's tile is taken again, value by value, where it has a huge angle. Only that
+        # needs a stack.
         has_sine = "wave" in kernel.kernel.src
         loop = compiled.asm["ptx"].split("Loop Header")[1]
-        assert {*re.findall(r"(ld|st)\.global(\S+)", loop)} == {("ld", ".v4.b32"), ("st", ".v4.b32")}
+        widths = {*re.findall(r"(?:ld|st)\.global\S+", loop)} - {"st.global.b16" * has_sine}
+        assert widths == {"ld.global.v4.b32", "st.global.v4.b32"}
         with tempfile.NamedTemporaryFile() as file:
             file.write(compiled.kernel)
             file.flush()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchconv.chain import REDUCTIONS
 from torchconv.errors import Refusal
@@ -121,8 +121,8 @@ def _launch(problem: ChainProblem, first: int, last: int, offset: int) -> Launch
         padding[chain.axis - 2] = before * (first == 0), after * (last == len(chain.pieces) - 1)
         offset += before * (first > 0)
     axes = _merged(
-        _Axis(size, *sides, [its[axis] for its in strides])
-        for axis, (size, sides) in enumerate(zip(shape[2:], padding, strict=True), 2)
+        _Axis(size, before, after, [its[axis] for its in strides])
+        for axis, (size, (before, after)) in enumerate(zip(shape[2:], padding, strict=True), 2)
     )
     sizes = [operand.shape for operand in operands[:-1]]
     by_channel = [*(size[1] > 1 for size in sizes), shape[1] > 1]
@@ -136,19 +136,15 @@ def _launch(problem: ChainProblem, first: int, last: int, offset: int) -> Launch
         accesses.append(access)
 
     channels = max(problem.shapes[value][1] for value in values)
-    # Only 8 or 1 where they go by the length, so that a sequence has two kernels at most.
     in_vectors = not axes[-1].is_padded and axes[-1].size % 8 == 0
     divisors = [
-        math.gcd(8, channels, *its)
-        if access.channels == "unit"
-        else 8 if access.pixels == "unit" and in_vectors and math.gcd(8, *its) == 8 else 1
+        _divisor(access, its, channels, in_vectors)
         for access, its in zip(accesses, passed, strict=True)
-    ]  # fmt: skip
+    ]
     starts = [(offset + at * shape[1]) * result.strides[chain.axis] for at in range(len(pieces))]
     divisors[-1] = math.gcd(divisors[-1], *starts)
-    in_vectors &= {
-        n for n, its in zip(divisors, accesses, strict=True) if its.pixels == "unit"
-    } == {8}
+    along_pixels = {n for n, its in zip(divisors, accesses, strict=True) if its.pixels == "unit"}
+    in_vectors &= along_pixels == {8}
     sums = bool(chain.named(REDUCTIONS, values))
     large = [at for at in range(len(operands)) if by_channel[at] and by_pixel[at]]
     traits = [(operands[at], accesses[at], divisors[at]) for at in large]
@@ -183,6 +179,13 @@ def _launch(problem: ChainProblem, first: int, last: int, offset: int) -> Launch
     )
 
 
+def _divisor(access: Access, strides: Shape, channels: int, in_vectors: bool) -> int:
+    if access.channels == "unit":
+        return math.gcd(8, channels, *strides)
+    # These go by the length, so all or nothing gives a sequence two kernels at most.
+    return 8 if access.pixels == "unit" and in_vectors and math.gcd(8, *strides) == 8 else 1
+
+
 def _broadcast_strides(operand: Operand) -> list[int]:
     return [step * (size > 1) for size, step in zip(operand.shape, operand.strides, strict=True)]
 
@@ -207,7 +210,7 @@ def _merged(axes: Iterator[_Axis]) -> list[_Axis]:
     return merged
 
 
-def _tile(channels: int, sums: bool, large: list[tuple[Operand, Access, int]]) -> Any:
+def _tile(channels: int, sums: bool, large: list[tuple[Operand, Access, int]]) -> Shape:
     """Rows, columns, segments and warps. `large` are the full-size tensors, with their divisors."""
     if sums:
         # Each segment costs registers, and a narrow one takes less than memory gives at once.

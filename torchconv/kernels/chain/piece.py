@@ -70,5 +70,5 @@ class Piece:
         return zlib.crc32(f"{self._kernel.__name__}{self._divisors}{self._warps}".encode())
 
     def prepare(self) -> Callable[..., None]:
-        arguments = self._kernel, self._device, self._grid, self._dtypes, self._scalars, {}
+        arguments: Any = self._kernel, self._device, self._grid, self._dtypes, self._scalars, {}
         return launch.prepare(*arguments, divisors=self._divisors, warps=self._warps, stages=1)

@@ -195,10 +195,8 @@ class _Writer:
 
     def _define(self, expressions: list[str], by_channel: bool, by_pixel: bool) -> _Value:
         """Takes one for each segment."""
-        value, self.names = (
-            _Value(f"{'cv'[by_pixel]}{self.names}", by_channel, by_pixel),
-            self.names + 1,
-        )
+        value = _Value(f"{'v' if by_pixel else 'c'}{self.names}", by_channel, by_pixel)
+        self.names += 1
         lines = self.loop if by_pixel else self.before
         for segment in self.segments if by_channel else [0]:
             lines.append(f"{value.of(segment)} = {expressions[segment]}")
