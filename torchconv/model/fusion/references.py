@@ -158,7 +158,8 @@ def namespaces(value: Any, inherited: bool = True) -> list[Any]:
     if type(value).__module__.startswith("torchconv."):
         return []
     slots = [Slots(value)] if hasattr(type(value), "__slots__") else []
-    return [*([vars(value)] if type(value).__dictoffset__ else []), *slots, *of_classes]
+    has_dict = any("__dict__" in vars(base) for base in type(value).__mro__)
+    return [*([vars(value)] if has_dict else []), *slots, *of_classes]
 
 
 class Slots(MutableMapping[str, Any]):

@@ -174,7 +174,8 @@ def is_same(state: list[dict[Any, Any]], remembered: list[dict[Any, Any]]) -> bo
 
 def _autocasts_to_half(inputs: Sequence[Tensor]) -> bool:
     kinds = [input.device.type for input in inputs] if _torch.has_autocast() else []
-    casting = (kind for kind in kinds if kind != "meta" and torch.is_autocast_enabled(kind))
+    kinds = ["cuda", "cpu"] if "meta" in kinds else kinds  # as a capture's stand-ins are
+    casting = (kind for kind in kinds if torch.is_autocast_enabled(kind))
     return any(torch.get_autocast_dtype(kind) == torch.float16 for kind in casting)
 
 

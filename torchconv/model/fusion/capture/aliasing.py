@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from torchconv.model.fusion import operations
-from torchconv.model.fusion.capture import calls, nodes
+from torchconv.model.fusion.capture import nodes, strides
 from torchconv.model.fusion.capture.steps import Kept, restore
 
 _READS_STRIDES = {"as_strided", "as_strided_", "stride", "is_contiguous", "storage_offset"}
@@ -37,7 +37,7 @@ def free(graph: fx.Graph) -> None:
         family = families[result]
         family[0].meta["is_seen"] = True
         is_alone = sum(other in family for other in results) == 1
-        if not (is_alone and _is_dense(result.meta["val"]) and _is_made(family[0])):
+        if not (is_alone and strides.is_dense(result.meta["val"]) and _is_made(family[0])):
             reasons.setdefault(family[0], _RETURNED)
     for root, reason in reasons.items():
         _keep(families[root], reason)
@@ -71,7 +71,7 @@ def _undo_writes(graph: fx.Graph) -> None:
         earlier = (member for member in families[node.args[0]] if places[member] < place)
         if any(places[user] > place for member in earlier for user in member.users):
             continue
-        if nodes.is_tensor(node) and _is_dense(node.meta["val"]) and _out_of_place(node):
+        if nodes.is_tensor(node) and strides.is_dense(node.meta["val"]) and _out_of_place(node):
             node.meta |= {"writes": [], "aliases": []}
 
 
@@ -107,20 +107,11 @@ def _is_made(node: fx.Node) -> bool:
     return node.op not in ("placeholder", "get_attr")
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    shape, strides, step = tensor.shape, tensor.stride(), 1
-    for axis in reversed(calls.order_of(tensor)):
-        if shape[axis] != 1 and strides[axis] != step:
-            return False
-        step *= shape[axis]
-    return True
-
-
 def _keep(family: list[fx.Node], reason: str) -> None:
     root, *others = family
     root.meta["is_seen"] = True
     if _is_made(root) and nodes.is_tensor(root):
-        pin = nodes.after(root, Kept(restore, ""), (root, calls.order_of(root.meta["val"])))
+        pin = nodes.after(root, Kept(restore, ""), (root, strides.order_of(root.meta["val"])))
         pin.meta["val"] = root.meta["val"]
         root.replace_all_uses_with(pin, lambda user: user is not pin)
     for member in others:
@@ -137,6 +128,6 @@ def _hide(node: fx.Node, reason: str) -> None:
 def _restored(result: fx.Node) -> fx.Node:
     is_copy = nodes.name(result) == "clone" and len(result.users) == 1
     source = result.args[0] if is_copy else result
-    node = nodes.after(result, restore, (source, calls.order_of(result.meta["val"]), is_copy))
+    node = nodes.after(result, restore, (source, strides.order_of(result.meta["val"]), is_copy))
     node.meta["val"] = result.meta["val"]
     return node

@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from torchconv import _torch, config
 from torchconv.model.fusion import references
-from torchconv.model.fusion.capture.sizes import Number, Shape
+from torchconv.model.fusion.capture.sizes import Shape, is_number
+from torchconv.model.fusion.capture.strides import order_of
 from torchconv.model.fusion.hazards import Untraceable
 from torchconv.runtime.sites import has_memory
 
 _SCALARS = {type(None), bool, int, str, torch.dtype, torch.device, torch.Size, type(...)}
 
-# Makes a value of a graph's results and of the lists and dicts among the call's arguments.
-Maker = Callable[[Sequence[Any], list[Any]], Any]
+# Makes a value of a graph's results and of the containers so far, the call's own first.
+Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 
 
 class Arguments:
@@ -73,12 +74,6 @@ def kind_of(tensor: Tensor) -> Hashable:
     return tensor.dtype, tensor.device, ones, order_of(tensor), tensor.is_neg(), tensor.is_conj()
 
 
-def order_of(tensor: Tensor) -> tuple[int, ...]:
-    """Its axes, from the outermost in memory."""
-    strides, shape = tensor.stride(), tensor.shape
-    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
-
-
 def casting() -> Hashable:
     """What decides how an operation runs, and can be set around it."""
     kinds = ("cuda", "cpu") if _torch.has_autocast() else ()
@@ -96,36 +91,43 @@ class Outcome:
         """`before` has copies of the containers. `old` are the ids of what the model holds."""
         self.leaves: list[Any] = []  # the tensors and sizes, which the graph has to return
         self._places = {id(container): place for place, container in enumerate(containers)}
-        self._old, self._made = old, set[int]()
+        self._old = old
         self._result = self._maker(result)
         self._refills = [
-            (place, self._maker(now.copy(), is_copy=True))
+            (place, self._container(now))
             for place, (now, then) in enumerate(zip(containers, before, strict=True))
             if [*map(id, references.members(now))] != [*map(id, references.members(then))]
         ]
-        del self._places, self._old, self._made
+        del self._places, self._old
 
     def deliver(self, results: Sequence[Any], containers: list[Any]) -> Any:
+        made = dict(enumerate(containers))
+        result = self._result(results, made)
         for place, make in self._refills:
-            references.refill(containers[place], make(results, containers))
-        return self._result(results, containers)
+            references.refill(made[place], make(results, made))
+        return result
 
-    def _maker(self, value: Any, is_copy: bool = False) -> Maker:
+    def _maker(self, value: Any) -> Maker:
         kind = type(value)
-        if isinstance(value, Tensor) or kind is Number:
+        if isinstance(value, Tensor) or is_number(value):
             place = len(self.leaves)
             self.leaves.append(value)
             return lambda results, _: results[place]
         if kind in _SCALARS or kind is float or isinstance(value, enum.Enum):
             return lambda *_: value
-        if (given := self._places.get(id(value))) is not None:
-            return lambda _, containers: containers[given]
-        if not (isinstance(value, tuple) or is_copy):
-            if id(value) in self._old:
-                raise Untraceable(f"it returns a {kind.__name__} that the model holds")
-            if id(value) in self._made:
-                raise Untraceable(f"it returns one {kind.__name__} twice")
-            self._made.add(id(value))
+        if isinstance(value, tuple):
+            return self._container(value)
+        if id(value) in self._old:
+            raise Untraceable(f"it returns a {kind.__name__} that the model holds")
+        if id(value) in self._places:
+            place = self._places[id(value)]
+            return lambda _, made: made[place]
+        place = self._places[id(value)] = len(self._places)
+        make = self._container(value)
+        return lambda results, made: made.setdefault(place, make(results, made))
+
+    def _container(self, value: Any) -> Maker:
+        kind = type(value)
         if kind in (tuple, list, Shape) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             build: Any = torch.Size if kind is Shape else getattr(kind, "_make", kind)
             parts = [*map(self._maker, value)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from torchconv import _torch
 from torchconv.frontend import classes
@@ -56,6 +56,7 @@ class Captures:
     def clear(self) -> None:
         self._kinds: dict[Hashable, _Kind] = {}
         self._exact: Memo[Program] = Memo(1024)  # for a call, with its tensors' sizes
+        self._lock = threading.RLock()
         self._running: list[int] = []  # the threads that are in its Python
         self._captures = self._tries = 0
         self._reason = ""
@@ -84,7 +85,7 @@ class Captures:
         tries, result = self._tries, self._serve(given, args, kwargs)
         if result is not _NOTHING:
             return result
-        with interception.lock:  # A capture puts back whatever changes while it runs.
+        with self._lock:  # A capture puts back whatever changes while it runs.
             self._running.append(threading.get_ident())
         outer, _thread.waits = _thread.waits, _thread.waits or tries < self._tries < _MOST_TRIES
         try:
@@ -132,7 +133,7 @@ class Captures:
                 yield found
         if kind.is_refused or _thread.waits or self._is_spent():
             return
-        with interception.lock:
+        with self._lock:
             kind = self._kinds.setdefault(key, kind)
             if kind.programs[-1:] in ([], tried[-1:]):  # No other thread got here first.
                 self._capture(kind, given, call)
@@ -151,6 +152,8 @@ class Captures:
         # A profiler that is written in C could not be put back.
         if kind.is_refused or self._running or not callable(sys.getprofile() or id):
             return
+        if not interception.lock.acquire(blocking=False):  # Another model is being traced.
+            return
         self._captures += 1
         try:
             with _torch.without_dispatch_modes(), interception.without_collection():
@@ -160,6 +163,8 @@ class Captures:
             self._tries += not kind.is_refused
             self._note(str(refusal))
             return
+        finally:
+            interception.lock.release()
         kind.programs, self._reason = [*kind.programs, found], ""
         if self._captures == MOST_CAPTURES:
             self._note(f"a call of yet another kind, after {MOST_CAPTURES} captures")
@@ -192,12 +197,19 @@ class Captures:
 def install(model: nn.Module, selected: Container[nn.Module], replayer: Replayer | None) -> None:
     """Gives each module that has convolutions among its children the means to capture its calls."""
     for name, module in model.named_modules():
-        kinds = (tracing.Layer, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
+        kinds = (
+            tracing.Layer,
+            nn.ModuleList,
+            nn.ModuleDict,
+            torch.jit.ScriptModule,
+            fx.GraphModule,
+        )
+        if module not in selected or isinstance(module, kinds):
+            continue
         has_forward = type(module).forward is not nn.Module.forward
-        if module in selected and has_forward and not isinstance(module, kinds):
-            if any(parameter.dim() > 2 for parameter in module.parameters()):
-                vars(module)["_captures"] = Captures(module, name, replayer)
-                classes.add(module, region.Fused)
+        if has_forward and any(parameter.dim() > 2 for parameter in module.parameters()):
+            vars(module)["_captures"] = Captures(module, name, replayer)
+            classes.add(module, region.Fused)
     _torch.FakeTensorMode()  # The first takes a second to import its parts, which no call should.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import operator
 import threading
@@ -114,7 +115,7 @@ class Program:
         """`assumes` is for `simplify`. It raises `Refusal`."""
         capture = Capture(module, scope)
         try:
-            self.outcome = capture.run(*call, given)
+            self.outcome = contextvars.copy_context().run(capture.run, *call, given)
             self.outcome.leaves.clear()
             self._guard(capture)
         except Untraceable as error:
@@ -196,7 +197,7 @@ def _summary(graph: fx.Graph) -> Iterator[str]:
         elif nodes.is_tensor(node) and (name := nodes.name(node)) not in ("", *_FREE):
             left[f"{name.strip('_')} ({_reason(node)})"] += 1
     del left[""]
-    yield from (f"unfused: {count} x {label}" for label, count in left.most_common())
+    yield from (f"left: {count} x {label}" for label, count in left.most_common())
 
 
 def _reason(node: fx.Node) -> str:

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchconv import _torch, config
 from torchconv.model.fusion import folding, hazards, operations, steps
-from torchconv.model.fusion.capture import calls, sizes
+from torchconv.model.fusion.capture import calls, sizes, strides
 from torchconv.model.fusion.capture.sizes import Number, Shape, each
 from torchconv.model.fusion.capture.watching import Watcher
 from torchconv.model.fusion.hazards import Untraceable
@@ -104,7 +104,7 @@ def _storage(tensor: Tensor) -> int:
 
 class Recorder(TorchFunctionMode):
     def __init__(self, scope: Scope, watcher: Watcher) -> None:
-        self.graph, self.is_open = fx.Graph(), True
+        self.graph = fx.Graph()
         self.held: list[Tensor] = []  # the model's tensors that the graph reads
         self.effects = _effects()()
         self.effects.refuse = watcher.refuse
@@ -112,7 +112,7 @@ class Recorder(TorchFunctionMode):
         self._fakes = _torch.FakeTensorMode()
         self._values: dict[int, _Value] = {}
         self._shapes: dict[fx.Node, Shape] = {}
-        self._settled: set[fx.Node] = set()
+        self._settled: list[Number] = []
         self._operations = 0
         self._casting, self._grad_mode = calls.casting(), torch.is_grad_enabled()
 
@@ -128,17 +128,16 @@ class Recorder(TorchFunctionMode):
         self.graph.output(each(self._node, tuple(leaves)))
 
     def forget(self) -> None:
-        self.is_open = False
+        for number in self._settled:
+            sizes.spend(number)
         self._values.clear()
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         return self._watcher.aside(self._compute, function, *operands)
 
-    def settle(self, number: Number) -> Any:
-        if number.node not in self._settled:
-            self._settled.add(number.node)
-            self._watcher.aside(self._check, number.node)
-        return number.value
+    def settle(self, number: Number) -> None:
+        self._settled.append(number)
+        self._watcher.aside(self._check, number.origin)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._watcher.aside(self._call, func, args, kwargs or {})
@@ -242,6 +241,12 @@ class Recorder(TorchFunctionMode):
                     result = func(*given[0], **given[1])
                 except _torch.DataDependent:
                     raise Untraceable(f"what {name} gives depends on a tensor's values") from None
+            if isinstance(result, Tensor) and not any(result is hint for hint in hints):
+                with _torch.without_dispatch_modes():
+                    is_view = _storage(result) in map(_storage, hints)
+                    real = strides.of_result(name, result, hints, is_view)
+                    if real != result.stride():
+                        result.as_strided_(result.shape, real)
         self.effects.forbidden = frozenset()
         if result is NotImplemented:
             return result
@@ -299,16 +304,16 @@ class Recorder(TorchFunctionMode):
         nodes, fake = [*each(self._node, (input, weight, bias))], self._fake(input)
         if fake.dim() != self._fake(weight).dim():
             raise Untraceable("a convolution's input has no batch dimension")
-        weight_was = original.weight_was
+        filters = self._fake(weight)
         if nodes[1].target is folding.unfold and nodes[1].args[1] is None:
-            weight_was, nodes[1] = steps.is_channels_last(self._fake(weight)), nodes[1].args[0]
-        elif weight_was is None:
-            weight_was = steps.is_channels_last(self._fake(weight))
-            if not {"layout", "algorithm"} & config.decode(config.inherit(step.options)).keys():
-                step.options = config.merge(step.options, config.encode({"layout": "nhwc"}))
-        layout: Any = "nhwc" if weight_was or steps.is_channels_last(fake) else "nchw"
-        layout = original.promised if original.promised in ("nchw", "nhwc") else layout
-        shape, dtype = step.result_shape(fake, self._fake(weight)), steps.result_dtype(fake)
+            nodes[1] = nodes[1].args[0]
+        elif original.weight_was is not None:
+            was = packed_strides(filters.shape, "nhwc" if original.weight_was else "nchw")
+            filters = self._empty(filters.shape, was, filters.dtype, filters.device)
+        elif not {"layout", "algorithm"} & config.decode(config.inherit(step.options)).keys():
+            step.options = config.merge(step.options, config.encode({"layout": "nhwc"}))
+        shape, dtype = step.result_shape(fake, filters), steps.result_dtype(fake)
+        layout = strides.of_convolution(original, fake, filters)
         result = self._empty(shape, packed_strides(shape, layout), dtype, fake.device)
         node = self._add("call_function", step, (*nodes, None), {}, result)
         return self._give(node, _Memory(is_real=False))
@@ -324,14 +329,14 @@ class Recorder(TorchFunctionMode):
                 self._add("call_function", operator.getitem, (whole, axis), {}, n)
                 for axis, n in enumerate(shape)
             )
-            self._shapes[node] = Shape(Number(x.meta["val"], x, self) for x in parts)
+            self._shapes[node] = Shape(sizes.number(x, self) for x in parts)
         return self._shapes[node]
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         value = function(*map(sizes.plain, operands))
         node = self._add("call_function", function, each(self._node, operands), {}, value)
         if type(value) in (int, float):
-            return Number(value, node, self)
+            return sizes.number(node, self)
         self._check(node)
         return value
 
@@ -368,8 +373,8 @@ class Recorder(TorchFunctionMode):
     def _node(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return self._value(leaf).node
-        if type(leaf) is Number:
-            return leaf.node if leaf.recorder is self else leaf.value
+        if sizes.is_number(leaf):
+            return leaf.origin or leaf.value
         if hasattr(leaf, "item") and getattr(leaf, "shape", None) == ():  # NumPy's scalars
             return leaf.item()
         if not isinstance(leaf, _LITERALS):
@@ -385,11 +390,11 @@ class Recorder(TorchFunctionMode):
             fake.constant = tensor.detach().clone()  # type: ignore[attr-defined]
         return fake
 
-    def _empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _empty(self, shape: Any, steps: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         with _torch.without_dispatch_modes():
-            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            meta = torch.empty_strided(shape, steps, dtype=dtype, device="meta")
             return _torch.FakeTensor(self._fakes, meta, device)
 
 
 def _settled(leaf: Any) -> Any:
-    return leaf.settled() if type(leaf) is Number else leaf
+    return leaf.settled() if sizes.is_number(leaf) else leaf

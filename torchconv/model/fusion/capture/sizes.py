@@ -21,32 +21,28 @@ def check(value: Any, expected: Any) -> None:
 
 
 class Recorder(Protocol):
-    is_open: bool
-
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
 
-    def settle(self, number: Number) -> Any: ...
+    def settle(self, number: Number) -> None: ...
 
 
 class Number:
-    """One that outlives its capture, as in a cache, goes on as the number that it was."""
+    """Ask for one with `is_number`: `isinstance` says what its value would."""
 
-    __slots__ = ("node", "recorder", "value")
-
-    def __init__(self, value: Any, node: fx.Node, recorder: Recorder) -> None:
-        self.value, self.node, self.recorder = value, node, recorder
+    def __init__(self, value: Any, origin: fx.Node, recorder: Recorder) -> None:
+        self.value, self.recorder = value, recorder
+        self.origin: fx.Node | None = origin  # None once it is settled
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*each(plain, args), **each(plain, kwargs or {}))
-
     def settled(self) -> Any:
         """Its value, which the graph from now on relies on."""
-        return self.recorder.settle(self) if self.recorder.is_open else self.value
+        if self.origin:
+            self.recorder.settle(self)
+            self.origin = None
+        return self.value
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.value, name)  # Asking in vain settles nothing.
@@ -85,7 +81,7 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
         if not all(isinstance(other, (int, float)) for other in others):
             # Such as a list that is repeated, or a NumPy scalar.
             return function(*(x.settled() if x is number else x for x in operands))
-        live = [x for x in operands if type(x) is Number and x.recorder.is_open]
+        live = [x for x in operands if is_number(x) and x.origin]
         if not live:
             return function(*map(plain, operands))
         return live[0].recorder.compute(function, *operands)
@@ -100,6 +96,36 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "rshift")
     setattr(Number, f"__{_name}__", _method(getattr(operator, _name)))
 for _function in (math.ceil, math.floor, math.trunc, round, divmod):
     setattr(Number, f"__{_function.__name__}__", _method(_function))
+
+
+# PyTorch's functions take these for numbers, and hand them to a mode as they are.
+class _Int(Number, torch.SymInt):  # type: ignore[misc]
+    pass
+
+
+class _Float(Number, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+class _Spent(Number):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*each(plain, args), **each(plain, kwargs or {}))
+
+
+def number(origin: fx.Node, recorder: Recorder) -> Number:
+    value = origin.meta["val"]
+    return (_Int if type(value) is int else _Float)(value, origin, recorder)
+
+
+def spend(number: Number) -> None:
+    """Has one that may outlive its capture, as in a cache, go on as its value."""
+    vars(number).update(origin=None, recorder=None)
+    vars(object)["__class__"].__set__(number, _Spent)
+
+
+def is_number(value: Any) -> bool:
+    return issubclass(type(value), Number)
 
 
 class Shape(tuple[Any, ...]):
@@ -126,7 +152,7 @@ class Shape(tuple[Any, ...]):
 
 
 def plain(value: Any) -> Any:
-    return value.value if type(value) is Number else value
+    return value.value if is_number(value) else value
 
 
 def each(function: Callable[[Any], Any], value: Any) -> Any:

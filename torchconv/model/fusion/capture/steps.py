@@ -13,6 +13,7 @@ from torch import Tensor
 from torchconv import chain
 from torchconv.frontend import memory_calls, norm_layers
 from torchconv.model.fusion import steps
+from torchconv.model.fusion.capture import strides
 
 
 @dataclass(eq=False)
@@ -52,19 +53,14 @@ class Upsampling:
 
 def restore(tensor: Tensor, order: Sequence[int], copies: bool = False) -> Tensor:
     """Packs it with its axes in that order, outermost first."""
-    shape, strides, step = tensor.shape, [0] * len(order), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= shape[axis] or 1
-    own = tensor.stride()
-    if not copies and [*own] == strides:
-        return tensor
-    if all(a == b or size == 1 for a, b, size in zip(own, strides, shape, strict=True)):
-        same = tensor.as_strided(shape, strides)
+    shape = tensor.shape
+    wanted = strides.packed(shape, order)
+    if strides.lies_as(tensor, wanted):
+        same = tensor if tensor.stride() == wanted else tensor.as_strided(shape, wanted)
         return same.clone() if copies else same
     if sorted(order) == [*order]:
         return steps.restore(tensor, False)
-    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+    return tensor.new_empty_strided(shape, wanted).copy_(tensor)
 
 
 def channels_first(tensor: Tensor, rank: int) -> Tensor:

@@ -7,13 +7,14 @@ program is refused. What a function could change is noted when it starts, and pu
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dis
 import functools
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from torchconv.model.fusion import effects, hazards, references
-from torchconv.model.fusion.capture.sizes import Number, Shape
+from torchconv.model.fusion.capture.sizes import Shape, is_number
 from torchconv.model.fusion.history import Snapshot
 
 _CALL = nn.Module._call_impl.__code__
@@ -63,7 +64,8 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        outer = sys.getprofile()
+        """Enter it in a copy of the context."""
+        outer, variables = sys.getprofile(), dict(contextvars.copy_context())
         try:
             sys.setprofile(self._on_event)
             yield
@@ -71,6 +73,8 @@ class Watcher:
             sys.setprofile(outer)
         if self.refusal:
             raise self.refusal
+        if _identities(variables) != _identities(contextvars.copy_context()):
+            raise Refusal("it sets a context variable")
 
     def restore(self) -> list[Any]:
         """Gives what had changed."""
@@ -107,6 +111,10 @@ class Watcher:
                 self.refuse("it assigns to a variable outside the function")
             names = references.global_names(code) & frame.f_globals.keys()
             self._note(frame, [*frame.f_locals.values(), *map(frame.f_globals.get, names)])
+            outer = [*map(frame.f_locals.get, code.co_freevars), *map(frame.f_globals.get, names)]
+            reached = references.reached(outer, effects.read(code).names, is_leaf)
+            if any(isinstance(value, Iterator) for value in reached):
+                self.refuse("it may advance an iterator")
         elif code is _CALL:
             module = frame.f_locals["self"]
             if module._forward_hooks or module._forward_pre_hooks:
@@ -134,27 +142,18 @@ class Watcher:
 
     def _note(self, frame: FrameType, roots: list[Any]) -> None:
         """Of the values that a function of the model's has been given."""
-        code = effects.read(frame.f_code)
-        reached = references.reached(roots, code.names, is_leaf)
+        names, stored = effects.read(frame.f_code).names, _stored_on_others(frame.f_code)
+        reached = references.reached(roots, names, is_leaf)
         for value in reached:
-            if is_stateful(value) or ("next" in code.names and isinstance(value, Iterator)):
+            if is_stateful(value):
                 self.refuse(f"it uses a {type(value).__name__}")
-            if isinstance(value, (type, ModuleType)) and code.stored & vars(value).keys():
-                self.refuse(f"it may set an attribute of {value.__name__}")
-        if (
-            code.stored
-            and code.names & {"type", "__class__"}
-            and "init" not in frame.f_code.co_name
-        ):
-            classes = {base for value in reached for base in type(value).__mro__}
-            if any(code.stored & vars(base).keys() for base in classes):
-                self.refuse("it may set an attribute of a class")
-        if code.names >= {"type", "int"} and (
-            code.names & {"shape", "size"} or {Number, Shape} & {*map(type, roots)}
-        ):
+            kinds = type(value).__mro__ if names & {"type", "__class__"} else ()
+            for home in (value, *kinds) if stored else ():
+                if isinstance(home, (type, ModuleType)) and any(hasattr(home, n) for n in stored):
+                    self.refuse(f"it may set an attribute of {home.__name__}")
+        if names >= {"type", "int"} and (names & {"shape", "size"} or any(map(_is_size, roots))):
             self.refuse("it may ask for a size's type")
-        if code.stored or code.mutates:
-            self._snapshots.append(Snapshot(reached))
+        self._snapshots.append(Snapshot(reached))
 
     def _on_compiled_call(self, frame: FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -162,7 +161,7 @@ class Watcher:
         package = home.partition(".")[0].lstrip("_")
         if package == "torch":
             self._on_torch(frame, function, owner, name)
-        elif isinstance(owner, ContextVar) and name == "get":
+        elif isinstance(owner, contextvars.ContextVar):
             self.readers[owner] = functools.partial(owner.get, None)
         elif package not in _INWARD or name in _LOUD or home.startswith("numpy.random"):
             is_harmless = home == "sys" and name.lstrip("_").startswith(("get", "intern"))
@@ -183,6 +182,14 @@ def is_leaf(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def _identities(variables: Mapping[Any, Any]) -> dict[Any, int]:
+    return {variable: id(value) for variable, value in variables.items()}
+
+
+def _is_size(value: Any) -> bool:
+    return is_number(value) or type(value) is Shape
+
+
 def is_stateful(value: Any) -> bool:
     """Whether using it reads or changes what neither a guard nor a snapshot can see."""
     return isinstance(value, _STATEFUL) or str(type(value).__module__).startswith("numpy.random")
@@ -193,6 +200,13 @@ def _rebinds(code: CodeType) -> bool:
     steps = dis.get_instructions(code)
     outer = any(step.opname == "STORE_DEREF" and step.argval in code.co_freevars for step in steps)
     return outer or bool(effects.read(code).globals)
+
+
+@functools.lru_cache(maxsize=4096)
+def _stored_on_others(code: CodeType) -> frozenset[str]:
+    """The attributes that it sets on anything but `self`."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return frozenset(b.argval for a, b in pairs if b.opname == "STORE_ATTR" and a.argval != "self")
 
 
 def _defining(owner: Any, name: str) -> type:
