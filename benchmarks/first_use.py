@@ -44,21 +44,22 @@ ROWS = [Row(model, use) for model in published.JUDGED for use in ("converted", "
 ROWS += [Row("resnet50", "training"), Row("efficientnet_b0", "training")]
 
 
-def _load(row: Row) -> tuple[published.Model, Tensor]:
+def _load(row: Row) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
+    build, shape, _ = published.JUDGED[row.model]
     with torch.device("cuda"):
-        model = published.JUDGED[row.model]()
+        model = build()
     dtype = torch.float32 if row.use == "training" else _DTYPES.get(row.model, torch.float16)
-    nn.Module.to(model.module, dtype).train(row.use == "training")
-    return model, torch.randn(model.input, device="cuda", dtype=dtype)
+    nn.Module.to(model, dtype).train(row.use == "training")
+    return model, torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def _step(row: Row, model: published.Model, x: Tensor, ours: bool, **options: Any) -> Any:
-    module = copy.deepcopy(model.module)
+def _step(row: Row, model: nn.Module, x: Tensor, ours: bool, **options: Any) -> Any:
+    module = copy.deepcopy(model)
     if ours:
         adopt: Any = torchconv.fuse if row.use == "fused" else torchconv.convert
         module = adopt(module, **options | ({"layout": "nhwc"} if row.use == "training" else {}))
-    call = getattr(module, model.method)
+    call = getattr(module, published.JUDGED[row.model].method)
 
     @torch.inference_mode()
     def infer(x: Tensor = x) -> Tensor:

@@ -11,7 +11,7 @@ import json
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -160,10 +160,9 @@ class _Listener(TorchDispatchMode):
 
 
 @torch.no_grad()
-def layers_of(name: str, make: Callable[[], published.Model]) -> list[Layer]:
-    model = make()
+def layers_of(name: str, model: published.Model) -> list[Layer]:
     device = "cpu" if name.startswith("encodec") else "meta"  # Its padding reads a tensor.
-    call = getattr(model.module.eval().to(device), model.method)
+    call = getattr(model.build().eval().to(device), model.method)
     with _Listener(name) as listener, torch.device(device):
         call(torch.empty(1, *model.input[1:]))
     return listener.layers

@@ -1,4 +1,4 @@
-"""Times whole models with torchconv beside stock PyTorch, and writes a table and JSON."""
+"""Times whole models with torchconv beside stock PyTorch, and writes tables and JSON."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import argparse
 import contextlib
 import itertools
 import json
-import math
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,29 @@ import torch
 
 from benchmarks import models_contenders as contenders
 from benchmarks.models_contenders import OURS, PLAIN, ROWS, Job
-from benchmarks.models_published import PUBLISHED
-from benchmarks.models_zoo import MODELS
+from benchmarks.models_report import Result, identity, markdown
+from benchmarks.models_zoo import GROUPS, MODELS
 
-Result = dict[str, Any]
-
-_ROUNDS = 7
+_ROUNDS = 5
+_KINDS = {
+    "eager": [row for row in ROWS if not row.startswith("compiled")],
+    "compiled": [row for row in ROWS if row.startswith("compiled")],
+}
+_BEGAN = time.monotonic()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*MODELS, *ROWS], default=[])
+    parser.add_argument("--only", nargs="+", choices=[*GROUPS, *MODELS, *_KINDS, *ROWS], default=[])
     parser.add_argument("--contenders", choices=["stock", OURS], help="time only that side")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
-    parser.add_argument("--compilers", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument(
+        "--parallel",
+        type=int,
+        default=min(10, os.cpu_count() or 1),
+        help="how many eager rows, or compiled contenders, are prepared at once",
+    )
+    parser.add_argument("--mode", choices=["default", "max-autotune"], default="default")
     parser.add_argument(
         "--update", action="store_true", help="keep the results in OUT that this run doesn't repeat"
     )
@@ -43,12 +52,14 @@ def main() -> int:
     arguments = parser.parse_args()
     if not (arguments.dry_run or torch.cuda.is_available()):
         parser.error("the benchmark needs an NVIDIA GPU, and torch sees none. Try --dry-run.")
-    if arguments.compilers < 1:
-        parser.error(f"--compilers must be at least 1, not {arguments.compilers}")
-    models, rows = ([n for n in ns if n in arguments.only] or list(ns) for ns in (MODELS, ROWS))
+    if arguments.parallel < 1:
+        parser.error(f"--parallel must be at least 1, not {arguments.parallel}")
+    if not (rows := selected(arguments.only)):
+        parser.error(f"no row is left by --only {' '.join(arguments.only)}")
 
     gpu = "none (a dry run)" if arguments.dry_run else torch.cuda.get_device_name()
-    machine = {"GPU": gpu, "torch": torch.__version__, "cuDNN": torch.backends.cudnn.version()}
+    versions = {"torch": torch.__version__, "cuDNN": torch.backends.cudnn.version()}
+    machine = {"GPU": gpu, **versions, "compile mode": arguments.mode}
     file, results = arguments.out / "models.json", list[Result]()
     if arguments.update and file.exists():
         earlier = json.loads(file.read_text())
@@ -59,143 +70,131 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         jobs = [
-            Job(model, row, contender, Path(folder), arguments.dry_run)
-            for model in models
-            for row in rows
-            if row in (MODELS[model].rows or ROWS)
+            Job(model, row, contender, Path(folder), arguments.dry_run, arguments.mode)
+            for model, row in rows
             for contender in ROWS[row]
             if arguments.contenders in (None, OURS if contender == OURS else "stock")
         ]
-        for result in run(jobs, arguments.compilers):
-            print(json.dumps(result), file=sys.stderr, flush=True)
-            results = [*(r for r in results if _identity(r) != _identity(result)), result]
+        for result in run(jobs, arguments.parallel):
+            _log(json.dumps(result))
+            results = [*(r for r in results if identity(r) != identity(result)), result]
             file.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
             file.with_suffix(".md").write_text(f"{machine}\n\n{markdown(results)}\n")
     print(markdown(results))
     return int(any(result["ms"] is None for result in results if result["contender"] == OURS))
 
 
-def _identity(result: Result) -> tuple[str, str, str]:
-    return result["model"], result["row"], result["contender"]
+def selected(only: Collection[str]) -> list[tuple[str, str]]:
+    """Models with rows. `only` names models or groups, and rows or kinds. Naming none takes all."""
+    sets: dict[str, Collection[str]] = {**GROUPS, **_KINDS}
+    names = {member for name in only for member in sets.get(name, [name])}
+    models, rows = ([name for name in every if name in names] or every for every in (MODELS, ROWS))
+    return [(model, row) for model in models for row in MODELS[model].rows if row in rows]
 
 
-def run(jobs: Sequence[Job], compilers: int) -> Iterator[Result]:
-    """Yields results as they come.
+def _log(text: str) -> None:
+    print(f"{time.monotonic() - _BEGAN:4.0f} s  {text}", file=sys.stderr, flush=True)
 
-    References, searches and compiled rows run side by side. Eager rows are timed with nothing else
-    running, since they need the host to themselves.
-    """
+
+@dataclass
+class Contender:
+    """A job and its process, in which nothing more is called once something has failed."""
+
+    job: Job
+    pool: Executor
+    failure: str = ""
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return None if self.failure else self.pool.submit(function, *args).result()
+        except Exception as error:
+            self.failure = repr(error)
+            _log(f"{self.job} failed: {traceback.format_exc()}")
+
+    def result(self) -> Result:
+        names = {"model": self.job.model, "row": self.job.row, "contender": self.job.contender}
+        return names | (self.call(contenders.end) or {"ms": None, "failure": self.failure})
+
+
+def run(jobs: Sequence[Job], parallel: int) -> Iterator[Result]:
+    """Yields results as they come."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([contenders.__name__])
     gpu = context.RLock()
 
-    def process(job: Job) -> ProcessPoolExecutor:
+    @contextlib.contextmanager
+    def start(job: Job) -> Iterator[Contender]:
         # PyTorch's plan cache ignores `cudnn.benchmark`, so contenders never share a process.
-        return ProcessPoolExecutor(1, context, contenders.set_up, (job.contender, job.folder, gpu))
+        with ProcessPoolExecutor(1, context, contenders.set_up, (job, gpu)) as pool:
+            yield Contender(job, pool)
+
+    eager = (job for job in jobs if not job.compiles)
+    rows = [list(row) for _, row in itertools.groupby(eager, lambda job: (job.model, job.row))]
+    for first in range(0, len(rows), parallel):
+        with contextlib.ExitStack() as stack:
+            some = rows[first : first + parallel]
+            yield from run_eager([[stack.enter_context(start(job)) for job in row] for row in some])
+    yield from run_compiled([job for job in jobs if job.compiles], start, parallel)
+
+
+def run_eager(rows: Sequence[Sequence[Contender]]) -> Iterator[Result]:
+    """Processes load and compile side by side. All that times anything has the GPU to itself."""
+    everyone = [one for row in rows for one in row]
+
+    def load(one: Contender) -> None:
+        if any(one is row[0] for row in rows):
+            one.call(contenders.prepare, one.job)
+        one.call(contenders.load, one.job)
+
+    with ThreadPoolExecutor(len(everyone)) as threads:
+        list(threads.map(load, everyone))
+    _log(f"{len(everyone)} contenders have loaded")
+    # Ours go first, so that their kernels compile while `cudnn.benchmark` searches.
+    for one in sorted(everyone, key=lambda one: one.job.contender != OURS):
+        one.call(contenders.warm_up)
+        _log(f"{one.job} has warmed up")
+    for one in everyone:
+        if one.job.contender == OURS:
+            one.call(contenders.tune)
+            _log(f"{one.job} has tuned")
+    for row in rows:
+        yield from race(row)
+    for one in everyone:
+        one.pool.shutdown(wait=False)
+
+
+def run_compiled(
+    jobs: Sequence[Job], start: Callable[[Job], Any], parallel: int
+) -> Iterator[Result]:
+    """They run side by side, and take turns on the GPU to time anything."""
+
+    def prepare(job: Job) -> None:
+        with start(job) as one:
+            one.call(contenders.prepare, job)
 
     def alone(job: Job) -> list[Result]:
-        with process(job) as pool:
-            return race({job: pool})
+        with start(job) as one:
+            one.call(contenders.load, job)
+            one.call(contenders.warm_up)
+            one.call(contenders.tune)
+            return race([one])
 
-    def prepare(model: str) -> None:
-        own = [job for job in jobs if job.model == model]
-        with process(replace(own[0], contender=PLAIN)) as pool:
-            for job in own:
-                pool.submit(contenders.prepare, job).result()
-            for job in own:
-                if job.contender == OURS and not job.compiles:
-                    # A failure shows again when the job is timed.
-                    pool.submit(contenders.search, job).exception()
-
-    eager = [job for job in jobs if not job.compiles]
-    with ThreadPoolExecutor(compilers) as threads:
-        list(threads.map(prepare, dict.fromkeys(job.model for job in jobs)))
-        with contextlib.ExitStack() as stack:
-            examples = {job.contender: job for job in eager}
-            pools = {name: stack.enter_context(process(job)) for name, job in examples.items()}
-            for _, rivals in itertools.groupby(eager, lambda job: (job.model, job.row)):
-                yield from race({job: pools[job.contender] for job in rivals})
-        # Training takes longest to compile. Ours goes last, and finds many of stock's kernels.
-        compiled = [job for job in jobs if job.compiles]
-        compiled.sort(key=lambda job: job.trains * (1 if job.contender == OURS else -1))
-        for future in as_completed([threads.submit(alone, job) for job in compiled]):
+    stock = dict.fromkeys(replace(job, row=job.eager_row, contender=PLAIN) for job in jobs)
+    # Training takes longest to compile. Ours goes last, and finds many of stock's kernels.
+    jobs = sorted(jobs, key=lambda job: job.trains * (1 if job.contender == OURS else -1))
+    with ThreadPoolExecutor(parallel) as threads:
+        list(threads.map(prepare, (job for job in stock if not job.reference.exists())))
+        for future in as_completed([threads.submit(alone, job) for job in jobs]):
             yield from future.result()
 
 
-def race(pools: Mapping[Job, Executor]) -> list[Result]:
-    """The contenders' rounds alternate, since a host's speed drifts by more than they differ."""
-    outcomes: dict[Job, Result] = {}
-
-    def attempt(job: Job, *call: Any) -> None:
-        try:
-            if job not in outcomes and (result := pools[job].submit(*call).result()):
-                outcomes[job] = result
-        except Exception as error:
-            outcomes[job] = {"ms": None, "peak_bytes": None, "failure": repr(error)}
-
-    for job in pools:
-        attempt(job, contenders.begin, job)
-    for _, job in itertools.product(range(_ROUNDS), pools):
-        attempt(job, contenders.time_a_round)
-    for job in pools:
-        attempt(job, contenders.end)
-    return [
-        {"model": job.model, "row": job.row, "contender": job.contender} | outcomes[job]
-        for job in pools
-    ]
-
-
-def markdown(results: Sequence[Result]) -> str:
-    tables = (
-        _by_model([result for result in results if result["model"] in PUBLISHED]),
-        _by_row([result for result in results if result["model"] not in PUBLISHED]),
-    )
-    lines = ("\n".join(f"| {' | '.join(line)} |" for line in t) for t in tables if len(t) > 2)
-    return "\n\n".join(lines)
-
-
-def _by_model(results: Sequence[Result]) -> list[list[str]]:
-    """Our speed-up over the fastest rival that was right, and the mean of the eager rows."""
-    found = {_identity(result): result for result in results}
-    table, eager = [["Model", "Row", "Fastest stock", "Speed-up"], ["---"] * 3 + ["--:"]], []
-    for model, row in itertools.product(PUBLISHED, ROWS):
-        rivals = [found[key] for name in ROWS[row][:-1] if (key := (model, row, name)) in found]
-        if rivals and (ours := found.get((model, row, OURS))):
-            best = min(rivals, key=lambda rival: rival["ms"] or math.inf)
-            cell, ratio = _cell(best, ours)
-            table.append([model, row, best["contender"], cell])
-            eager += [] if row.startswith("compiled") else [ratio]
-    if eager and all(eager):
-        table.append(["Geometric mean", "eager", "", f"{statistics.geometric_mean(eager):.2f}"])
-    return table
-
-
-def _by_row(results: Sequence[Result]) -> list[list[str]]:
-    """For each row and rival: our speed-up on each model, and our peak memory as a share of its."""
-    found = {_identity(result): result for result in results}
-    models = [model for model in MODELS if any(key[0] == model for key in found)]
-    table = [["Row", "Against", *models, "Geometric mean"], ["---", "---"]]
-    table[1] += ["--:"] * (len(models) + 1)
-    for row in (row for row in ROWS if any(key[1] == row for key in found)):
-        for rival in ROWS[row][:-1]:
-            pairs = [[found.get((m, row, name)) for name in (rival, OURS)] for m in models]
-            cells, ratios = zip(*(_cell(*pair) for pair in pairs), strict=True)
-            mean = f"{statistics.geometric_mean(ratios):.2f}" if all(ratios) else ""
-            table.append([row, rival, *cells, mean])
-    return table
-
-
-def _cell(rival: Result | None, ours: Result | None) -> tuple[str, Any]:
-    if not (rival and ours):
-        return "", None
-    for side, result in (("ours", ours), ("stock", rival)):
-        if result["ms"] is None:
-            return f"{side} {'failed' if 'failure' in result else 'wrong'}", None
-    ratio = rival["ms"] / ours["ms"]
-    memory = (
-        f", memory {ours['peak_bytes'] / rival['peak_bytes']:.0%}" if ours["peak_bytes"] else ""
-    )
-    return f"{ratio:.2f} ({ours['ms']:.3g} ms{memory})", ratio
+def race(rivals: Sequence[Contender]) -> list[Result]:
+    """Their rounds alternate, since a host's speed drifts by more than they differ."""
+    for one in rivals:
+        one.call(contenders.check)
+    for _, one in itertools.product(range(_ROUNDS), rivals):
+        one.call(contenders.time_a_round)
+    return [one.result() for one in rivals]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import time
@@ -39,8 +40,12 @@ class Job:
     model: str
     row: str
     contender: str
-    folder: Path  # where `prepare` leaves weights and references
+    folder: Path  # where `prepare` leaves references
     dry: bool  # on the CPU, with tiny inputs
+    mode: str = "default"  # of `torch.compile`
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.row}, {self.contender}"
 
     @property
     def device(self) -> str:
@@ -70,34 +75,41 @@ class Job:
 
 def _input(job: Job) -> Tensor:
     entry, generator = MODELS[job.model], torch.Generator().manual_seed(0)
-    x = torch.randn(entry.tiny if job.dry else entry.shape, generator=generator)
+    x = torch.randn(entry.tiny if job.dry else entry.model.input, generator=generator)
     return (x[:1] if job.row == "batch_1" else x).to(job.device)
 
 
 def _model(job: Job) -> nn.Module:
+    """With the same weights in every process."""
+    entry = MODELS[job.model]
+    torch.manual_seed(0)
     with torch.device(job.device):
-        model = MODELS[job.model].build()
-    weights = job.folder / f"{job.model}.pt"
-    if not weights.exists():
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.momentum = None
-                # Otherwise an untrained network is chaotic, and rounding swamps what is checked.
-                module.bias.data.copy_(2 * module.weight.data)
-        with torch.no_grad():
-            x = _input(Job(job.model, "inference", PLAIN, job.folder, job.dry))
-            MODELS[job.model].call(model, x)
-        torch.save(model.state_dict(), weights)
-        return _model(job)
-    model.load_state_dict(torch.load(weights))
+        model = entry.model.build()
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    for norm in norms:
+        # A scale that starts at zero would keep its whole branch out of what is checked.
+        norm.weight.data.masked_fill_(norm.weight == 0, 0.2)
+        # Otherwise an untrained network is chaotic, and rounding swamps what is checked.
+        norm.bias.data.copy_(2 * norm.weight.data)
+    if norms and not job.trains:
+        for norm in norms:
+            norm.momentum = 1.0
+        x = _input(replace(job, row="inference"))
+        with turns.turn(), torch.no_grad(), _in_float32():
+            entry.call(model.train(), x)
+            _free()
     return model.train(job.trains)
+
+
+def _in_float32() -> Any:
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
 
 
 def _step(job: Job, exact: bool = False) -> Callable[[bool], list[Tensor]]:
     """A function that takes a step. If told to, it returns samples of the output and gradients."""
     model, x = _model(job), _input(job)
     if not (job.trains or exact):
-        model, x = model.to(job.dtype), x.to(job.dtype)
+        model, x = nn.Module.to(model, job.dtype), x.to(job.dtype)
     fuses = job.contender == OURS and not (job.trains or job.compiles)
     if job.contender != PLAIN and not fuses and x.dim() > 3:
         # One at a time, as a model may have weights of both ranks.
@@ -108,11 +120,8 @@ def _step(job: Job, exact: bool = False) -> Callable[[bool], list[Tensor]]:
     entry = MODELS[job.model]
     if job.compiles:
         backend = "torchconv" if job.contender == OURS else "inductor"
-        mode = None if job.dry else "max-autotune"
-        method = getattr(model, entry.method)
-        setattr(
-            model, entry.method, torch.compile(method, backend=backend, mode=mode, dynamic=False)
-        )
+        method = getattr(model, name := entry.model.method)
+        setattr(model, name, torch.compile(method, backend=backend, mode=job.mode, dynamic=False))
     elif job.contender == OURS:
         model = torchconv.fuse(model) if fuses else torchconv.convert(model, layout="nhwc")
     run = partial(entry.call, model)
@@ -161,56 +170,92 @@ def _errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
     return [((a - b).norm() / b.norm()).item() for a, b in zip(found, exact, strict=True)]
 
 
-def set_up(contender: str, folder: Path, gpu: Any) -> None:
-    """`gpu` is the lock of `turns`. Processes share torchconv's choices through its cache."""
-    turns.join(gpu)
-    os.environ.setdefault("TORCHCONV_CACHE_DIR", str(folder))
-    torch.backends.cudnn.benchmark = contender == TUNED
+def set_up(job: Job, gpu: Any) -> None:
+    """`gpu` is the lock of `turns`. An eager row tunes as it does for users."""
+    (turns.join if job.compiles else turns.share)(gpu)
+    os.environ.setdefault("TORCHCONV_CACHE_DIR", str(job.folder))
+    torch.backends.cudnn.benchmark = job.contender == TUNED
+    torch.set_num_threads(1)
 
 
 def prepare(job: Job) -> None:
-    """Saves float32 results, and the error allowed: twice that of stock PyTorch in 16 bits."""
-    if job.reference.exists():
-        return
+    """Saves float32 results, and the errors of stock PyTorch in 16 bits."""
     stock = replace(job, row=job.eager_row, contender=PLAIN)
-    torch.manual_seed(0)
     steps = _step(stock, exact=True), _step(stock)
     with turns.turn():
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with _in_float32():
             exact = steps[0](True)
-        limits = [min(2 * error, _MOST_ERROR) for error in _errors(steps[1](True), exact)]
+        errors = _errors(steps[1](True), exact)
         del steps
         _free()
-    torch.save((exact, limits), job.reference)
-
-
-def search(job: Job) -> None:
-    """Takes a first step, which leaves torchconv's choices in its cache."""
-    _step(job)(False)
-    torchconv.finish_tuning()
-    _free()
+    torch.save((exact, errors), job.reference)
 
 
 class Trial:
-    """A contender's step, checked and ready to be timed. A wrong result gets no time."""
+    """A contender's step, from its first call to its time. A wrong result gets no time."""
 
     def __init__(self, job: Job) -> None:
         if job.compiles:
             _before_compiling(job)
         self._job, self._step = job, _step(job)
-        self._result = _check(job, self._step)
-        self._count = 1 if job.dry else max(2, round(_ROUND_SECONDS / self._seconds(1)))
+        self._result: dict[str, Any] = {}
         self._times: list[float] = []
+        self._count = 1
 
+    def warm_up(self) -> None:
+        """Poses every problem, so that tuning can compile in the background."""
+        job = self._job
+        if not job.compiles:
+            # From now on one process is called at a time, and a crash must leave no lock held.
+            turns.share(contextlib.nullcontext())
+        with torchconv.record() as calls:
+            self._result["first_call_s"] = self._seconds(1)
+            # A second compiled step may capture a CUDA graph, which is not to be recorded.
+            if not job.compiles:
+                self._step(False)
+        if bool(calls) != (job.contender == OURS):
+            raise RuntimeError(f"{job.contender} made {len(calls)} calls to torchconv")
+        with turns.turn():
+            self._step(False)
+            self._release()
+
+    @turns.turn()
+    def tune(self) -> None:
+        # A final plan may lead to a problem that an interim one did not.
+        for _ in range(2):
+            torchconv.finish_tuning()
+            self._step(False)
+        self._release()
+
+    @turns.turn()
+    def check(self) -> None:
+        """Measures a warm step's errors and memory."""
+        job = self._job
+        for _ in range(2):
+            self._step(False)
+        exact, stock_errors = torch.load(job.reference)
+        self._result |= {
+            "peak_bytes": None if job.dry else _peak_bytes(self._step),
+            "errors": _errors(self._step(True), exact),
+            "stock_errors": stock_errors,
+        }
+        if not job.dry:
+            self._count = max(2, round(_ROUND_SECONDS / self._seconds(1)))
+
+    @turns.turn()
     def time_a_round(self) -> None:
         self._times.append(1e3 * self._seconds(self._count))
 
     def result(self) -> dict[str, Any]:
-        pairs = zip(self._result["errors"], self._result["limits"], strict=True)
-        right = all(error <= limit for error, limit in pairs)
-        return {"ms": min(self._times) if right else None, **self._result}
+        pairs = zip(self._result["errors"], self._result["stock_errors"], strict=True)
+        right = all(error <= min(2 * stock, _MOST_ERROR) for error, stock in pairs)
+        return {"ms": min(self._times) if right else None, "rounds": self._times, **self._result}
 
-    @turns.turn()
+    def _release(self) -> None:
+        """Leaves the GPU's memory to the other processes."""
+        # A CUDA graph goes on using the workspace that cuBLAS had when it was captured.
+        _free(workspaces=not self._job.compiles)
+
     def _seconds(self, count: int) -> float:
         """Wall time, host included."""
         synchronize = torch.get_device_module(self._job.device).synchronize
@@ -222,13 +267,24 @@ class Trial:
         return (time.perf_counter() - began) / count
 
 
-# A process holds one trial at a time, which these three run from outside it.
+# A process holds one trial, which these functions run from outside it.
 _trial: list[Trial] = []
 
 
-def begin(job: Job) -> None:
-    _free()
+def load(job: Job) -> None:
     _trial[:] = [Trial(job)]
+
+
+def warm_up() -> None:
+    _trial[0].warm_up()
+
+
+def tune() -> None:
+    _trial[0].tune()
+
+
+def check() -> None:
+    _trial[0].check()
 
 
 def time_a_round() -> None:
@@ -258,28 +314,20 @@ def _before_compiling(job: Job) -> None:
             _free()
 
 
-def _check(job: Job, step: Callable[[bool], list[Tensor]]) -> dict[str, Any]:
-    exact, limits = torch.load(job.reference)
-    with torchconv.record() as calls:
-        step(False)
-    torchconv.finish_tuning()
-    if bool(calls) != (job.contender == OURS):
-        raise RuntimeError(f"{job.contender} made {len(calls)} calls to torchconv")
-
-    # The first step has searched. The next ones allocate as all do, or record a CUDA graph.
-    peak = None
-    if not job.dry:
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        for _ in range(3):
-            step(False)
-        peak = torch.cuda.max_memory_allocated()
-    return {"peak_bytes": peak, "errors": _errors(step(True), exact), "limits": limits}
+def _peak_bytes(step: Callable[[bool], list[Tensor]]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    step(False)
+    # What a CUDA graph works in counts as free, though nothing else can have it.
+    pooled = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    spare = sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+    return torch.cuda.max_memory_allocated() + spare
 
 
-def _free() -> None:
+def _free(workspaces: bool = True) -> None:
     gc.collect()
     if torch.cuda.is_initialized():
-        # Each thread that has called cuBLAS keeps 32 MiB, which would count against later jobs.
-        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.synchronize()
+        if workspaces:
+            # Each thread that has called cuBLAS keeps 32 MiB, which would count against a step.
+            torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()

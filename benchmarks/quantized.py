@@ -141,8 +141,8 @@ def _layer(workload: Workload, dtype: torch.dtype) -> Result:
 def _models(dtypes: Sequence[str]) -> Iterator[Result]:
     """Eager, with float16 images. The weights are random, so the cosine only shows a fault."""
     torch.manual_seed(0)
-    model = MODELS[MODEL].build().cuda()
-    calibration, images = torch.randn(2, *MODELS[MODEL].shape, device="cuda")
+    model = MODELS[MODEL].model.build().cuda()
+    calibration, images = torch.randn(2, *MODELS[MODEL].model.input, device="cuda")
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None

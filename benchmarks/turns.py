@@ -16,10 +16,15 @@ from torchconv.tuning import measure, precision, verify
 _lock: Any = contextlib.nullcontext()
 
 
-def join(lock: Any) -> None:
+def share(lock: Any) -> None:
     """`lock` is reentrant, and all the processes share it."""
     global _lock
     _lock = lock
+
+
+def join(lock: Any) -> None:
+    """Shares `lock`, and has torchconv's searches take turns too."""
+    share(lock)
     torchconv.set_options(search="quick")  # Trials in the background would take no turns.
     measure.rank = turn()(measure.rank)
     verify.check, verify.spot_check = turn()(verify.check), turn()(verify.spot_check)

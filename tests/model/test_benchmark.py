@@ -4,35 +4,50 @@ import pytest
 from torch import nn
 
 import torchconv
-from benchmarks import models, models_contenders
+from benchmarks import models
 from benchmarks.models_contenders import OURS, PLAIN, TUNED, Job
+from benchmarks.models_report import markdown
 from benchmarks.models_zoo import MODELS, Entry
+from benchmarks.published import Model
 
 
-def test_the_table_has_a_mean_only_where_every_result_is_right():
-    times = {"inference": [(8, 1), (4, 2)], "training": [(3, 2), (3, None)]}
-    results = [
-        {"model": model, "row": row, "contender": name, "ms": ms, "peak_bytes": peak}
-        for row, pairs in times.items()
-        for model, pair in zip(("resnet50", "unet3d"), pairs, strict=True)
-        for name, ms, peak in zip((TUNED, OURS), pair, (10, 9), strict=True)
-    ]
-    table = models.markdown(results)
-    assert "| 8.00 (1 ms, memory 90%) | 2.00 (2 ms, memory 90%) | 4.00 |" in table
-    assert "| 1.50 (2 ms, memory 90%) | ours wrong |  |" in table
-
-
-def test_a_published_model_is_set_against_the_faster_stock():
-    times = {("dac", "inference"): (8, 9, 1), ("dynunet", "training"): (5, 4, 2)}
-    results = [
-        {"model": model, "row": row, "contender": name, "ms": ms, "peak_bytes": None}
+def results(times):
+    shared = {"errors": [1e-3, 2e-2], "stock_errors": [3e-3, 4e-2], "first_call_s": 1.5}
+    return [
+        {"model": model, "row": row, "contender": name, "ms": ms, "peak_bytes": peak, **shared}
         for (model, row), three in times.items()
-        for name, ms in zip((PLAIN, TUNED, OURS), three, strict=True)
+        for name, ms, peak in zip((PLAIN, TUNED, OURS), three, (2**23, 2**22, 2**21), strict=True)
     ]
-    table = models.markdown(results)
-    assert "| dac | inference | NCHW | 8.00 (1 ms) |" in table
-    assert f"| dynunet | training | {TUNED} | 2.00 (2 ms) |" in table
-    assert table.endswith("| 4.00 |")
+
+
+TIMES = {
+    ("dac", "inference"): (8, 9, 1),
+    ("dynunet", "training"): (5, 4, 2),
+    ("dac", "compiled_inference"): (1, 3, 2),
+    ("hifigan", "inference"): (None, 7, 1),
+}
+
+
+def test_each_model_is_set_against_the_faster_stock_and_each_table_has_its_own_mean():
+    eager, compiled, others = markdown(results(TIMES)).split("## ")[1:]
+    assert "| dac | inference | NCHW | 8.00 | 1 / 8 |" in eager
+    errors = "1.0e-03 / 3.0e-03, gradients 2.0e-02 / 4.0e-02"
+    assert f"| dynunet | training | {TUNED} | 2.00 | 2 / 4 | {errors} | 2 / 4 | 1.5 |" in eager
+    assert "2 of the 10 rows: **4.00**. The worst is dynunet, training: 2.00." in eager
+    assert "1 of the 5 rows: **1.50**" in compiled
+    assert "1 of the 6 rows: **7.00**" in others
+
+
+def test_a_table_has_a_mean_only_where_every_result_is_right():
+    table = markdown(
+        results({("dac", "inference"): (8, 9, 1), ("yolo11n", "training"): (3, 3, None)})
+    )
+    assert "| ours wrong |" in table and "Geometric mean" not in table
+
+
+def test_rows_are_selected_by_group_and_kind():
+    assert len(models.selected(["headline", "eager"])) == 10
+    assert models.selected(["dac", "others", "compiled"]) == [("dac", "compiled_inference")]
 
 
 def small():
@@ -42,14 +57,13 @@ def small():
 
 @pytest.mark.parametrize(("row", "entry"), [("inference", "fuse"), ("training", "convert")])
 def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
-    monkeypatch.setitem(MODELS, "small", Entry(small, *[(4, 16, 12, 12)] * 2))
+    monkeypatch.setitem(MODELS, "small", Entry(Model(small, (4, 16, 12, 12)), (4, 16, 12, 12)))
     torchconv.set_options(search="heuristic")
     job, right = Job("small", row, OURS, tmp_path, device.type == "cpu"), getattr(torchconv, entry)
-    models_contenders.prepare(job)
 
     def measure():
         with ThreadPoolExecutor(1) as pool:
-            (result,) = models.race({job: pool})
+            (result,) = models.run_eager([[models.Contender(job, pool)]])
         assert "failure" not in result
         return result
 

@@ -1,14 +1,12 @@
 """Architectures as their libraries publish them, each as small as its own settings make it."""
 
-import importlib
-import os
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
 import torch
+
+from benchmarks.published import create, create_transformer, ultralytics_tasks
 
 
 class Use(NamedTuple):
@@ -45,10 +43,6 @@ def decode(shape, other):
 
 
 IMAGES = forward((2, 3, 64, 64), (1, 3, 64, 96))
-
-
-def create(library, kind, /, **settings):
-    return getattr(importlib.import_module(library), kind)(**settings)
 
 
 # diffusers
@@ -308,13 +302,8 @@ monai(
 # transformers
 
 
-def _transformer(kind, settings):
-    kind = getattr(importlib.import_module("transformers"), kind)
-    return kind(kind.config_class(**settings))
-
-
 def transformers(name, kind, *uses, **settings):
-    add(f"transformers_{name}", partial(_transformer, kind, settings), *uses)
+    add(f"transformers_{name}", partial(create_transformer, kind, **settings), *uses)
 
 
 def _vocode(model, x):
@@ -460,14 +449,7 @@ timm("starnet_s050")
 
 
 def _yolo(file, task, scale, folded):
-    # On import it would look for a network, write its settings, and replace `torch.save`.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, YOLO_OFFLINE="1", YOLO_CONFIG_DIR=folder),
-        mock.patch.object(torch, "save", torch.save),
-        torch._tensor_str.printoptions(),
-    ):
-        tasks = importlib.import_module("ultralytics.nn.tasks")
+    tasks = ultralytics_tasks()
     settings = tasks.yaml_model_load(f"{file}.yaml")
     settings["nc"] = 3
     if scale:
