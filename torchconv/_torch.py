@@ -82,6 +82,7 @@ PATHS = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "DataDependent": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DataDependentShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "detect_fake_mode": "torch._guards:detect_fake_mode",

@@ -126,8 +126,11 @@ def _hide(node: fx.Node, reason: str) -> None:
 
 
 def _restored(result: fx.Node) -> fx.Node:
-    is_copy = nodes.name(result) == "clone" and len(result.users) == 1
+    queries = [*filter(nodes.is_query, result.users)]
+    is_copy = nodes.name(result) == "clone" and len(result.users) == 1 + len(queries)
     source = result.args[0] if is_copy else result
     node = nodes.after(result, restore, (source, strides.order_of(result.meta["val"]), is_copy))
     node.meta["val"] = result.meta["val"]
+    for query in queries if is_copy else ():
+        query.update_arg(0, node)
     return node

@@ -41,6 +41,11 @@ def is_float(node: Any) -> bool:
     return is_tensor(node) and node.meta["val"].dtype in dtypes
 
 
+def is_query(node: fx.Node) -> bool:
+    """For a tensor's shape."""
+    return node.target is getattr and node.args[1] == "shape"
+
+
 def value(operand: Any) -> Any:
     """As it was in the captured call."""
     return fx.node.map_arg(operand, lambda node: node.meta["val"])

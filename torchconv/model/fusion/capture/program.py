@@ -174,6 +174,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
     def origin(node: fx.Node) -> tuple[str, str]:
         caller = node.meta["caller"]
         is_named = not caller._modules and (caller._parameters or "norm" in nodes.name(node))
+        is_named = is_named and not isinstance(caller, tracing.Layer)
         return scope.names.get(caller, "") if is_named else "", scope.options.get(caller, "")
 
     graph = trace.graph

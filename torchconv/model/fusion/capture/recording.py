@@ -181,6 +181,8 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"it uses a tensor's {name}")
         if name in _FIXED and (name != "type" or len(args) + len(kwargs) == 1):
             return func(*each(self._fake, args), **each(self._fake, kwargs))
+        if name == "requires_grad" and not self._value(args[0]).memory.is_given:
+            return False  # No graph serves a call that needs a gradient.
         if name in _SIZES and args:
             shape, axis = self._shape(args[0]), kwargs.get("dim", (*args, None)[1])
             if name in ("numel", "nelement"):
@@ -198,9 +200,11 @@ class Recorder(TorchFunctionMode):
             step, tensors = self._scope.convolution(caller, func, *each(_settled, (args, kwargs)))
             if tensors[3] is None:
                 return self._convolve(step, *tensors[:3], step.activation)
+        latest = next(iter(reversed(self.graph.nodes)))
         result = self._operate(func, name, op, target, args, kwargs)
         if is_excluded:
-            next(reversed(self.graph.nodes)).meta["excluded"] = True
+            for node in operations.between(latest):
+                node.meta["excluded"] = node.op != "get_attr" and node.target is not sizes.check
         return result
 
     def _cast(self, name: str, args: Any, kwargs: Any) -> torch.dtype | None:
@@ -232,6 +236,7 @@ class Recorder(TorchFunctionMode):
         hints = [x.tensor if is_real else x.node.meta["val"] for x in operands]
         pairs = list(zip(operands, hints, strict=True))
         self.effects.forbidden = frozenset(_storage(h) for x, h in pairs if x.memory.is_given)
+        geometry = [(hint.shape, hint.stride()) for hint in hints]
         if is_real:
             result = func(*each(sizes.plain, args), **each(sizes.plain, kwargs))
         else:
@@ -239,7 +244,7 @@ class Recorder(TorchFunctionMode):
             with self._fakes:
                 try:
                     result = func(*given[0], **given[1])
-                except _torch.DataDependent:
+                except (_torch.DataDependent, _torch.DataDependentShape):
                     raise Untraceable(f"what {name} gives depends on a tensor's values") from None
             if isinstance(result, Tensor) and not any(result is hint for hint in hints):
                 with _torch.without_dispatch_modes():
@@ -248,6 +253,8 @@ class Recorder(TorchFunctionMode):
                     if real != result.stride():
                         result.as_strided_(result.shape, real)
         self.effects.forbidden = frozenset()
+        if geometry != [(hint.shape, hint.stride()) for hint in hints]:
+            raise Untraceable(f"it reshapes a tensor in place, with {name}")
         if result is NotImplemented:
             return result
         written = {*map(_storage, self.effects.written)}

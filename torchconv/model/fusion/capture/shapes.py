@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from torchconv.model.fusion import steps
@@ -106,14 +105,9 @@ def hoist(graph: fx.Graph) -> None:
         is_size = node.target is sizes.check or isinstance(
             node.meta.get("val"), (int, float, tuple)
         )
-        reads_shape = node.target is getattr and node.args[1] == "shape"
         operands = node.all_input_nodes
         if not (is_size and operands and all(operand in early for operand in operands)):
             continue
-        if reads_shape or not any(map(nodes.is_tensor, operands)):
+        if nodes.is_query(node) or not any(map(nodes.is_tensor, operands)):
             next(reversed(early)).append(node)
             early[node] = None
-
-
-def is_query(node: fx.Node) -> bool:
-    return node.target is getattr and isinstance(node.meta.get("val"), torch.Size)

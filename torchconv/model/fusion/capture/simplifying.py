@@ -20,7 +20,7 @@ def simplify(graph: fx.Graph, assumes: bool) -> None:
         name, source = nodes.name(node), next(iter(node.args), None)
         if not (isinstance(source, fx.Node) and nodes.is_tensor(source)):
             continue
-        if shapes.is_query(node):
+        if nodes.is_query(node):
             _replace(node, known.of(source))
         elif name == "pad" and assumes and len(node.args) > 1:
             node.update_arg(1, [_settled(node, amount) for amount in node.args[1]])  # type: ignore[union-attr]
@@ -64,7 +64,7 @@ def _drop_reshape(node: fx.Node, source: fx.Node, known: shapes.Shapes) -> None:
 
 def _feeds_steps(node: fx.Node) -> bool:
     """PyTorch's own operations, such as attention, may be faster for it."""
-    users = (user for user in node.users if not shapes.is_query(user))
+    users = (user for user in node.users if not nodes.is_query(user))
     ours = ("pad", "cat", "interpolate")
     return all(
         isinstance(user.target, Convolution) or nodes.name(user) in ours or vocabulary.spell(user)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -68,6 +69,9 @@ class Number:
 
     def __format__(self, form: str) -> str:
         return format(self.settled(), form)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return sys.modules["numpy"].array(self.settled(), dtype)
 
     def __reduce_ex__(self, _: Any) -> Any:
         return type(self.value), (self.settled(),)

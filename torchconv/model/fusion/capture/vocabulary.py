@@ -219,6 +219,7 @@ _RULES: dict[str, Callable[[fx.Node], Any]] = {
     **{name: _named("pow", "exponent") for name in ("pow", "__pow__")},
     **{name: _rule(lambda x, y: ("div", y, x), "other") for name in ("__rdiv__", "__rtruediv__")},
     "__rsub__": _rule(lambda x, y: ("sub", y, x), "other"),
+    "__rpow__": _rule(lambda x, y: ("pow", y, x), "other"),
     "square": _rule(lambda x: ("mul", x, x)),
     "to": _rule(_cast, "dtype"),
     "relu": _rule(lambda x, _: _clamp(x, 0, None), inplace=False),

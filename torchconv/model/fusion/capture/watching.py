@@ -59,6 +59,7 @@ class Watcher:
         self._new: set[nn.Module] = set()
 
     def refuse(self, reason: str, may_pass: bool = False) -> NoReturn:
+        sys.setprofile(None)
         self.refusal = self.refusal or Refusal(reason + _place(), may_pass)
         raise self.refusal
 
