@@ -457,7 +457,7 @@ def _yolo(file, task, scale, folded):
     model = getattr(tasks, f"{task}Model")(settings, verbose=False)
     # The longer the ranking of detections, the likelier that rounding swaps two of them.
     model.model[-1].max_det = model.model[-1].num_queries = 3
-    return model.eval().fuse(verbose=False) if folded else model
+    return model.eval().fuse(verbose=False).requires_grad_() if folded else model
 
 
 def ultralytics(file, task="Detection", use=IMAGES, scale=None, folded=False):
