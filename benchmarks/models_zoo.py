@@ -91,7 +91,7 @@ GROUPS = {
             (1, 1, 48, 48, 96),
             call=_in_windows,
         ),
-        "dynunet": Entry(published.DYNUNET, (1, 1, 32, 32, 64), _TRAINS_COMPILED, _HALF),
+        "dynunet": Entry(published.DYNUNET, (1, 1, 64, 64, 64), _TRAINS_COMPILED, _HALF),
         "segresnet": Entry(published.SEGRESNET, (1, 4, 16, 16, 16), _TRAINS, _HALF),
         "yolo11n_batch_1": Entry(published.YOLO11N_FOLDED, (1, 3, 64, 64), call=_detections),
         "yolo11n": Entry(published.YOLO11N, _IMAGES, _TRAINS, call=_heads),
