@@ -122,8 +122,10 @@ def _step(job: Job, exact: bool = False) -> Callable[[bool], list[Tensor]]:
         backend = "torchconv" if job.contender == OURS else "inductor"
         method = getattr(model, name := entry.model.method)
         setattr(model, name, torch.compile(method, backend=backend, mode=job.mode, dynamic=False))
+    elif fuses:
+        model = torchconv.fuse(model, cuda_graphs=entry.cuda_graphs)
     elif job.contender == OURS:
-        model = torchconv.fuse(model) if fuses else torchconv.convert(model, layout="nhwc")
+        model = torchconv.convert(model, layout="nhwc")
     run = partial(entry.call, model)
     if job.trains:
         return _training(job, run, [p for p in model.parameters() if p.requires_grad], x, exact)

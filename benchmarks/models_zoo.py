@@ -31,6 +31,7 @@ class Entry:
     rows: tuple[str, ...] = _INFERS
     dtype: torch.dtype | None = None  # None: float16, and bfloat16 under autocast
     call: Callable[[Any, Tensor], Tensor] = _forward
+    cuda_graphs: bool = False  # for `fuse`
 
 
 def _decode(model: Any, x: Tensor) -> Tensor:
@@ -93,7 +94,9 @@ GROUPS = {
         ),
         "dynunet": Entry(published.DYNUNET, (1, 1, 64, 64, 64), _TRAINS_COMPILED, _HALF),
         "segresnet": Entry(published.SEGRESNET, (1, 4, 16, 16, 16), _TRAINS, _HALF),
-        "yolo11n_batch_1": Entry(published.YOLO11N_FOLDED, (1, 3, 64, 64), call=_detections),
+        "yolo11n_batch_1": Entry(
+            published.YOLO11N_FOLDED, (1, 3, 64, 64), call=_detections, cuda_graphs=True
+        ),
         "yolo11n": Entry(published.YOLO11N, _IMAGES, _TRAINS, call=_heads),
         "dac": Entry(published.DAC, (1, 1024, 2), _INFERS_COMPILED, call=_decode),
         "efficientnet_b0": Entry(published.EFFICIENTNET_B0, _IMAGES, _TRAINS),

@@ -31,7 +31,7 @@ def fuse(
     """Returns a copy of `model` for inference, in eval mode. The arguments are `convert`'s.
 
     Batch norm is folded into the weights, bias, residual and activation run in the convolution,
-    and activations stay channels-last from layer to layer. Its first call captures the model's code,
+    and activations stay channels-last from layer to layer. A first call captures the model's code,
     to fuse what lies between the convolutions. Print the copy to see what was fused.
 
     With `cuda_graphs`, calls of a shape that has come before replay a CUDA graph.

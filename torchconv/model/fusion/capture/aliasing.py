@@ -1,4 +1,4 @@
-"""Leaves a graph in which it doesn't matter where a value lies, in what layout, or whether it is a copy.
+"""Leaves a graph in which no value's layout matters, nor whether it is a copy or a view.
 
 A *family* is the nodes that may share memory. One that is changed in place, that an operation reads
 the strides of, or that the caller gets several views of, is *kept*: its first member is put back in

@@ -35,7 +35,7 @@ class Arguments:
         self._seen: dict[int, int] = {}
         self.key = self._describe((*args, *kwargs.values())), *kwargs
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> Any:
         kind = type(value)
         if kind is tuple:
             return (*map(self._describe, value),)

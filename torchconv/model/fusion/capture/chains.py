@@ -1,4 +1,4 @@
-"""Makes one step of the elementwise operations, norms, concatenation and padding that lead to a tensor.
+"""Makes one step of the elementwise operations, norms and copies that lead to a tensor.
 
 A group grows backwards from its last node, and takes in an operand that nothing else needs. Each
 of its values has a *frame*, which says where the channels are among its axes.
@@ -125,7 +125,7 @@ class _Group:
         if frame is None or not (is_whole or frame == FIRST):
             return []
         is_end = self._pieces == [node] and frame == FIRST
-        operands: list[tuple[fx.Node, str | None]]
+        operands: list[tuple[Any, str | None]]
         if is_end and node is self._last and (padding := vocabulary.padding(node)):
             term, self._padding, self._pieces = None, padding, [*node.all_input_nodes]
             operands = [(self._pieces[0], frame)]

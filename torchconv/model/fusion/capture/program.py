@@ -1,4 +1,4 @@
-"""Captures one call, rewrites its graph, and knows for how long the result may stand in for the Python."""
+"""Captures one call, rewrites its graph, and knows for how long that may replace the Python."""
 
 from __future__ import annotations
 
@@ -63,7 +63,8 @@ class Capture:
         self.recorder = Recorder(scope, self.watcher)
         self.regions: dict[region.Region, None] = {}  # whose graphs it took in
 
-    def run(self, args: Any, kwargs: Any, given: calls.Arguments) -> calls.Outcome:
+    def run(self, call: Any, given: calls.Arguments) -> calls.Outcome:
+        args, kwargs = call
         held = tracing.held_by(self.module)
         if stateful := [x for x in held if isinstance(x, Iterator)]:
             raise Refusal(f"it holds a {type(stateful[0]).__name__}")
@@ -98,7 +99,7 @@ class Capture:
         own = module._region
         operands = own and self.recorder.unobserved(own.operands, module, args, kwargs)
         if operands is None:
-            return super(region.Fused, module).forward(*args, **kwargs)
+            return super(region.Fused, module).forward(*args, **kwargs)  # type: ignore[misc]
         self.regions[own] = None
         return self.watcher.aside(own.unrewritten, self.recorder.convolve)(*operands)
 
@@ -115,7 +116,7 @@ class Program:
         """`assumes` is for `simplify`. It raises `Refusal`."""
         capture = Capture(module, scope)
         try:
-            self.outcome = contextvars.copy_context().run(capture.run, *call, given)
+            self.outcome = contextvars.copy_context().run(capture.run, call, given)
             self.outcome.leaves.clear()
             self._guard(capture)
         except Untraceable as error:
@@ -137,7 +138,9 @@ class Program:
         modules = {*capture.scope.names, *(x for x in capture.reached if isinstance(x, nn.Module))}
         homes = (home for module in modules for home in (module._parameters, module._buffers))
         read = {*map(id, self.held)}
-        places = [(home, name) for home in homes for name in home if id(home[name]) in read]
+        places: list[Any] = [
+            (home, name) for home in homes for name in home if id(home[name]) in read
+        ]
         self._homes, self._keys = [home for home, _ in places], [name for _, name in places]
         self._tensors = [*map(dict.get, self._homes, self._keys)]
         plain = (x for module in called for x in vars(module).values())
@@ -215,6 +218,6 @@ def _compile(graph: fx.Graph, held: Sequence[Tensor], name: str) -> Callable[...
             setattr(objects, f"step_{place}", node.target)
             node.op, node.target = "call_module", f"step_{place}"
     code = graph.python_code("self")
-    names = code.globals | {"torch": torch}
+    names: dict[str, Any] = code.globals | {"torch": torch}
     exec(compile(code.src, f"<captured {name}>", "exec"), names)
     return functools.partial(names["forward"], objects)

@@ -61,7 +61,7 @@ def _effects() -> Any:
     class Effects(_torch.watcher()):  # type: ignore[misc]
         """Sees the operators beneath a function."""
 
-        written: list[Tensor] | None = None  # None between functions
+        written: Any = None  # a list of tensors, and None between functions
         forbidden: frozenset[int] = frozenset()
 
         def __torch_dispatch__(
@@ -75,7 +75,7 @@ def _effects() -> Any:
                 if "dropout_p" in _names(func) and "dropout_p" not in given:
                     return func(*args, **kwargs or {})
                 raise Untraceable("it draws random numbers")
-            changed = [given.get(name) for name in _written(func)]
+            changed: list[Any] = [given.get(name) for name in _written(func)]
             if given.get("training"):  # Batch norm's schema keeps quiet about these.
                 changed += [given.get("running_mean"), given.get("running_var")]
             changed = [x for x in _torch.tree_leaves(changed) if x is not None]
@@ -199,7 +199,7 @@ class Recorder(TorchFunctionMode):
         if not is_excluded and self._scope.is_convolution(func):
             step, tensors = self._scope.convolution(caller, func, *each(_settled, (args, kwargs)))
             if tensors[3] is None:
-                return self._convolve(step, *tensors[:3], step.activation)
+                return self._convolve(step, tensors[0], tensors[1], tensors[2], step.activation)
         latest = next(iter(reversed(self.graph.nodes)))
         result = self._operate(func, name, op, target, args, kwargs)
         if is_excluded:
@@ -231,7 +231,7 @@ class Recorder(TorchFunctionMode):
         leaves: list[Any] = []
         each(leaves.append, (args, kwargs))
         operands = [self._value(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-        spelled = each(self._node, (args, kwargs))
+        places, keywords = each(self._node, (args, kwargs))
         is_real = all(value.memory.is_real for value in operands)
         hints = [x.tensor if is_real else x.node.meta["val"] for x in operands]
         pairs = list(zip(operands, hints, strict=True))
@@ -259,7 +259,7 @@ class Recorder(TorchFunctionMode):
             return result
         written = {*map(_storage, self.effects.written)}
         changed = [value for value, hint in pairs if _storage(hint) in written]
-        node = self._add(op, target, *spelled, None)
+        node = self._add(op, target, places, keywords, None)
         node.meta["writes"] = [value.node for value in changed]
         for value in changed:
             value.memory.is_real &= is_real

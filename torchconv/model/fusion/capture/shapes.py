@@ -1,4 +1,4 @@
-"""Works a tensor's shape out from its operands' shapes, so that asking doesn't keep it from being fused."""
+"""Works shapes out from the operands', so that asking for one keeps no tensor from being fused."""
 
 from __future__ import annotations
 

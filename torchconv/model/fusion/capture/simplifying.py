@@ -1,4 +1,4 @@
-"""Removes the operations of a captured graph that change nothing, and its questions about shapes."""
+"""Removes the operations that change nothing, and the questions about shapes."""
 
 from __future__ import annotations
 
@@ -26,8 +26,6 @@ def simplify(graph: fx.Graph, assumes: bool) -> None:
             node.update_arg(1, [_settled(node, amount) for amount in node.args[1]])  # type: ignore[union-attr]
         elif name == "reshape" and assumes and _is_alike(node, source):
             _drop_reshape(node, source, known)
-        elif name in ("contiguous", "detach") and (name == "detach" or _feeds_steps(node)):
-            _replace(node, source)
         elif _is_neutral(node, name, source):
             _replace(node, source)
 
@@ -53,7 +51,7 @@ def _settled(node: fx.Node, amount: Any) -> Any:
 
 
 def _drop_reshape(node: fx.Node, source: fx.Node, known: shapes.Shapes) -> None:
-    wanted = (*node.args[1:], *node.kwargs.values())
+    wanted: Any = (*node.args[1:], *node.kwargs.values())
     wanted = wanted[0] if wanted and isinstance(wanted[0], (tuple, list)) else wanted
     if not any(map(nodes.is_tensor, wanted)):
         same = nodes.before(node, shapes.is_reshaped_as, (known.of(source), wanted))
@@ -74,6 +72,8 @@ def _feeds_steps(node: fx.Node) -> bool:
 
 def _is_neutral(node: fx.Node, name: str, source: fx.Node) -> bool:
     """A copy stays if the caller gets it, or if its source may yet be changed."""
+    if name in ("contiguous", "detach"):
+        return name == "detach" or _feeds_steps(node)
     if node.meta.get("is_seen") or isinstance(source.target, Kept) or node.kwargs:
         return False
     if name == "clone":

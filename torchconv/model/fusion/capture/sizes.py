@@ -1,4 +1,4 @@
-"""Stand-ins for sizes. Arithmetic on one is recorded, and whatever Python learns from it is checked."""
+"""Stand-ins for sizes. Arithmetic on one is recorded, and what Python learns from it is checked."""
 
 from __future__ import annotations
 

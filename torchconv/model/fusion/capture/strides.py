@@ -53,8 +53,8 @@ def of_result(
         layout: Layout = "nhwc" if keeps and steps.is_channels_last(source) else "nchw"
         return packed_strides(result.shape, layout)
     if name in operations.BINARY and 1 in result.shape:
-        first, second = (*map(_miniature, operands), 2.0)[:2]
-        return packed(result.shape, order_of(first * second))
+        second = _miniature(operands[1]) if operands[1:] else 2.0
+        return packed(result.shape, order_of(_miniature(source) * second))
     return result.stride()
 
 

@@ -52,14 +52,15 @@ def spell(node: fx.Node) -> Spelling | None:
 
 def permutation(node: fx.Node) -> tuple[int, ...] | None:
     """The order in which it takes its operand's axes."""
-    name, given = nodes.name(node), node.args[1:]
+    name = nodes.name(node)
+    given: Any = node.args[1:]
     if name not in ("permute", "transpose", "movedim") or node.kwargs or not given:
         return None
     given = given[0] if name == "permute" and isinstance(given[0], (tuple, list)) else given
     rank = node.meta["val"].dim()
     if not (rank and all(type(axis) is int for axis in given)):
         return None
-    axes, order = [axis % rank for axis in given], [*range(rank)]  # type: ignore[operator]
+    axes, order = [axis % rank for axis in given], [*range(rank)]
     if name == "transpose":
         order[axes[0]], order[axes[1]] = axes[1], axes[0]
     elif name == "movedim":

@@ -127,7 +127,8 @@ class Watcher:
         elif code is nn.Module.__init__.__code__:
             self._new.add(frame.f_locals["self"])
         elif code in _SETTERS:
-            module, name, value = map(frame.f_locals.get, ("self", "name", "value"))
+            module, name = frame.f_locals["self"], frame.f_locals["name"]
+            value = frame.f_locals.get("value")
             stays = code.co_name == "__setattr__" and vars(module).get(name, self) is value
             if module not in self._new and not stays:
                 self.refuse(f"it sets the attribute {name}", may_pass=True)
