@@ -46,7 +46,7 @@ def main() -> None:
     # The first call runs at once, on PyTorch's plans. Before timing, wait for the fastest ones.
     fused.decode(latents)
     torchconv.finish_tuning()
-    print(*(line.strip() for line in str(fused).splitlines() if "fused" in line), sep="\n")
+    print(fused.decoder.extra_repr())  # Printing the whole copy lists its layers too.
 
     ours, theirs = (model.decode(latents).sample.float() for model in (fused, vae))
     difference = ((ours - theirs).norm() / theirs.norm()).item()

@@ -99,7 +99,7 @@ def test_timms_same_padding_layers():
     model, x = enliven(timm.create_model("tf_mobilenetv3_small_075")), torch.randn(1, 3, 65, 64)
     fused = check(model, lambda m: m(x), count(model, nn.Conv2d))
     assert "blocks.1.1.conv_dw + blocks.1.1.bn2 + relu" in fusions(fused)
-    assert "conv_stem + bn1 + hardswish" in fusions(fused)
+    assert "conv_stem + padding + bn1 + hardswish" in fusions(fused)
     assert_same(pickled(fused)(x), model(x), 1e-4)
 
 
@@ -107,7 +107,7 @@ def test_transformers_same_padding():
     model = MobileNetV2ConvLayer(MobileNetV2Config(), 3, 8, kernel_size=3, stride=2)
     x = torch.randn(1, 3, 9, 8)
     fused = check(enliven(model), lambda m: m(x), 1)
-    assert fusions(fused) == ["convolution + normalization + relu6"]
+    assert fusions(fused) == ["convolution + padding + normalization + relu6"]
 
 
 def test_wav2vec2():

@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import nn
 
 import torchconv
 from tests.model.checks import Operators, assert_same, fusions, with_statistics
 from tests.reference import in_layout
 from torchconv.model import upsampling
-from torchconv.model.fusion import epilogues, prologues
 from torchconv.problem import LAYOUTS
 
 
@@ -30,35 +29,12 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
-@pytest.fixture
-def fuse(monkeypatch):
-    """`fuse` with the pass in its place, on the values of a call with `x`."""
-    absorb = epilogues.absorb
-
-    def fuse(model, x):
-        def with_prologues(trace):
-            values = {}
-            for node in trace.graph.nodes:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.op == "get_attr":
-                    values[node] = getattr(*node.meta["tensor"])
-                    continue
-                if node.op == "call_method":
-                    values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-                else:
-                    values[node] = (
-                        node.target(*args, **kwargs) if callable(node.target) else x.clone()
-                    )
-                node.meta["val"] = values[node]
-            prologues.absorb(trace)
-            trace.graph.lint()
-            absorb(trace)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(epilogues, "absorb", with_prologues)
-            return torchconv.fuse(model)
-
-    return fuse
+def fuse(model, x):
+    """Padding and upsampling are absorbed at the first call."""
+    fused = torchconv.fuse(model)
+    fused(x)
+    assert "not captured" not in repr(fused)
+    return fused
 
 
 def up(x, factor=2):
@@ -69,7 +45,7 @@ def changing(before):
     def function(s, x):
         x = x * 2
         y = before(x)
-        x.add_(1)
+        x[0].add_(1)
         return s.a(y)
 
     return function
@@ -91,7 +67,7 @@ CASES = {
     "nothing": (lambda s, x: s.grouped(F.pad(x, (0, 0, 0, 0), "reflect")), ["grouped"]),
     "upsampled": (
         lambda s, x: (s.norm(s.a(up(x))) + x.repeat(1, 1, 2, 2)).relu(),
-        ["a + upsampling + norm"],
+        ["a + upsampling + norm + residual + relu"],
     ),
     "epilogue": (
         lambda s, x: (up(x, (1.0, 3.0)) + s.grouped(up(x, [1, 3]))).relu(),
@@ -99,7 +75,7 @@ CASES = {
     ),
     "broadcast": (
         lambda s, x: x.mean((2, 3), True) + s.a(up(x)),
-        ["a + upsampling + residual"],
+        ["a + upsampling"],
     ),
     "scaled": (lambda s, x: s.a(up(x)) * s.gain, ["a + upsampling + constant"]),
     "casts": (lambda s, x: s.a(up(x.to(torch.float64)).to(torch.float32)), ["a + upsampling"]),
@@ -110,7 +86,6 @@ LEFT = {
     "ones": lambda s, x: s.a(F.pad(x, (1, 1), value=1)),
     "replicated": lambda s, x: s.a(F.pad(x, (1, 1, 1, 1), "replicate")),
     "cropped": lambda s, x: s.a(F.pad(x, (-1, 1))),
-    "by_size": lambda s, x: s.a(F.pad(x, (x.size(0), 1))),
     "batch": lambda s, x: s.a(F.pad(x, (0, 0, 0, 0, 0, 0, 1, 0))),
     "same": lambda s, x: s.grouped(F.pad(x, (1, 0))),
     "transposed": lambda s, x: s.back(F.pad(x, (1, 0))).sum() + s.back(up(x)),
@@ -119,7 +94,6 @@ LEFT = {
     "bilinear": lambda s, x: s.a(F.interpolate(x, scale_factor=2, mode="bilinear")),
     "to_a_size": lambda s, x: s.a(F.interpolate(x, (10, 12))),
     "strided": lambda s, x: s.down(up(x)),
-    "unbatched": lambda s, x: s.a(up(x[0])),
     "changed_after_padding": changing(lambda x: F.pad(x, (1, 0))),
     "changed_after_upsampling": changing(up),
     "changes_a_cast": changes_a_cast,
@@ -129,7 +103,7 @@ LEFT = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
-def test_absorbed(name, layout, fuse):
+def test_absorbed(name, layout):
     function, expected = CASES[name]
     model = Net(function)
     fused = fuse(model, torch.randn(2, 8, 5, 6))
@@ -146,16 +120,26 @@ def test_absorbed(name, layout, fuse):
 
 @pytest.mark.parametrize("name", LEFT)
 @torch.no_grad()
-def test_left_alone(name, fuse):
+def test_left_alone(name):
     model, x = Net(LEFT[name]), torch.randn(2, 8, 5, 6)
     fused = fuse(model, x)
     assert fusions(fused) and not any("padding" in s or "upsampling" in s for s in fusions(fused))
     assert_same(fused(x), model(x))
 
 
+@torch.no_grad()
+def test_padding_by_a_size_is_absorbed_while_that_stays_the_same():
+    model = Net(lambda s, x: s.a(F.pad(x, (x.size(0), 1))))
+    fused = fuse(model, torch.randn(2, 8, 5, 6))
+    assert fusions(fused) == ["a + padding"]
+    for x in map(torch.randn, [(batch, 8, 5, 6) for batch in (3, 4, 5)]):
+        assert_same(fused(x), model(x))
+    assert fusions(fused) == ["a"] and "the latest of 2 graphs" in repr(fused)
+
+
 @pytest.mark.parametrize("rank", [1, 3])
 @torch.no_grad()
-def test_other_ranks(rank, fuse):
+def test_other_ranks(rank):
     model = Net(lambda s, x: s.valid(F.pad(s.a(up(x)), [2, 0] * rank)), rank)
     x = torch.randn(2, 8, *[4] * rank)
     fused = fuse(model, x)
@@ -165,7 +149,7 @@ def test_other_ranks(rank, fuse):
 
 @pytest.mark.parametrize("name", ["epilogue", "scaled"])
 @torch.no_grad()
-def test_a_small_or_pinned_call_is_not_folded(name, fuse, monkeypatch):
+def test_a_small_or_pinned_call_is_not_folded(name, monkeypatch):
     model, x = Net(CASES[name][0]), torch.randn(2, 8, 5, 6)
     fused = fuse(model, x)
     with torchconv.record() as calls:
@@ -178,7 +162,7 @@ def test_a_small_or_pinned_call_is_not_folded(name, fuse, monkeypatch):
 
 
 @torch.no_grad()
-def test_autocast(fuse, monkeypatch):
+def test_autocast(monkeypatch):
     monkeypatch.setattr(upsampling, "pays", lambda *_: True)
     model, x = Net(CASES["scaled"][0]), torch.randn(2, 8, 5, 6)
     fused = fuse(model, x)
@@ -189,7 +173,7 @@ def test_autocast(fuse, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("pays", [False, True])
 @torch.no_grad()
-def test_on_a_gpu(pays, fuse, monkeypatch):
+def test_on_a_gpu(pays, monkeypatch):
     monkeypatch.setattr(upsampling, "pays", lambda *_: pays)
     model = Net(lambda s, x: s.down(F.pad(s.a(up(x)).relu(), (0, 1, 0, 1)))).cuda().half()
     x = in_layout(torch.randn(2, 8, 5, 6).cuda().half(), "nhwc")

@@ -70,6 +70,8 @@ def of(events: Iterable[Any], on_gpu: bool) -> Iterator[Work]:
             kind, name = COPIES, "cuDNN's transposes"
         elif kernel in ours:
             kind, name = ours[kernel], "torchconv"
+        elif kernel.startswith("chain_"):  # Generated, and so in no module.
+            kind, name = ELEMENTWISE, "torchconv"
         elif caller:
             kind, name = of_operator(caller), caller
         elif re.search(_LIBRARY_KERNELS, kernel):  # We call cuDNN and cuBLAS with no operator.

@@ -181,8 +181,8 @@ def _hint(rows: Sequence[Row], trains: bool, on_gpu: bool, kind: str, operator: 
     if kind == kinds.COPIES:
         moves = not is_fused and any(row.convolution.layout == "nchw" != row.layout for row in rows)
         return ("convert(layout='nhwc')" if trains else "fuse") if moves else ""
-    if may_fuse and (kind == kinds.ELEMENTWISE or "batch_norm" in operator):
-        return "fuse, where they follow a convolution"
+    if may_fuse and (on_gpu or kind == kinds.ELEMENTWISE or "batch_norm" in operator):
+        return "fuse" if on_gpu else "fuse, where they follow a convolution"
     is_taken = re.search("(batch|instance|group)_norm|nearest", operator)
     if on_gpu and is_taken and not any(row.converted for row in rows):
         return "convert, where they are layers"

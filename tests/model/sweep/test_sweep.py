@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchconv
+from tests.model.capture.nets import graphs
 from tests.model.checks import assert_same
 from tests.model.sweep import weights
 from tests.model.sweep.architectures import ARCHITECTURES, SAMPLE
@@ -90,6 +91,8 @@ def test_fuse(name):
             print(f"Call {index} with an input of {tuple(theirs[0].shape)}")
             assert_same(ours, theirs, TOLERANCE)
         assert len(calls) >= len(layer_calls(model, use, weights.CONVOLUTIONS)) > 0
+    assert any(graphs(module) for module in fused.modules() if "_captures" in vars(module))
+    assert "its graph raised" not in repr(fused)
 
 
 def step(model, use, seed):
