@@ -31,6 +31,17 @@ def test_version_1_still_describes_todays_problems(monkeypatch):
     assert calls[0].backend == "matmul"
 
 
+def test_version_1_still_serves_a_layer_whose_padding_is_uneven(monkeypatch):
+    """Release 0.1 padded the input first, and so described another problem."""
+    monkeypatch.setattr(entries, "_machine", lambda _: ("cpu x86_64 AVX2", None))
+    torchconv.load_tuning(SAMPLE.with_name("tuning_1_uneven.json"))
+    x, w = torch.randn(2, 4, 9, 8), torch.randn(4, 4, 2, 4)
+    with torchconv.record() as calls:
+        torchconv.conv2d(x, w, padding="same", search="quick")
+    assert [(call.algorithm, call.padding) for call in calls] == [("aten", ((0, 1), (1, 2)))]
+    assert len(store.everything()) == 1  # A search would have added its own.
+
+
 REWRITTEN = {
     "bom_crlf": ("\ufeff" + TEXT.replace("\n", "\r\n")).encode(),
     "utf_16": TEXT.encode("utf-16"),

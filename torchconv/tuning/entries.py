@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import torchconv
-from torchconv.backends import rules
+from torchconv.backends import rules, uneven
 from torchconv.jit import versions
 from torchconv.memory_problem import ChainProblem, MemoryProblem
 from torchconv.policy import Policy
@@ -40,7 +40,10 @@ class Question:
         if rules.is_large(problem, policy):
             # What is right below the limits of 32-bit indexes need not be right above them.
             described["large"] = True
-        return Question(*_machine(problem.device), described, _demands(policy))
+        asked = *_machine(problem.device), described, _demands(policy)
+        if "padding_after" in described:
+            return Uneven(*asked, Question.of(uneven.evened(problem), policy))
+        return Question(*asked)
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -60,6 +63,11 @@ class Question:
         pairs = zip(self.problem["input"], other.problem["input"], strict=True)
         ratios = [mine / theirs for mine, theirs in pairs]
         return all(1 / _REACH <= ratio <= _REACH for ratio in (*ratios, math.prod(ratios)))
+
+
+@dataclass(frozen=True)
+class Uneven(Question):
+    on_copy: Question  # the same layer with its input padded first
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchconv.policy import Policy
 from torchconv.problem import Shape
 from torchconv.tuning import cache, measure
-from torchconv.tuning.entries import Entry, Question
+from torchconv.tuning.entries import Entry, Question, Uneven
 from torchconv.tuning.memo import Memo
 
 # For each layer, its entries by key, oldest first. Sizes borrow from each other, so these are few.
@@ -34,9 +34,7 @@ def leads(question: Question, policy: Policy) -> Iterator[Lead]:
     """The entries that may spare a search, in the order in which to try them."""
     for entry in _serving(_loaded, question, policy):
         yield Lead(entry, checked=False, loaded=entry.key == question.key)
-    if policy.auto_precision and policy.precision == "float32":
-        # Release 0.1 said "tf32" wherever PyTorch's flag permitted it. Many such plans don't round.
-        earlier = replace(question, options=question.options | {"precision": "tf32"})
+    for earlier in _in_release_0_1(question, policy):
         for entry in _serving(_loaded, earlier, policy):
             if entry.software.startswith("torchconv 0.1."):
                 yield Lead(entry, checked=False, loaded=entry.key == earlier.key)
@@ -50,6 +48,15 @@ def leads(question: Question, policy: Policy) -> Iterator[Lead]:
         if entry not in tried:
             yield Lead(entry, entry.key == question.key)
     yield from (Lead(entry, checked=False) for entry in _serving(_cramped, question, policy))
+
+
+def _in_release_0_1(question: Question, policy: Policy) -> Iterator[Question]:
+    """The other ways in which that may have asked it."""
+    if isinstance(question, Uneven):
+        yield (question := question.on_copy)
+    if policy.auto_precision and policy.precision == "float32":
+        # It said "tf32" wherever PyTorch's flag permitted it. Many such plans don't round.
+        yield replace(question, options=question.options | {"precision": "tf32"})
 
 
 def remember(entry: Entry, lasting: bool) -> None:
