@@ -24,7 +24,7 @@ from torch import nn
 import torchconv
 from tests.model.capture.nets import SHAPES, Net, check, compare, graphs, lines, net
 from tests.model.checks import assert_same, fusions, pickled
-from torchconv.model.fusion.capture import entry
+from torchconv.model.fusion.capture import chains, entry
 
 Pair = collections.namedtuple("Pair", "first second")
 VARIABLE = contextvars.ContextVar("variable", default=1.0)
@@ -85,6 +85,7 @@ FOLLOWED = {
     "a new module": lambda s, x: nn.Upsample(scale_factor=3)(s.a(x)),
     "a custom function": lambda s, x: Doubling.apply(s.a(x)),
     "records": lambda s, x: Pair(Output(s.a(x), x.shape).sample, x.shape[2] * 2),
+    "keywords": lambda s, x: torch.clone(input=torch.flatten(input=s.a(x), start_dim=1)),
     "blocks": with_blocks,
     "context": in_a_context,
     "locals": with_locals,
@@ -388,3 +389,8 @@ def test_threads_make_the_first_call_together():
         results = [*pool.map(lambda x: (barrier.wait(60), fused(x))[1], inputs)]
     assert_same(results, [model(x).detach() for x in inputs])
     assert len(graphs(fused)) == 1
+
+
+def test_a_rewrite_that_fails_leaves_the_call_to_python(monkeypatch):
+    monkeypatch.setattr(chains, "absorb", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in lines(check(lambda s, x: s.a(x), count=0))[0]

@@ -119,15 +119,15 @@ class Program:
             self.outcome = contextvars.copy_context().run(capture.run, call, given)
             self.outcome.leaves.clear()
             self._guard(capture)
+            graph = capture.recorder.graph
+            with _torch.without_torch_function():
+                _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
+            self.summary = [*_summary(graph)]
+            self.function = _compile(graph, self.held, type(module).__name__)
         except Untraceable as error:
             raise Refusal(str(error)) from None
         except Exception as error:
             raise Refusal(f"it raises {type(error).__name__}: {error}".partition("\n")[0]) from None
-        graph = capture.recorder.graph
-        with _torch.without_torch_function():
-            _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
-        self.summary = [*_summary(graph)]
-        self.function = _compile(graph, capture.recorder.held, type(module).__name__)
 
     def _guard(self, capture: Capture) -> None:
         self.held, self.regions = capture.recorder.held, [*capture.regions]

@@ -170,6 +170,8 @@ class Recorder(TorchFunctionMode):
 
     def _route(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, op, target = getattr(func, "__name__", ""), "call_function", func
+        if not args and "input" in kwargs:  # The rewrites look for it in the first place.
+            args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
         if name == "__get__":
             name = func.__self__.__name__
             func, target, args = getattr, getattr, (args[0], name)
