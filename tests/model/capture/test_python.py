@@ -174,6 +174,7 @@ LEFT = {
     "an array": (lambda s, x: s.a(x) + torch.from_numpy(np.ones(1, "f")), "compiled code calls"),
     "a size's type": (lambda s, x: s.a(x) * (type(x.size(2)) is int), "size's type"),
     "a shape in place": (lambda s, x: s.a(x).unsqueeze_(0), "reshapes a tensor in place"),
+    "a shape for `new`": (lambda s, x: (s.a(x), x.new(x.size()).zero_()), "gives `new` a shape"),
     "its own list": (lambda s, x: (s.a(x), s.seen), "that the model holds"),
 }
 
@@ -394,3 +395,27 @@ def test_threads_make_the_first_call_together():
 def test_a_rewrite_that_fails_leaves_the_call_to_python(monkeypatch):
     monkeypatch.setattr(chains, "absorb", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in lines(check(lambda s, x: s.a(x), count=0))[0]
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_a_collective_is_made_once_a_call():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def body(self, x):
+        y = self.a(x)
+        torch.distributed.all_gather(parts := [torch.zeros_like(y), torch.zeros_like(y)], y)
+        return parts
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        assert "other processes" in lines(check(body, count=0))[0]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_model_may_switch_gradients_off_for_good():
+    fused = torchconv.fuse(net(lambda s, x: (torch.set_grad_enabled(False), s.a(x))[1]))
+    for _ in range(2):
+        with torch.enable_grad():
+            fused(torch.randn(SHAPES[0]))
+            assert not torch.is_grad_enabled()

@@ -69,6 +69,8 @@ def _effects() -> Any:
         ) -> Any:
             if self.written is None:
                 self.refuse(f"compiled code calls {func}")
+            if "c10d" in func.namespace:  # Their schemas keep quiet about what they write.
+                raise Untraceable("it communicates with other processes")
             given = dict(zip(_names(func), args, strict=False)) | (kwargs or {})
             if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p", 1):
                 # Attention's operators have the tag, and mostly leave out their dropout.
@@ -125,6 +127,8 @@ class Recorder(TorchFunctionMode):
     def close(self, leaves: Iterable[Any]) -> None:
         if any(isinstance(leaf, Tensor) and vars(leaf) for leaf in leaves):
             raise Untraceable("it returns a tensor with attributes of its own")
+        if torch.is_grad_enabled() != self._grad_mode:
+            raise Untraceable("it leaves grad mode changed")
         self.graph.output(each(self._node, tuple(leaves)))
 
     def forget(self) -> None:
@@ -181,6 +185,8 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"it calls {name}, which overrides PyTorch's handling")
         if name in _BEYOND_GRAPHS:
             raise Untraceable(f"it uses a tensor's {name}")
+        if name == "new" and any(isinstance(x, torch.Size) for x in args):
+            raise Untraceable("it gives `new` a shape, which a graph would take for values")
         if name in _FIXED and (name != "type" or len(args) + len(kwargs) == 1):
             return func(*each(self._fake, args), **each(self._fake, kwargs))
         if name == "requires_grad" and not self._value(args[0]).memory.is_given:
