@@ -419,3 +419,19 @@ def test_a_model_may_switch_gradients_off_for_good():
         with torch.enable_grad():
             fused(torch.randn(SHAPES[0]))
             assert not torch.is_grad_enabled()
+
+
+def test_a_shape_that_the_model_puts_together_is_each_calls_own():
+    def body(self, x):
+        shapes = torch.Size([x.shape[2], 3]), self.row.shape + x.shape[2:], (1,) + x.shape  # noqa: RUF005
+        return self.a(x), shapes
+
+    model, x = net(body), torch.randn(SHAPES[2])
+    for ours, theirs in zip(check(body)(x)[1], model(x)[1], strict=True):
+        assert [*map(type, (ours, *ours))] == [*map(type, (theirs, *theirs))]
+
+
+def test_a_record_that_cannot_be_made_anew_stays_python():
+    record = dataclasses.make_dataclass("Record", ["sample"], bases=(list,))
+    model, x = net(lambda s, x: record(s.a(x))), torch.randn(SHAPES[0])
+    assert_same(torchconv.fuse(model)(x).sample, model(x).sample.detach())

@@ -113,10 +113,10 @@ class Outcome:
             place = len(self.leaves)
             self.leaves.append(value)
             return lambda results, _: results[place]
+        if isinstance(value, tuple):  # A torch.Size may hold stand-ins too.
+            return self._container(value)
         if kind in _SCALARS or kind is float or isinstance(value, enum.Enum):
             return lambda *_: value
-        if isinstance(value, tuple):
-            return self._container(value)
         if id(value) in self._old:
             raise Untraceable(f"it returns a {kind.__name__} that the model holds")
         if id(value) in self._places:
@@ -128,7 +128,9 @@ class Outcome:
 
     def _container(self, value: Any) -> Maker:
         kind = type(value)
-        if kind in (tuple, list, Shape) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        if kind in (tuple, list, Shape, torch.Size) or (
+            isinstance(value, tuple) and hasattr(kind, "_make")
+        ):
             build: Any = torch.Size if kind is Shape else getattr(kind, "_make", kind)
             parts = [*map(self._maker, value)]
             return lambda *given: build([part(*given) for part in parts])
@@ -140,6 +142,7 @@ class Outcome:
         """None of its class's methods runs, as these have had their say."""
         kind = type(value)
         base: Any = next(base for base in (OrderedDict, dict, object) if isinstance(value, base))
+        base.__new__(kind)  # It raises for a class with another compiled base, such as list.
         entries = [] if base is object else [*base.items(value)]
         if any(type(key) not in _SCALARS for key, _ in entries):
             raise Untraceable("it returns a dict whose keys are not plain values")

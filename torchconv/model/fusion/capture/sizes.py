@@ -148,6 +148,10 @@ class Shape(tuple[Any, ...]):
     def __add__(self, other: Any) -> Any:
         return Shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
+    def __radd__(self, other: Any) -> Any:
+        keeps = isinstance(other + torch.Size(), torch.Size)  # as newer versions of PyTorch do
+        return (Shape if keeps else tuple)((*other, *self))
+
     def __repr__(self) -> str:
         return f"torch.Size({[*self]})"
 
