@@ -435,3 +435,14 @@ def test_a_record_that_cannot_be_made_anew_stays_python():
     record = dataclasses.make_dataclass("Record", ["sample"], bases=(list,))
     model, x = net(lambda s, x: record(s.a(x))), torch.randn(SHAPES[0])
     assert_same(torchconv.fuse(model)(x).sample, model(x).sample.detach())
+
+
+@pytest.mark.parametrize("home", [lambda: None, type("Cache", (), {})])
+def test_a_cache_on_a_function_or_a_class_gets_no_stand_in(home):
+    def body(self, x):
+        if not hasattr(home, "first"):
+            home.first = x.mean()
+        return self.a(x) - home.first
+
+    check(body, count=0)
+    assert not home.first.is_meta

@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -57,6 +57,7 @@ class Watcher:
         self.refusal: Refusal | None = None
         self._snapshots: list[Snapshot] = []
         self._new: set[nn.Module] = set()
+        self._absent: list[tuple[Any, str]] = []  # attributes that no snapshot would take back
 
     def refuse(self, reason: str, may_pass: bool = False) -> NoReturn:
         sys.setprofile(None)
@@ -72,6 +73,10 @@ class Watcher:
             yield
         finally:
             sys.setprofile(outer)
+            for home, name in self._absent:
+                if name in vars(home):
+                    delattr(home, name)
+                    self.refusal = Refusal(f"it sets an attribute of {home.__name__}")
         if self.refusal:
             raise self.refusal
         if _identities(variables) != _identities(contextvars.copy_context()):
@@ -151,8 +156,10 @@ class Watcher:
                 self.refuse(f"it uses a {type(value).__name__}")
             kinds = type(value).__mro__ if names & {"type", "__class__"} else ()
             for home in (value, *kinds) if stored else ():
-                if isinstance(home, (type, ModuleType)) and any(hasattr(home, n) for n in stored):
-                    self.refuse(f"it may set an attribute of {home.__name__}")
+                if isinstance(home, (type, ModuleType, FunctionType)):
+                    if any(hasattr(home, name) for name in stored):
+                        self.refuse(f"it may set an attribute of {home.__name__}")
+                    self._absent += [(home, name) for name in stored]
         if names >= {"type", "int"} and (names & {"shape", "size"} or any(map(_is_size, roots))):
             self.refuse("it may ask for a size's type")
         self._snapshots.append(Snapshot(reached))
