@@ -24,7 +24,7 @@ from torch import nn
 import torchconv
 from tests.model.capture.nets import SHAPES, Net, check, compare, graphs, lines, net
 from tests.model.checks import assert_same, fusions, pickled
-from torchconv.model.fusion.capture import chains, entry
+from torchconv.model.fusion.capture import chains, entry, program
 
 Pair = collections.namedtuple("Pair", "first second")
 VARIABLE = contextvars.ContextVar("variable", default=1.0)
@@ -446,3 +446,10 @@ def test_a_cache_on_a_function_or_a_class_gets_no_stand_in(home):
 
     check(body, count=0)
     assert not home.first.is_meta
+
+
+def test_a_model_may_move_itself_at_every_call(monkeypatch):
+    model, tries, run = net(lambda s, x: s.to(x.device).a(x)), [], program.Capture.run
+    monkeypatch.setattr(program.Capture, "run", lambda *call: tries.append(1) or run(*call))
+    compare(model, torchconv.fuse(model), SHAPES * entry.MOST_CAPTURES)
+    assert 0 < len(tries) <= entry.MOST_CAPTURES

@@ -51,14 +51,16 @@ class Captures:
 
     def __init__(self, module: nn.Module, name: str, replayer: Replayer | None) -> None:
         self.module, self.name, self.replayer = module, name, replayer
+        self._lock = threading.RLock()
+        self._running: list[int] = []  # the threads that are in its Python
+        self._captures = self._tries = 0
         self.clear()
 
     def clear(self) -> None:
         self._kinds: dict[Hashable, _Kind] = {}
         self._exact: Memo[Program] = Memo(1024)  # for a call, with its tensors' sizes
-        self._lock = threading.RLock()
-        self._running: list[int] = []  # the threads that are in its Python
-        self._captures = self._tries = 0
+        if not (self._running or program.thread.capture):  # It may move itself at every call.
+            self._captures = self._tries = 0
         self._reason = ""
         self.is_covered = False  # by a graph of a module further out
         if self.replayer:
@@ -68,8 +70,7 @@ class Captures:
         return {"module": self.module, "name": self.name, "replayer": self.replayer}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.clear()
+        Captures.__init__(self, **state)
 
     def call(self, module: Any, python: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if capture := program.thread.capture:
