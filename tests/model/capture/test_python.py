@@ -453,3 +453,36 @@ def test_a_model_may_move_itself_at_every_call(monkeypatch):
     monkeypatch.setattr(program.Capture, "run", lambda *call: tries.append(1) or run(*call))
     compare(model, torchconv.fuse(model), SHAPES * entry.MOST_CAPTURES)
     assert 0 < len(tries) <= entry.MOST_CAPTURES
+
+
+def bend(y):
+    return y.sin()
+
+
+EDITS = {
+    "a layer in a nested list": lambda m, _: m.stage.layers.__setitem__(0, nn.Sigmoid()),
+    "a longer list": lambda m, _: m.stage.layers.append(nn.Sigmoid()),
+    "another parameter": lambda m, _: m.shifts.append(torch.ones(1)),
+    "a new buffer": lambda m, _: m.register_buffer("late", torch.tensor(3.0)),
+    "a layer that is called directly": lambda m, _: setattr(m.leaky, "negative_slope", 0.7),
+    "a layer's class": lambda m, _: setattr(m.stage.layers[0], "__class__", nn.Sigmoid),
+    "a method": lambda m, patch: patch.setattr(Net, "forward", lambda s, x: x),
+    "a function": lambda m, patch: patch.setitem(globals(), "bend", torch.cos),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_to_the_structure_or_the_code_is_seen(name, monkeypatch):
+    def body(self, x):
+        y = self.leaky.forward(bend(self.a(x)))
+        for layer in self.stage.layers:
+            y = layer(y)
+        return (y + sum(self.shifts)) * getattr(self, "late", 1)
+
+    model = net(body)
+    model.stage, model.leaky, model.shifts = nn.Module(), nn.LeakyReLU(), nn.ParameterList()
+    model.stage.layers = nn.ModuleList([nn.Tanh()])
+    compare(model, fused := torchconv.fuse(model))
+    assert len(graphs(fused)) == 1
+    EDITS[name](model, monkeypatch), EDITS[name](fused, monkeypatch)
+    compare(model, fused)

@@ -8,7 +8,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ from torchconv.runtime import fingerprints
 
 _FREE = {"__getitem__", "chunk", "split", "unbind", "narrow", "permute", "transpose", "movedim"}
 _FREE |= {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as"}
+_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_TENSOR_LISTS = (nn.ParameterList, nn.ParameterDict)
 
 
 class _Thread(threading.local):
@@ -132,10 +134,14 @@ class Program:
     def _guard(self, capture: Capture) -> None:
         self.held, self.regions = capture.recorder.held, [*capture.regions]
         called = [*capture.watcher.modules]
+        reached = [x for x in capture.reached if isinstance(x, nn.Module)]
         self._state = region.state_of(called, capture.module)
+        known = {*map(id, self._state)}
+        lists = (x._modules for x in reached if isinstance(x, _LISTS))
+        self._state += [children for children in lists if id(children) not in known]
         self._contents = [{}, {}, *map(dict, self._state[2:])]
         self._objects = guards.Guard(called, capture.names)
-        modules = {*capture.scope.names, *(x for x in capture.reached if isinstance(x, nn.Module))}
+        modules = {*capture.scope.names, *reached}
         homes = (home for module in modules for home in (module._parameters, module._buffers))
         read = {*map(id, self.held)}
         places: list[Any] = [
@@ -148,6 +154,10 @@ class Program:
             raise Untraceable("it uses a tensor that the model does not hold")
         self._kinds = fingerprints.of(*self.held)
         self._readers = [*filter(_needs_no_arguments, capture.watcher.readers.values())]
+        # PyTorch's own layers ask for no tensor that they lack.
+        own = (x for x in reached if references.namespaces(type(x)) or isinstance(x, _TENSOR_LISTS))
+        tables = [home for module in own for home in (module._parameters, module._buffers)]
+        self._readers += [lambda: (*map(type, called), *map(len, tables)), *_functions(capture)]
         self._readings = [read() for read in self._readers]
 
     def holds(self) -> bool:
@@ -163,6 +173,21 @@ class Program:
             )
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
             return False
+
+
+def _functions(capture: Capture) -> list[Callable[[], Any]]:
+    """Readers of the methods and global functions that the model's code may have called."""
+    homes = (
+        x if isinstance(x, (FunctionType, ModuleType, type)) else type(x) for x in capture.reached
+    )
+    readers = {
+        (name, space[name]): functools.partial(space.get, name)
+        for home in {*homes}
+        for space in references.namespaces(home)
+        for name in references.named(space, references.usable(home, capture.names))
+        if type(space[name]) is FunctionType
+    }
+    return [*readers.values()]
 
 
 def _needs_no_arguments(read: Callable[[], Any]) -> bool:

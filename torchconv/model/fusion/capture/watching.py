@@ -111,6 +111,8 @@ class Watcher:
 
     def _on_call(self, frame: FrameType, code: CodeType) -> None:
         home = _home(frame)
+        if code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
+            self.modules[frame.f_locals["self"]] = None  # It may have been called directly.
         if hazards.is_foreign(home):
             self.codes.add(code)
             if _rebinds(code):
