@@ -10,6 +10,7 @@ from torch import nn
 import torchconv
 from tests.model.capture.nets import SHAPES, check, graphs, lines, net
 from tests.model.checks import assert_same, fusions
+from torchconv.frontend import memory_calls
 from torchconv.model.fusion.capture import vocabulary
 
 pytestmark = pytest.mark.usefixtures("with_norms", "no_tf32")
@@ -237,3 +238,35 @@ def test_cuda_graphs_replay_a_captured_model():
 
 def test_cuda_graphs_say_why_they_are_not_used_on_a_cpu():
     assert lines(check(lambda s, x: s.a(x), cuda_graphs=True))[0].startswith("no CUDA graph, as")
+
+
+def into_the_join(self, x):
+    y = self.a(x).sin()
+    joined, kept = torch.cat([x, y], 2), y[:, :, -2:].clone()
+    joined[:, :, -1] = 0
+    return self.b(joined), kept.cos()
+
+
+def into_an_idle_padding(self, x):
+    y = F.pad(x, (0, 0, 0, 0))
+    y[0] = 0
+    return self.b(y) + x
+
+
+@pytest.mark.parametrize("body", [into_the_join, into_an_idle_padding])
+@torch.no_grad()
+def test_a_write_to_a_copy_stays_in_the_copy(body, monkeypatch):
+    monkeypatch.setattr(memory_calls, "chain", lambda *_: None)  # As where no kernel takes it.
+    model, x = net(body), torch.randn(SHAPES[0]).contiguous(memory_format=torch.channels_last)
+    fused = torchconv.fuse(model)
+    assert_same(fused(x.clone()), model(x))
+    assert graphs(fused)
+
+
+@torch.no_grad()
+def test_autocast_widens_no_operation_that_was_in_place(device):
+    model = net(lambda s, x: (s.a(x).exp_(), s.b(x).pow_(2))).to(device)
+    fused, x = torchconv.fuse(model), torch.randn(SHAPES[0], device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert [y.dtype for y in fused(x)] == [y.dtype for y in model(x)]
+    assert "left: 1 x exp_ (changed in place)" in lines(fused)

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from torchconv import _torch
 from torchconv.model.fusion import operations
 from torchconv.model.fusion.capture import nodes, strides
 from torchconv.model.fusion.capture.steps import Kept, restore
@@ -82,6 +83,8 @@ def _out_of_place(node: fx.Node) -> bool:
     others = [other.meta["val"] for other in node.all_input_nodes if nodes.is_tensor(other)]
     if "out" in node.kwargs or any(other.dtype != value.dtype for other in others):
         return False
+    if name in ("exp_", "pow_") and value.dtype != torch.float32 and _torch.has_autocast():
+        return False  # On a GPU, autocast widens them unless they are in place.
     if node.kwargs.get("inplace"):
         node.update_kwarg("inplace", False)
     elif plain == name or plain not in operations.UNARY | operations.BINARY | {"clamp", "pow"}:

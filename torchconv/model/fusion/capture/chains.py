@@ -86,7 +86,7 @@ def _layouts(graph: fx.Graph) -> dict[fx.Node, Tensor]:
 
 def _join_early(node: fx.Node) -> None:
     """Has what slices a concatenation's last piece slice the whole, as a cache of frames does."""
-    if not (joined := vocabulary.concatenation(node)):
+    if node.meta.get("is_seen") or not (joined := vocabulary.concatenation(node)):
         return
     (*others, piece), axis = joined
     slices = [user for user in piece.users if user is not node]

@@ -35,7 +35,11 @@ class Chained:
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         result = memory_calls.chain(self.chain, tensors, self.options)
-        return chain.evaluate(self.chain, tensors) if result is None else result
+        if result is not None:
+            return result
+        result = chain.evaluate(self.chain, tensors)
+        # As from a padding by nothing, which in PyTorch still copies.
+        return result.clone() if any(result is tensor for tensor in tensors) else result
 
     def __str__(self) -> str:
         return self.label
