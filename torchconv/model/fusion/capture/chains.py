@@ -20,8 +20,8 @@ from torchconv.model.fusion.steps import Convolution
 
 _MOST_NODES, _MOST_PIECES = 48, 8
 _MEASURING = ("group_norm", "instance_norm")
-_VIEWS = ("permute", "transpose", "movedim", "reshape", "flatten", "unflatten", "squeeze")
-_VIEWS += ("unsqueeze",)  # type: ignore[assignment]
+_RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_VIEWS = ("permute", "transpose", "movedim", *_RESHAPES)
 _PACKING = ("linear", "matmul", "bmm", "layer_norm", "softmax", "contiguous", "stack", "einsum")
 
 # The name and the options of the module that made a node.
@@ -73,7 +73,7 @@ def _layouts(graph: fx.Graph) -> dict[fx.Node, Tensor]:
         is_last = any(x.stride(1) == 1 and x.shape[1] > 1 and x.stride(-1) > 1 for x in alike)
         if name in _VIEWS and node.args[0] in found:
             order, source = vocabulary.permutation(node), found[node.args[0]]  # type: ignore[index]
-            fits = source.numel() == value.numel() and name not in _VIEWS[:3]
+            fits = source.numel() == value.numel() and name in _RESHAPES
             source = source.permute(order) if order else source
             found[node] = source.reshape(value.shape) if fits else source
         elif isinstance(node.target, Convolution) or (is_last and name not in _PACKING):
@@ -170,14 +170,10 @@ class _Group:
                 op = (term[0], *(value(operand, frame) for operand in term[1:]))
                 return ops.setdefault(repr(op), (len(ops), op))[0]
             if term in self._members:
-                is_move = vocabulary.permutation(term)
-                return (
-                    known[term]
-                    if term in known
-                    else known.setdefault(
-                        term, value(self._members[term], _other(frame) if is_move else frame)
-                    )
-                )
+                if term not in known:
+                    inner = _other(frame) if vocabulary.permutation(term) else frame
+                    known[term] = value(self._members[term], inner)
+                return known[term]
             rank = term.meta["val"].dim()
             if frame == LAST and rank == 1:
                 return value(("channels", term), FIRST)
