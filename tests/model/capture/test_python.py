@@ -12,6 +12,7 @@ import os
 import random
 import threading
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -486,3 +487,16 @@ def test_an_edit_to_the_structure_or_the_code_is_seen(name, monkeypatch):
     assert len(graphs(fused)) == 1
     EDITS[name](model, monkeypatch), EDITS[name](fused, monkeypatch)
     compare(model, fused)
+
+
+def test_a_transformer_encoder_still_zeroes_its_padding():
+    def body(self, x):
+        y = self.a(x).flatten(2).mT
+        mask = (torch.arange(y.shape[1]) > 20).expand(y.shape[0], -1)
+        return self.encoder(y, src_key_padding_mask=mask)
+
+    model, layer = net(body), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model.encoder = nn.TransformerEncoder(layer, 1).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch calls nested tensors a prototype.
+        compare(model, torchconv.fuse(model))

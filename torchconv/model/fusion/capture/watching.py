@@ -30,6 +30,7 @@ _SETTERS = {
     getattr(nn.Module, name).__code__
     for name in ("__setattr__", "__delattr__", "register_buffer", "register_parameter")
 }
+_ENCODER = nn.TransformerEncoder.forward.__code__
 _VARIABLE = type(os.environ).__getitem__.__code__
 _OUTWARD = {"logging", "random", "threading", "warnings", "queue", "concurrent", "asyncio"}
 # Where the compiled functions come from that only compute, or change what they are given.
@@ -131,6 +132,10 @@ class Watcher:
                 self.refuse(f"it calls a {type(module).__name__}")
             self.stack.append(module)
             self.modules[module] = None
+        elif code is _ENCODER and frame.f_locals["src_key_padding_mask"] is not None:
+            # Its fast path gives zeros where the mask is set, and is not taken under a mode.
+            if getattr(frame.f_locals["self"], "use_nested_tensor", True):
+                self.refuse("it gives a TransformerEncoder a padding mask")
         elif code is nn.Module.__init__.__code__:
             self._new.add(frame.f_locals["self"])
         elif code in _SETTERS:
