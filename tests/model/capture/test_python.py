@@ -438,8 +438,8 @@ def test_a_record_that_cannot_be_made_anew_stays_python():
     assert_same(torchconv.fuse(model)(x).sample, model(x).sample.detach())
 
 
-@pytest.mark.parametrize("home", [lambda: None, type("Cache", (), {})])
-def test_a_cache_on_a_function_or_a_class_gets_no_stand_in(home):
+@pytest.mark.parametrize("home", [lambda: None, type("Cache", (), {}), torch.ones(1)])
+def test_a_cache_on_a_function_a_class_or_a_tensor_gets_no_stand_in(home):
     def body(self, x):
         if not hasattr(home, "first"):
             home.first = x.mean()

@@ -77,7 +77,7 @@ class Watcher:
             for home, name in self._absent:
                 if name in vars(home):
                     delattr(home, name)
-                    self.refusal = Refusal(f"it sets an attribute of {home.__name__}")
+                    self.refusal = Refusal(f"it sets the attribute {name}", is_leaf(home))
         if self.refusal:
             raise self.refusal
         if _identities(variables) != _identities(contextvars.copy_context()):
@@ -157,7 +157,9 @@ class Watcher:
     def _note(self, frame: FrameType, roots: list[Any]) -> None:
         """Of the values that a function of the model's has been given."""
         names, stored = effects.read(frame.f_code).names, _stored_on_others(frame.f_code)
-        reached = references.reached(roots, names, is_leaf)
+        reached = references.reached(roots, names, None if stored else is_leaf)
+        self._absent += [(x, n) for x in filter(is_leaf, reached) for n in stored - vars(x).keys()]
+        reached = [*itertools.filterfalse(is_leaf, reached)]
         for value in reached:
             if is_stateful(value):
                 self.refuse(f"it uses a {type(value).__name__}")
