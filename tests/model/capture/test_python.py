@@ -456,26 +456,30 @@ def test_a_model_may_move_itself_at_every_call(monkeypatch):
     assert 0 < len(tries) <= entry.MOST_CAPTURES
 
 
-def bend(y):
-    return y.sin()
+BEND = torch.sin
 
 
 EDITS = {
     "a layer in a nested list": lambda m, _: m.stage.layers.__setitem__(0, nn.Sigmoid()),
+    "a child that no code names": lambda m, _: setattr(m.stage, "end", nn.Sigmoid()),
+    "a new attribute of a child": lambda m, _: setattr(m.group, "gain", 2),
+    "a missing weight": lambda m, _: setattr(m.stage.norm, "weight", nn.Parameter(m.row.data)),
+    "a new class attribute": lambda m, _: setattr(type(m), "late", 3),
     "a longer list": lambda m, _: m.stage.layers.append(nn.Sigmoid()),
     "another parameter": lambda m, _: m.shifts.append(torch.ones(1)),
     "a new buffer": lambda m, _: m.register_buffer("late", torch.tensor(3.0)),
     "a layer that is called directly": lambda m, _: setattr(m.leaky, "negative_slope", 0.7),
     "a layer's class": lambda m, _: setattr(m.stage.layers[0], "__class__", nn.Sigmoid),
     "a method": lambda m, patch: patch.setattr(Net, "forward", lambda s, x: x),
-    "a function": lambda m, patch: patch.setitem(globals(), "bend", torch.cos),
+    "a function": lambda m, patch: patch.setitem(globals(), "BEND", torch.cos),
 }
 
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_to_the_structure_or_the_code_is_seen(name, monkeypatch):
     def body(self, x):
-        y = self.leaky.forward(bend(self.a(x)))
+        y = self.stage.norm(self.leaky.forward(BEND(self.a(x)))) * getattr(self.group, "gain", 1)
+        y = [*self.stage.children()][-1](y)
         for layer in self.stage.layers:
             y = layer(y)
         return (y + sum(self.shifts)) * getattr(self, "late", 1)
@@ -483,6 +487,7 @@ def test_an_edit_to_the_structure_or_the_code_is_seen(name, monkeypatch):
     model = net(body)
     model.stage, model.leaky, model.shifts = nn.Module(), nn.LeakyReLU(), nn.ParameterList()
     model.stage.layers = nn.ModuleList([nn.Tanh()])
+    model.stage.norm, model.stage.end = nn.GroupNorm(1, 8, affine=False), nn.Tanh()
     compare(model, fused := torchconv.fuse(model))
     assert len(graphs(fused)) == 1
     EDITS[name](model, monkeypatch), EDITS[name](fused, monkeypatch)
@@ -500,3 +505,11 @@ def test_a_transformer_encoder_still_zeroes_its_padding():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch calls nested tensors a prototype.
         compare(model, torchconv.fuse(model))
+
+
+def test_no_call_compares_the_fields_of_a_dataclass():
+    def body(self, x):
+        names = [field.name for field in Output.__dataclass_fields__.values()]
+        return dict.fromkeys(names, self.a(x))
+
+    assert "name" not in graphs(check(body))[0]._objects._view._labels

@@ -8,7 +8,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -46,7 +46,9 @@ from torchconv.runtime import fingerprints
 _FREE = {"__getitem__", "chunk", "split", "unbind", "narrow", "permute", "transpose", "movedim"}
 _FREE |= {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as"}
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_TENSOR_LISTS = (nn.ParameterList, nn.ParameterDict)
+_TENSORS = (nn.ParameterList, nn.ParameterDict)
+# These never change, and in transformers lead to hundreds of objects that each call would compare.
+_CONSTANT = {"__dataclass_fields__", "__module__"}
 
 
 class _Thread(threading.local):
@@ -80,7 +82,7 @@ class Capture:
             thread.capture = self
             with holders.lending(), self.recorder.effects, self.recorder, self.watcher.watching():
                 result = self.forward(self.module, args, dict(zip(kwargs, values, strict=True)))
-            names = effects.names_in(self.watcher.codes)
+            names = effects.names_in(self.watcher.codes) - _CONSTANT
             outcome = calls.Outcome(result, containers, before, {*map(id, held)})
             self.recorder.close(outcome.leaves)
         finally:
@@ -134,18 +136,25 @@ class Program:
     def _guard(self, capture: Capture) -> None:
         self.held, self.regions = capture.recorder.held, [*capture.regions]
         called = [*capture.watcher.modules]
-        reached = [x for x in capture.reached if isinstance(x, nn.Module)]
+        others = {x for x in capture.reached if isinstance(x, nn.Module)} - {*called}
         self._state = region.state_of(called, capture.module)
         known = {*map(id, self._state)}
-        lists = (x._modules for x in reached if isinstance(x, _LISTS))
-        self._state += [children for children in lists if id(children) not in known]
+        children = (x._modules for x in others if x._modules or isinstance(x, _LISTS))
+        self._state += [x for x in children if isinstance(x, dict) and id(x) not in known]
         self._contents = [{}, {}, *map(dict, self._state[2:])]
         self._objects = guards.Guard(called, capture.names)
-        modules = {*capture.scope.names, *reached}
-        homes = (home for module in modules for home in (module._parameters, module._buffers))
         read = {*map(id, self.held)}
         places: list[Any] = [
-            (home, name) for home in homes for name in home if id(home[name]) in read
+            (home, name)
+            for module in {*capture.scope.names, *called, *others}
+            for home in (module._parameters, module._buffers)
+            for name in home
+            if id(home[name]) in read
+            or (
+                home[name] is None
+                and module in capture.watcher.modules
+                and not isinstance(module, tracing.Layer)
+            )
         ]
         self._homes, self._keys = [home for home, _ in places], [name for _, name in places]
         self._tensors = [*map(dict.get, self._homes, self._keys)]
@@ -153,11 +162,10 @@ class Program:
         if read - {*map(id, (*self._tensors, *capture.reached, *plain))}:
             raise Untraceable("it uses a tensor that the model does not hold")
         self._kinds = fingerprints.of(*self.held)
-        self._readers = [*filter(_needs_no_arguments, capture.watcher.readers.values())]
-        # PyTorch's own layers ask for no tensor that they lack.
-        own = (x for x in reached if references.namespaces(type(x)) or isinstance(x, _TENSOR_LISTS))
-        tables = [home for module in own for home in (module._parameters, module._buffers)]
-        self._readers += [lambda: (*map(type, called), *map(len, tables)), *_functions(capture)]
+        self._readers = [
+            *filter(_needs_no_arguments, capture.watcher.readers.values()),
+            *_definitions(capture, called, others),
+        ]
         self._readings = [read() for read in self._readers]
 
     def holds(self) -> bool:
@@ -175,19 +183,28 @@ class Program:
             return False
 
 
-def _functions(capture: Capture) -> list[Callable[[], Any]]:
-    """Readers of the methods and global functions that the model's code may have called."""
-    homes = (
-        x if isinstance(x, (FunctionType, ModuleType, type)) else type(x) for x in capture.reached
-    )
-    readers = {
-        (name, space[name]): functools.partial(space.get, name)
-        for home in {*homes}
-        for space in references.namespaces(home)
-        for name in references.named(space, references.usable(home, capture.names))
-        if type(space[name]) is FunctionType
-    }
-    return [*readers.values()]
+def _definitions(
+    capture: Capture, called: list[nn.Module], others: set[nn.Module]
+) -> Iterator[Callable[[], Any]]:
+    """Readers of what a `Guard` leaves out: classes, functions, and attributes yet to be added."""
+    # PyTorch's own layers ask for nothing that they lack.
+    own = (x for x in (*called, *others) if references.namespaces(type(x)) or type(x) in _TENSORS)
+    tables = [home for module in own for home in (module._parameters, module._buffers)]
+    tables += map(vars, others)
+    functions = {}
+    for value in capture.reached:
+        if isinstance(value, CellType) and callable(references.referent(value)):
+            yield functools.partial(references.referent, value)
+    kinds = (FunctionType, ModuleType, type)
+    for home in {x if isinstance(x, kinds) else type(x) for x in capture.reached}:
+        if isinstance(home, type) and issubclass(home, nn.Module):
+            tables += references.namespaces(home)
+        for space in references.namespaces(home):
+            for name in references.named(space, references.usable(home, capture.names)):
+                if callable(space[name]):
+                    functions[name, id(space[name])] = functools.partial(space.get, name)
+    yield from functions.values()
+    yield lambda: (*map(type, called), *map(len, tables))
 
 
 def _needs_no_arguments(read: Callable[[], Any]) -> bool:
