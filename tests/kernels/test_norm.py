@@ -186,7 +186,7 @@ def test_a_fused_model_uses_it(kernel_device, only, shape):
     expected, fused = model(x), torchconv.fuse(model, algorithm="aten", layout="nhwc")
     with torchconv.record(everything=True) as calls:
         assert_same(fused(x), expected)
-    assert [(call.operation, call.layout) for call in calls][1] == ("group_norm", "nhwc")
+    assert [(call.operation, call.layout) for call in calls][1] == ("chain", "nhwc")
 
 
 def compile_for_gpus():

@@ -46,7 +46,7 @@ def changing(before):
         x = x * 2
         y = before(x)
         x[0].add_(1)
-        return s.a(y)
+        return s.a(y) + x.sum()
 
     return function
 

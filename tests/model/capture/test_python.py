@@ -25,6 +25,7 @@ from torch import nn
 import torchconv
 from tests.model.capture.nets import SHAPES, Net, check, compare, graphs, lines, net
 from tests.model.checks import assert_same, fusions, pickled
+from torchconv.model.fusion import steps
 from torchconv.model.fusion.capture import chains, entry, program
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -227,6 +228,47 @@ def test_a_cache_outside_the_model_gets_no_stand_in():
 
     check(lambda s, x: F.pad(s.a(x) + ramp(x.shape[3])[0], ramp(x.shape[3])[1]), count=2)
     assert ramp(5)[0].tolist() == [0, 1, 2, 3, 4] and F.pad(torch.ones(1), ramp(5)[1]).numel() == 6
+
+
+def test_an_object_behind_a_cached_getter_is_followed():
+    @functools.cache
+    def settings():
+        return {"gain": 2.0}
+
+    model = net(lambda s, x: s.a(x) * settings()["gain"])
+    fused = torchconv.fuse(model)
+    for gain in (2.0, 3.0):
+        settings()["gain"] = gain
+        compare(model, fused)
+        assert graphs(fused)
+
+
+def test_a_cached_filter_that_a_convolution_made_is_real():
+    @functools.cache
+    def blur(taps):
+        box = torch.ones(1, 1, taps, taps)
+        return F.conv2d(box, box, padding=1).expand(8, 1, -1, -1)
+
+    check(lambda s, x: F.conv2d(s.a(x), blur(2), groups=8))
+    assert blur(2)[0, 0, 1].tolist() == [2, 4, 2]
+
+
+def test_a_warm_call_frees_a_caches_old_tensors_as_it_goes(monkeypatch, in_python):
+    def body(self, x, cache):
+        y = self.a(x + cache[0])
+        cache[0] = y.clone()
+        return self.b(y)
+
+    model, x, alive = net(body), torch.randn(SHAPES[0]), []
+    fused, mine, theirs = torchconv.fuse(model), [x + 1], [x + 1]
+    convolve = steps.convolve
+    monkeypatch.setattr(
+        steps, "convolve", lambda *a: alive.append(old() is not None) or convolve(*a)
+    )
+    for _ in range(2):
+        old = weakref.ref(mine[0])
+        assert_same((fused(x, mine), mine), (model(x, theirs), theirs))
+    assert alive == [True, True, False, False]
 
 
 CHANGES = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import inspect
 import io
 import logging
 import numbers
@@ -39,6 +40,7 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INDEXED = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _PLAIN = {str, int, float, bool, type(None)}  # quicker to tell than SCALARS, for a vocabulary
+_CACHED, _VARIADIC = type(functools.cache(id)), inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _NOT_HELD = (FunctionType, BuiltinMethodType, type, weakref.ref, *weakref.ProxyTypes, *SHARED)
 
 
@@ -62,10 +64,19 @@ def reached(
         if names is None and isinstance(value, _NOT_HELD):
             continue
         pending += members(value)
+        if names is not None and _is_singleton(value):
+            pending.append(value())
         for space in namespaces(value, inherited=names is not None):
             keys = space if names is None else named(space, usable(value, names))
             pending += map(space.get, keys)
     return list(found.values())
+
+
+def _is_singleton(value: Any) -> bool:
+    """A cached function without parameters, which has its result."""
+    code = getattr(value.__wrapped__, "__code__", None) if type(value) is _CACHED else None
+    takes = code and (code.co_argcount or code.co_kwonlyargcount or code.co_flags & _VARIADIC)
+    return bool(code and not takes and value.cache_info().currsize)
 
 
 def usable(value: Any, names: Set[str]) -> Set[str]:

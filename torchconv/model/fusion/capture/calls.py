@@ -100,6 +100,17 @@ class Outcome:
         ]
         del self._places, self._old
 
+    @property
+    def refills(self) -> bool:
+        return bool(self._refills)
+
+    def release(self, containers: list[Any]) -> None:
+        """Takes the tensors out of those that `deliver` will fill anew."""
+        for container in (containers[place] for place, _ in self._refills):
+            for key in [*container] if isinstance(container, dict) else range(len(container)):
+                if isinstance(container[key], Tensor):
+                    container[key] = None
+
     def deliver(self, results: Sequence[Any], containers: list[Any]) -> Any:
         made = dict(enumerate(containers))
         result = self._result(results, made)

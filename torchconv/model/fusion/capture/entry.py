@@ -104,6 +104,11 @@ class Captures:
         for found in self._programs(exact, given, args, kwargs):
             if grad_mode and _torch.any_requires_grad(*found.held):
                 return _NOTHING
+            is_proven = self._exact.get(exact) is found
+            if is_proven and found.outcome.refills and not (self.replayer or found.checks_values):
+                # No check can fail now, so a cache's old tensors need not outlast their use.
+                found.outcome.release(given.containers)
+                return found.outcome.deliver(found.consume(tensors), given.containers)
             try:
                 if self.replayer:
                     results = self.replayer.run(found.function, tensors, found.held)
@@ -115,7 +120,7 @@ class Captures:
                 # The Python raises it again if it is the call's fault, and may have a handler.
                 self._note(f"its graph raised {type(error).__name__}: {error}".partition("\n")[0])
                 return _NOTHING
-            if self._exact.get(exact) is not found:
+            if not is_proven:
                 self._exact.put(exact, found)
             return found.outcome.deliver(results, given.containers)
         return _NOTHING

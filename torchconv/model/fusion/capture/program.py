@@ -127,7 +127,9 @@ class Program:
             with _torch.without_torch_function():
                 _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
             self.summary = [*_summary(graph)]
-            self.function = _compile(graph, self.held, type(module).__name__)
+            self.consume = consume = _compile(graph, self.held, type(module).__name__)
+            self.function = lambda *inputs: consume([*inputs])
+            self.checks_values = capture.recorder.checks_values
         except Untraceable as error:
             raise Refusal(str(error)) from None
         except Exception as error:
@@ -253,10 +255,17 @@ def _reason(node: fx.Node) -> str:
 
 
 def _compile(graph: fx.Graph, held: Sequence[Tensor], name: str) -> Callable[..., tuple[Any, ...]]:
-    """Every function is called by a name of ours, as fx writes some operators wrongly."""
+    """The function empties a list of its inputs, so that each can be freed after its last use."""
+    inputs, first = graph.find_nodes(op="placeholder"), next(iter(graph.nodes))
+    with graph.inserting_before(first):
+        box = graph.placeholder("inputs")
+        for node in inputs:
+            node.replace_all_uses_with(graph.call_method("pop", (box, 0)))
+    for node in inputs:
+        graph.erase_node(node)
     objects = SimpleNamespace(**{f"held_{place}": tensor for place, tensor in enumerate(held)})
     for place, node in enumerate([*graph.nodes]):
-        if node.op == "call_function":
+        if node.op == "call_function":  # fx would write some operators wrongly.
             setattr(objects, f"step_{place}", node.target)
             node.op, node.target = "call_module", f"step_{place}"
     code = graph.python_code("self")

@@ -26,8 +26,9 @@ from torchconv.model.fusion.capture.sizes import Number, Shape, each
 from torchconv.model.fusion.capture.watching import Watcher
 from torchconv.model.fusion.hazards import Untraceable
 from torchconv.model.fusion.steps import Convolution
-from torchconv.model.fusion.tracing import Scope
+from torchconv.model.fusion.tracing import Layer, Scope
 from torchconv.problem import Activation, packed_strides
+from torchconv.tuning.memo import Memo
 
 MOST_OPERATIONS = 3000
 # These follow from the inputs' kinds.
@@ -41,6 +42,8 @@ _BEYOND_GRAPHS |= {"__set__", "__delete__", "grad", "backward", "register_hook",
 _MAYBE_VIEWS = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "einsum"}
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _LITERALS = (*operations.LITERALS, torch.layout)
+# Fake tensors take up to a millisecond an operation, and a model repeats most of its own.
+_inferred: Memo[Any] = Memo()
 
 
 @dataclass(eq=False)
@@ -108,6 +111,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, scope: Scope, watcher: Watcher) -> None:
         self.graph = fx.Graph()
         self.held: list[Tensor] = []  # the model's tensors that the graph reads
+        self.checks_values = False  # or only sizes
         self.effects = _effects()()
         self.effects.refuse = watcher.refuse
         self._scope, self._watcher = scope, watcher
@@ -206,7 +210,9 @@ class Recorder(TorchFunctionMode):
             func, name, target, args, kwargs = Tensor.to, "to", "to", (args[0], dtype), {}
         if not is_excluded and self._scope.is_convolution(func):
             step, tensors = self._scope.convolution(caller, func, *each(_settled, (args, kwargs)))
-            if tensors[3] is None:
+            # One of constants, as when a filter is built, may end up in a cache.
+            is_real = all(x is None or self._value(x).memory.is_real for x in tensors)
+            if tensors[3] is None and (isinstance(caller, Layer) or not is_real):
                 return self._convolve(step, tensors[0], tensors[1], tensors[2], step.activation)
         latest = next(iter(reversed(self.graph.nodes)))
         result = self._operate(func, name, op, target, args, kwargs)
@@ -248,18 +254,7 @@ class Recorder(TorchFunctionMode):
         if is_real:
             result = func(*each(sizes.plain, args), **each(sizes.plain, kwargs))
         else:
-            given = each(self._fake, (args, kwargs))
-            with self._fakes:
-                try:
-                    result = func(*given[0], **given[1])
-                except (_torch.DataDependent, _torch.DataDependentShape):
-                    raise Untraceable(f"what {name} gives depends on a tensor's values") from None
-            if isinstance(result, Tensor) and not any(result is hint for hint in hints):
-                with _torch.without_dispatch_modes():
-                    is_view = _storage(result) in map(_storage, hints)
-                    real = strides.of_result(name, result, hints, is_view)
-                    if real != result.stride():
-                        result.as_strided_(result.shape, real)
+            result = self._infer(func, name, each(self._fake, (args, kwargs)), hints)
         self.effects.forbidden = frozenset()
         if geometry != [(hint.shape, hint.stride()) for hint in hints]:
             raise Untraceable(f"it reshapes a tensor in place, with {name}")
@@ -272,6 +267,28 @@ class Recorder(TorchFunctionMode):
         for value in changed:
             value.memory.is_real &= is_real
         return self._result(node, result, name, pairs, is_real, changed)
+
+    def _infer(self, func: Any, name: str, given: Any, fakes: list[Tensor]) -> Any:
+        """What the function gives for fake tensors."""
+        key = func, self._casting, repr(each(_description, given))
+        if known := _inferred.get(key):
+            return self._empty(*known)
+        with self._fakes:
+            try:
+                result = func(*given[0], **given[1])
+            except (_torch.DataDependent, _torch.DataDependentShape):
+                raise Untraceable(f"what {name} gives depends on a tensor's values") from None
+        if not isinstance(result, Tensor) or any(result is fake for fake in fakes):
+            return result
+        with _torch.without_dispatch_modes():
+            is_view = _storage(result) in map(_storage, fakes)
+            name = given[1].get("mode", name) if name == "pad" else name
+            if (real := strides.of_result(name, result, fakes, is_view)) != result.stride():
+                result.as_strided_(result.shape, real)
+        is_new = not (is_view or {*map(_storage, self.effects.written)} & {*map(_storage, fakes)})
+        if is_new and all(fake.dim() for fake in fakes):  # A scalar's value may have had a say.
+            _inferred.put(key, _description(result))
+        return result
 
     def _result(
         self, node: fx.Node, result: Any, name: str, pairs: Any, is_real: bool, changed: Any
@@ -308,6 +325,7 @@ class Recorder(TorchFunctionMode):
             return type(result)(parts)
         if result is not None:
             each(self._node, result)
+            self.checks_values = True
             self._check(node)
         return result
 
@@ -409,6 +427,11 @@ class Recorder(TorchFunctionMode):
         with _torch.without_dispatch_modes():
             meta = torch.empty_strided(shape, steps, dtype=dtype, device="meta")
             return _torch.FakeTensor(self._fakes, meta, device)
+
+
+def _description(leaf: Any) -> Any:
+    is_tensor = isinstance(leaf, Tensor)
+    return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if is_tensor else leaf
 
 
 def _settled(leaf: Any) -> Any:

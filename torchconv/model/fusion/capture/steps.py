@@ -64,6 +64,8 @@ def restore(tensor: Tensor, order: Sequence[int], copies: bool = False) -> Tenso
         return same.clone() if copies else same
     if sorted(order) == [*order]:
         return steps.restore(tensor, False)
+    if order == (0, 2, 1, 3, 4) and shape[0] == 1:  # The frames were a batch of images.
+        return steps.restore(tensor[0].transpose(0, 1), False).transpose(0, 1)[None]
     return tensor.new_empty_strided(shape, wanted).copy_(tensor)
 
 

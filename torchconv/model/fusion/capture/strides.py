@@ -42,14 +42,15 @@ def is_dense(tensor: Tensor) -> bool:
 def of_result(
     name: str, result: Tensor, operands: Sequence[Tensor], is_view: bool
 ) -> Sequence[int]:
+    """A padding's name is its mode."""
     source = operands[0]
     if is_view and name in ("view", "reshape") and result.dtype == source.dtype:
         like = torch.empty_strided(source.shape, source.stride(), device="meta")
         return like.view(result.shape).stride()
     if is_view or result.dim() < 4:
         return result.stride()
-    if name in ("group_norm", "batch_norm"):
-        keeps = source.is_cpu if name == "group_norm" else not source.is_contiguous()
+    if name in ("group_norm", "batch_norm", "reflect", "replicate"):
+        keeps = not source.is_contiguous() if name == "batch_norm" else source.is_cpu
         layout: Layout = "nhwc" if keeps and steps.is_channels_last(source) else "nchw"
         return packed_strides(result.shape, layout)
     if name in operations.BINARY and 1 in result.shape:
