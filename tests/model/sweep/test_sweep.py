@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchconv
 from tests.model.capture.nets import graphs
-from tests.model.checks import assert_same
+from tests.model.checks import Operators, assert_same
 from tests.model.sweep import weights
 from tests.model.sweep.architectures import ARCHITECTURES, SAMPLE
 
@@ -90,8 +90,12 @@ def test_fuse(name):
         for index, (ours, theirs) in enumerate(zip(found, [*expected, expected[0]], strict=True)):
             print(f"Call {index} with an input of {tuple(theirs[0].shape)}")
             assert_same(ours, theirs, TOLERANCE)
-        assert len(calls) >= len(layer_calls(model, use, weights.CONVOLUTIONS)) > 0
-    assert any(graphs(module) for module in fused.modules() if "_captures" in vars(module))
+        with Operators() as ran:
+            run(fused, use, use.shape, 1)
+        assert calls and "convolution" not in ran.names
+    # Each of Magvit's convolutions keeps its last frames in an attribute.
+    captured = any(graphs(module) for module in fused.modules() if "_captures" in vars(module))
+    assert captured != (name == "diffusers_magvit")
     assert "its graph raised" not in repr(fused)
 
 
