@@ -26,12 +26,22 @@ def room_for(nbytes):
     """Has the allocator act as if only this much of the GPU were free."""
     gc.collect()
     torch.cuda.empty_cache()
+    # What lives on from other tests, as cuBLAS's workspace does, can hold a half-empty segment.
+    stream = torch.cuda.current_stream().cuda_stream
+    segments = [
+        segment
+        for segment in torch.cuda.memory_snapshot()
+        if segment["stream"] == stream and not any(segment["segment_pool_id"])
+    ]
+    free = [b["size"] for s in segments for b in s["blocks"] if b["state"] == "inactive"]
+    ballast = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in free if n > 20 * MIB]
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
     try:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+        ballast.clear()
 
 
 @pytest.fixture
