@@ -26,8 +26,9 @@ def test_resnet50():
     model = timm.create_model(f"hf_hub:{fetch('timm/resnet50.a1_in1k')}", pretrained=True).eval()
     x = F.interpolate(torch.randn(2, 3, 16, 16), size=160, mode="bicubic")
     fused = check(model, lambda m: (m(x), m.forward_features(x)), 2 * 53)
-    assert len(fusions(fused)) == 53
-    assert sum(line.endswith("bn3 + residual + relu") for line in fusions(fused)) == 16
+    # The stages have graphs of their own, for the calls that `forward_features` makes.
+    assert len(fusions(fused)) == 53 + 52
+    assert sum(line.endswith("bn3 + residual + relu") for line in fusions(fused)) == 2 * 16
 
 
 def test_whisper():
