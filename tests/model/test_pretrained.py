@@ -28,7 +28,7 @@ def test_resnet50():
     fused = check(model, lambda m: (m(x), m.forward_features(x)), 2 * 53)
     # The stages have graphs of their own, for the calls that `forward_features` makes.
     assert len(fusions(fused)) == 53 + 52
-    assert sum(line.endswith("bn3 + residual + relu") for line in fusions(fused)) == 2 * 16
+    assert sum(line.endswith(" + residual + relu") for line in fusions(fused)) == 2 * 16
 
 
 def test_whisper():

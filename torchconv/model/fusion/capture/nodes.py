@@ -43,7 +43,7 @@ def is_float(node: Any) -> bool:
 
 def is_query(node: fx.Node) -> bool:
     """For a tensor's shape."""
-    return node.target is getattr and node.args[1] == "shape"
+    return node.target is getattr and bool(node.args[1] == "shape")
 
 
 def value(operand: Any) -> Any:

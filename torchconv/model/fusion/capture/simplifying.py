@@ -79,4 +79,4 @@ def _is_neutral(node: fx.Node, name: str, source: fx.Node) -> bool:
     if name == "clone":
         return True
     is_number = len(node.args) == 2 and type(node.args[1]) in (int, float)
-    return is_number and node.args[1] == _NEUTRAL.get(name) and _is_alike(node, source)
+    return is_number and bool(node.args[1] == _NEUTRAL.get(name)) and _is_alike(node, source)
