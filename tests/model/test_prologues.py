@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchconv
+from tests.model.capture.nets import graphs
 from tests.model.checks import Operators, assert_same, fusions, with_statistics
 from tests.reference import in_layout
 from torchconv.model import upsampling
@@ -33,7 +34,7 @@ def fuse(model, x):
     """Padding and upsampling are absorbed at the first call."""
     fused = torchconv.fuse(model)
     fused(x)
-    assert "not captured" not in repr(fused)
+    assert graphs(fused) and "not captured" not in repr(fused)
     return fused
 
 

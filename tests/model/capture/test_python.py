@@ -119,7 +119,8 @@ def test_what_python_learns_from_a_size_is_checked(name):
 
 def test_a_rank_that_depends_on_a_size():
     model = net(lambda s, x: (y := s.bare(x).squeeze()) * y.dim())
-    compare(model, torchconv.fuse(model), [(2, 8, 3, 5), (2, 8, 4, 5), (2, 8, 3, 5)])
+    compare(model, fused := torchconv.fuse(model), [(2, 8, 3, 5), (2, 8, 4, 5), (2, 8, 3, 5)])
+    assert graphs(fused)
 
 
 def counts(self, x):
@@ -336,6 +337,7 @@ def test_the_same_tensor_twice_is_another_call():
     fused, x, y = torchconv.fuse(model), *map(torch.randn, SHAPES[:2])
     with torch.no_grad():
         assert_same([fused(x, y), fused(x, x)], [model(x, y), model(x, x)])
+    assert len(graphs(fused)) == 2
 
 
 def test_a_dataclass_is_made_anew_for_each_call():
@@ -370,6 +372,7 @@ def test_a_call_that_needs_a_gradient_gets_it():
     model, x = net(body), torch.randn(SHAPES[0], requires_grad=True)
     fused = torchconv.fuse(model)
     fused(x.detach())
+    assert graphs(fused)
     assert_same(*(torch.autograd.grad(one(x).sum(), x) for one in (fused, model)))
 
 

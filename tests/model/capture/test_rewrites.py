@@ -12,8 +12,18 @@ from tests.model.capture.nets import SHAPES, check, graphs, lines, net
 from tests.model.checks import assert_same, fusions
 from torchconv.frontend import memory_calls
 from torchconv.model.fusion.capture import vocabulary
+from torchconv.runtime.memory_passes import ChainSite
 
 pytestmark = pytest.mark.usefixtures("with_norms", "no_tf32")
+
+
+@pytest.fixture
+def runs_a_chain(monkeypatch):
+    """Fails if every chain was declined, and so evaluated by PyTorch."""
+    ran, outputs = [], ChainSite.outputs
+    monkeypatch.setattr(ChainSite, "outputs", lambda *call: ran.append(1) or outputs(*call))
+    yield
+    assert ran
 
 
 def last(y):
@@ -98,6 +108,7 @@ def test_every_name_in_the_vocabulary_is_pytorchs():
     assert all(any(hasattr(x, name) for x in (F, torch.Tensor)) for name in vocabulary._RULES)
 
 
+@pytest.mark.usefixtures("runs_a_chain")
 def test_a_rounding_that_the_model_asks_for_is_kept():
     fused = check(lambda s, x: (y := s.b(x.round()).round()).mul(1.003).bfloat16().float() - y)
     assert any("to" in line.split() for line in fusions(fused))
@@ -115,6 +126,7 @@ def test_questions_and_idle_operations_stop_no_fusion():
     assert fusions(check(body)) == expected
 
 
+@pytest.mark.usefixtures("runs_a_chain")
 def test_cached_frames_are_read_from_the_concatenation():
     def body(self, x, cache):
         y = F.silu(self.group(self.a(x)))
@@ -195,6 +207,7 @@ def test_results_share_memory_as_the_models_do():
 
 
 @pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.usefixtures("runs_a_chain")
 def test_other_ranks(rank, device):
     class Block(nn.Sequential):
         def forward(self, x):
@@ -209,6 +222,7 @@ def test_other_ranks(rank, device):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.usefixtures("runs_a_chain")
 @torch.no_grad()
 def test_in_16_bits_it_is_as_accurate_as_the_original(autocast, device):
     model = net(lambda s, x: s.b(snake(s, F.silu(s.group(s.a(x))))) + by_hand(s, x)).to(device)
