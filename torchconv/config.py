@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     tensor_cores: str | bool | None
     workspace_limit: str | int | float | None
     deterministic: str | bool | None
+    transforms: str | bool | None
 
 
 class _Thread(threading.local):

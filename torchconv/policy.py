@@ -68,6 +68,7 @@ class Policy:
     tensor_cores: bool | None  # None: allowed
     workspace_limit: float | None  # None: a share of what is free; math.inf: unlimited
     deterministic: bool
+    transforms: bool | None  # FFT and Winograd. None: where they are as precise as a direct sum
     torch_flags: TorchFlags  # what `aten` will obey
     # Whether PyTorch's own precision is the one to match. Tuning then settles if "tf32" stays.
     auto_precision: bool
@@ -100,6 +101,7 @@ class Policy:
             tensor_cores=tensor_cores,
             workspace_limit=math.inf if limit == "unlimited" else limit,
             deterministic=deterministic,
+            transforms=chosen("transforms"),
             torch_flags=flags,
             auto_precision=chosen("precision") is None,
             moved=problem.on_gpu and bool(options.get("moved") or chosen("layout")),

@@ -111,6 +111,7 @@ _PARSERS: dict[str, Parser] = {
     "tensor_cores": _switch,
     "workspace_limit": _byte_count,
     "deterministic": _switch,
+    "transforms": _switch,
 }
 
 

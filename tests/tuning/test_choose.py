@@ -115,6 +115,18 @@ def test_a_less_precise_algorithm_runs_only_when_pinned(backend):
     assert chosen(algorithm="fake:fft") == "fft"
 
 
+def test_transforms_admit_a_less_precise_algorithm_for_those_who_ask(backend):
+    backend.add("fft", Effort.QUICK, 1e-6, loses_precision=True)
+    assert chosen(transforms=True) == "fft"
+    assert chosen() == chosen(transforms=False) == "fast"
+
+
+def test_transforms_off_rules_out_even_a_pinned_one(backend):
+    backend.add("fft", Effort.QUICK, 1e-6, loses_precision=True)
+    # A CPU passes over a pin that it can't honour.
+    assert chosen(algorithm="fake:fft", transforms=False) == "fast"
+
+
 def run_out_of_memory(_):
     raise torch.OutOfMemoryError("made up")
 

@@ -151,6 +151,8 @@ def _check(problem: Problem, policy: Policy) -> None:
         raise Refusal("PyTorch's use of workspace is unknown, so it cannot keep to a limit")
     if policy.tensor_cores is not None:
         raise Refusal("PyTorch cannot be told whether to use tensor cores")
+    if policy.transforms is False:
+        raise Refusal("PyTorch cannot be told to leave out FFT and Winograd")
     if policy.accumulate != default_accumulate(policy.precision):
         raise Refusal(f"PyTorch never accumulates {policy.precision} in {policy.accumulate}")
     if policy.deterministic and not policy.torch_flags.deterministic:

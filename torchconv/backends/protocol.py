@@ -59,7 +59,7 @@ class Candidate:
     # Raises Refusal unless it can honour the whole policy; tuning checks the workspace limit.
     # Several builds run at once on other threads, so none may allocate or launch on the device.
     build: Callable[[], Plan]
-    # It rounds more than a direct sum does, as FFT and Winograd do, so it runs only when pinned.
+    # An FFT or Winograd with over twice a direct sum's error. It needs a pin or `transforms=True`.
     loses_precision: bool = False
     # cuDNN compiles it for a second inside this process, and our kernels nearly always beat it.
     stalls: bool = False

@@ -73,6 +73,11 @@ def _require_cores(problem: Problem, policy: Policy, tensor_cores: bool) -> None
         raise Refusal("it does not use tensor cores")
 
 
+def require_transforms(policy: Policy) -> None:
+    if policy.transforms is False:
+        raise Refusal("it is an FFT or a Winograd transform")
+
+
 def require_32_bit_indexes(problem: Problem) -> None:
     if any(count > MOST_ELEMENTS for count in _elements(problem)):
         raise Refusal("its indexes have 32 bits")

@@ -55,6 +55,7 @@ _OPTIONS = {
     "tensor_cores": "true requires them, and false forbids them.",
     "workspace_limit": "A size such as 256MiB, or unlimited.",
     "deterministic": "true or false.",
+    "transforms": "true allows FFT and Winograd where they are less precise, false nowhere.",
 }
 
 
@@ -71,7 +72,7 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
     for name, text in reversed(_OPTIONS.items()):
         # A switch may be given bare, as --deterministic.
         switch: dict[str, Any] = {}
-        if name in ("tensor_cores", "deterministic"):
+        if name in ("tensor_cores", "deterministic", "transforms"):
             switch = {"is_flag": False, "flag_value": "true"}
         flag = f"--{name.replace('_', '-')}"
         command = click.option(flag, callback=_check, help=text, **switch)(command)

@@ -19,7 +19,7 @@ _TENSORS = "Tensor input, Tensor weight, Tensor? bias=None"
 _KEYWORDS = (
     "Tensor? residual=None, str? activation=None, str? algorithm=None, str? search=None, "
     "str? layout=None, str? precision=None, str? accumulate=None, bool? tensor_cores=None, "
-    "str? workspace_limit=None, bool? deterministic=None"
+    "str? workspace_limit=None, bool? deterministic=None, bool? transforms=None"
 )
 
 

@@ -102,7 +102,7 @@ class Census:
             workspace_bytes=plan.workspace_bytes,
             tensor_cores=uses_tensor_cores(problem, policy, choice, None),
             deterministic=policy.deterministic or not problem.on_gpu or plan.deterministic,
-            pinned_only=choice.loses_precision,
+            pinned_only=choice.loses_precision and not policy.transforms,
         )
 
     def _measure(self, choice: Choice, row: Candidate, is_chosen: bool) -> Candidate:

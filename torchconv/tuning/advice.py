@@ -61,6 +61,7 @@ def _defaults(problem: Problem, policy: Policy) -> dict[str, Any]:
         "tensor_cores": None,
         "workspace_limit": None,
         "deterministic": False,
+        "transforms": None,
     }
 
 

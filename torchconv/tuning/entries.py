@@ -159,7 +159,7 @@ def _describe_operand(operand: Operand) -> dict[str, Any]:
 
 def _demands(policy: Policy) -> dict[str, Any]:
     names = ("algorithm", "layout", "precision", "accumulate", "tensor_cores", "workspace_limit")
-    values = {name: getattr(policy, name) for name in names}
+    values = {name: getattr(policy, name) for name in (*names, "transforms")}
     return {
         name: "unlimited" if value == math.inf else value
         for name, value in values.items()

@@ -20,6 +20,7 @@ from torchconv.backends import (
     MEMORY_BACKENDS,
     OWN_KERNELS,
     UNEVEN_BACKENDS,
+    rules,
     uneven,
 )
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan, backend_name
@@ -96,13 +97,14 @@ class Survey:
             yield [
                 offer
                 for offer in self.offers(wider)
-                if not offer.candidate.loses_precision
-                and (wider == effort or offer.candidate.effort == wider)
+                if self._admits(offer) and (wider == effort or offer.candidate.effort == wider)
             ]
 
     def build(self, offer: Offer, limit: float = math.inf) -> Choice | None:
         candidate, began = offer.candidate, time.perf_counter()
         try:
+            if candidate.loses_precision:
+                rules.require_transforms(self.policy)
             plan = candidate.build()
             _logger.debug("built %s in %.3f s", candidate.name, time.perf_counter() - began)
         except Refusal as refusal:
@@ -141,8 +143,7 @@ class Survey:
         except ValueError as error:  # A name from another release.
             offers = []
             self._refuse(algorithm, Refusal(str(error)))
-        exact = (o for o in offers if self.policy.algorithm or not o.candidate.loses_precision)
-        return next((offer for offer in exact if offer.candidate.layout == layout), None)
+        return next((o for o in offers if self._admits(o) and o.candidate.layout == layout), None)
 
     def likeliest(self, limit: float = math.inf) -> Iterator[Choice]:
         """The plans that build, in an order that rests on no timing and so never changes."""
@@ -179,6 +180,10 @@ class Survey:
         automatic = self.policy.workspace_limit is None and self.problem.on_gpu
         modest = automatic and any(wanted <= self._fixed_limit() for wanted in wants)
         return modest or self.out_of_memory is not None
+
+    def _admits(self, offer: Offer) -> bool:
+        asked = self.policy.algorithm or self.policy.transforms
+        return bool(asked) or not offer.candidate.loses_precision
 
     def _refuse(self, label: str, refusal: Refusal) -> None:
         # A traceback would keep every caller's tensors alive until the next garbage collection.
