@@ -133,8 +133,8 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Kernel>(module, "Kernel").def(py::init<int, std::string, std::string, int, int>());
   module.def("launch", [](const Kernel& kernel, std::array<unsigned, 3> grid, size_t pointers,
-                          std::vector<uint64_t> scalars) {
-    Launch launch(kernel, grid, pointers, std::move(scalars));
+                          std::vector<uint64_t> scalars, bool scratch) {
+    Launch launch(kernel, grid, pointers, std::move(scalars), scratch);
     return export_step(std::make_shared<LaunchStep>(std::move(launch)), kernel.device);
   });
 }

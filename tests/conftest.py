@@ -137,6 +137,37 @@ def kernel_device(monkeypatch):
 
 
 @pytest.fixture
+def gpu_arithmetic(monkeypatch):
+    """Triton's interpreter rounds inside a fused multiply-add, truncates to bfloat16, and takes the
+    bits of that for integers in a matrix product. With this it does as a GPU does."""
+    if HAS_GPU or not HAS_TRITON:
+        return
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def fma(_, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    def cast(builder, source, type, plain=InterpreterBuilder.cast_impl):
+        if type.scalar != tl.bfloat16:
+            return plain(builder, source, type)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return TensorHandle(rounded.numpy(), tl.bfloat16)
+
+    def dot(builder, a, b, *rest, plain=InterpreterBuilder.create_dot):
+        if a.dtype.scalar == tl.bfloat16:
+            wide = ((t.data.astype(np.uint32) << 16).view(np.float32) for t in (a, b))
+            a, b = (TensorHandle(data, tl.float32) for data in wide)
+        return plain(builder, a, b, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", fma)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+
+@pytest.fixture
 def no_tf32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield

@@ -20,8 +20,12 @@ Kernel::Kernel(int device, const std::string& image, const std::string& name, in
 }
 
 Launch::Launch(const Kernel& kernel, std::array<unsigned, 3> grid, size_t pointers,
-               std::vector<uint64_t> scalars)
-    : kernel_(kernel), grid_(grid), pointers_(pointers), scalars_(std::move(scalars)) {
+               std::vector<uint64_t> scalars, bool scratch)
+    : kernel_(kernel),
+      grid_(grid),
+      pointers_(pointers),
+      scalars_(std::move(scalars)),
+      scratch_(scratch) {
   if (pointers_ + scalars_.size() > kMaxParameters) {
     throw std::invalid_argument("the kernel has too many parameters");
   }
@@ -31,6 +35,10 @@ void Launch::run(uintptr_t stream, Slots& slots) const {
   std::copy(scalars_.begin(), scalars_.end(), slots.begin() + pointers_);
   std::array<void*, kMaxParameters> parameters;
   for (size_t i = 0; i < pointers_ + scalars_.size(); ++i) parameters[i] = &slots[i];
+  if (scratch_) {
+    auto scalars = parameters.begin() + pointers_;
+    std::rotate(scalars - 1, scalars, scalars + scalars_.size() - 1);
+  }
   DeviceGuard guard(kernel_.device);
   DRIVER_CALL(cuLaunchKernel, kernel_.function, grid_[0], grid_[1], grid_[2], kernel_.threads, 1, 1,
               kernel_.shared_bytes, reinterpret_cast<CUstream>(stream), parameters.data(), nullptr);

@@ -22,7 +22,8 @@ struct Kernel {
   CUfunction function = nullptr;
 };
 
-// A kernel whose parameters are pointers, given per call, followed by fixed scalars.
+// A kernel whose parameters are pointers, given per call, followed by fixed scalars. With
+// `scratch`, the last pointer goes where Triton expects its scratch memory: second from the end.
 class Launch {
  public:
   static constexpr size_t kMaxParameters = 96;
@@ -30,7 +31,7 @@ class Launch {
   using Slots = std::array<uint64_t, kMaxParameters>;
 
   Launch(const Kernel& kernel, std::array<unsigned, 3> grid, size_t pointers,
-         std::vector<uint64_t> scalars);
+         std::vector<uint64_t> scalars, bool scratch);
 
   size_t pointers() const { return pointers_; }
   void run(uintptr_t stream, Slots& pointers) const;
@@ -40,6 +41,7 @@ class Launch {
   std::array<unsigned, 3> grid_;
   size_t pointers_;
   std::vector<uint64_t> scalars_;
+  bool scratch_;
 };
 
 }  // namespace torchconv

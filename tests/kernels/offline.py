@@ -89,7 +89,8 @@ def compile_all(specialisations, capabilities=(80, 90)):
         for capability in capabilities:
             compiled = specialisation.compile(capability)
             assert launch.parameter_count(compiled) == specialisation.parameters
-            assert not compiled.metadata.global_scratch_size
+            scratch = specialisation.descriptors * launch.DESCRIPTOR_BYTES
+            assert compiled.metadata.global_scratch_size <= scratch
             assert not miscompiles.find(compiled)
 
 

@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
@@ -27,32 +26,10 @@ from torchconv.runtime.memory_passes import MemorySite
 from torchconv.tuning import chain_check
 
 pytestmark = [
-    pytest.mark.usefixtures("with_norms"),
+    pytest.mark.usefixtures("with_norms", "gpu_arithmetic"),
     pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning"),  # the interpreter's
 ]
 HALF, FLOAT = torch.float16, torch.float32
-
-
-@pytest.fixture
-def kernel_device(kernel_device, monkeypatch):
-    """The interpreter rounds inside a fused multiply-add, and truncates to bfloat16."""
-    if kernel_device.type == "cpu":
-        import triton.language as tl
-        from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-        def fma(_, x, y, z):
-            exact = x.data.astype(np.float64) * y.data + z.data
-            return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
-
-        def cast(builder, source, type, plain=InterpreterBuilder.cast_impl):
-            if type.scalar != tl.bfloat16:
-                return plain(builder, source, type)
-            rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
-            return TensorHandle(rounded.numpy(), tl.bfloat16)
-
-        monkeypatch.setattr(InterpreterBuilder, "create_fma", fma)
-        monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
-    return kernel_device
 
 
 def run(chain, tensors, backend="memory"):

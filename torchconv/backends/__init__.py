@@ -5,6 +5,7 @@ from typing import Any
 from torchconv.backends import (
     aten,
     cudnn,
+    dense,
     depthwise,
     eight_bit,
     grouped,
@@ -27,6 +28,7 @@ BACKENDS: list[Backend] = [
     thin,
     grouped,
     rewrite,
+    dense,
     aten,
 ]
 BACKENDS.append(split.Split(BACKENDS))

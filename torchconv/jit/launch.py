@@ -32,13 +32,15 @@ _POINTERS = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
     torch.int8: "*i8",
     torch.int64: "*i64",
     torch.float8_e4m3fn: "*fp8e4nv",
 }
 _MAX_GRID = (2**31 - 1, 65535, 65535)
-# Triton appends pointers to scratch memory, which our kernels don't use, to every signature.
+# Triton appends two pointers to every signature: to scratch memory, and to its profiler's.
 HIDDEN_PARAMETERS = 2
+DESCRIPTOR_BYTES = 128  # of scratch memory, for each tensor descriptor that a block makes
 
 # Constants travel to the workers, and this class of Triton's can't be unpickled as it is.
 copyreg.pickle(triton.language.tuple, lambda value: (type(value), (value.values,)))
@@ -58,6 +60,7 @@ class Specialisation:
     warps: int
     stages: int
     registers: int | None = None
+    descriptors: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (getattr(self.kernel, "origin", None), *self._identity)
@@ -114,7 +117,8 @@ class Specialisation:
         if faults:
             raise Refusal(f"it was compiled to faulty code: {faults}")
         metadata = compiled.metadata
-        if parameter_count(compiled) > self.parameters or metadata.global_scratch_size:
+        scratch = self.descriptors * DESCRIPTOR_BYTES
+        if parameter_count(compiled) > self.parameters or metadata.global_scratch_size > scratch:
             raise Refusal(f"{compiler} gave it parameters that torchconv doesn't pass")
         return cache.Binary(
             compiled.kernel, metadata.name, 32 * metadata.num_warps, metadata.shared
@@ -144,6 +148,7 @@ def prepare(
     warps: int = 4,
     stages: int = 2,
     registers: int | None = None,
+    descriptors: int = 0,
 ) -> Callable[..., None]:
     """A function that takes the kernel's tensors, in order, and launches it on the current stream.
 
@@ -151,7 +156,8 @@ def prepare(
     aligned, or absent if its dtype is None. A scalar is 32 bits wide if it fits, and `divisors` may
     promise a power of two that divides it, which is what lets Triton vectorise. A tuple of scalars
     is one parameter, whose divisor holds for them all. A tensor's divisor takes the place of its
-    alignment. `registers` is the most that a thread gets.
+    alignment. `registers` is the most that a thread gets. If each block makes up to so many tensor
+    `descriptors`, a launch takes one more tensor, with `DESCRIPTOR_BYTES` for each.
     """
     divisors = divisors or {}
     promises = ((scalars[name], by) for name, by in divisors.items() if name not in tensors)
@@ -162,9 +168,10 @@ def prepare(
 
     kinds = dict(zip(scalars, map(_scalar_type, scalars.values()), strict=True))
     parts = tensors, kinds, constants, divisors
-    key = kernel.fn, warps, stages, registers, *[(*part, *part.values()) for part in parts]
+    options = warps, stages, registers, descriptors
+    key = kernel.fn, *options, *[(*part, *part.values()) for part in parts]
     if (specialisation := _specialisations.get(key)) is None:
-        specialisation = _specialise(kernel, *parts, warps, stages, registers)
+        specialisation = _specialise(kernel, *parts, *options)
         _specialisations[key] = specialisation
     return bind(specialisation, device, grid, scalars)
 
@@ -214,16 +221,21 @@ def _bind(
     grid: Sequence[int],
     scalars: Mapping[str, Scalar],
 ) -> Callable[..., None]:
+    scratch = specialisation.descriptors > 0
     if jit.interpreted():
         constants = {name: value for name, value in specialisation.constants if value is not None}
         interpret = specialisation.kernel[tuple(grid)]
-        run = functools.partial(interpret, **scalars, **constants)
+
+        def run(*tensors: Any) -> None:
+            interpret(*tensors[: len(tensors) - scratch], **scalars, **constants)
+
         return steps.step(run, run)
 
-    slots = [*map(_slot, _flat(scalars.values())), *[0] * HIDDEN_PARAMETERS]
+    slots = [*map(_slot, _flat(scalars.values())), *[0] * (HIDDEN_PARAMETERS - scratch)]
     pointers = specialisation.parameters - len(slots)
     loaded = _loaded.get((specialisation, device.index)) or _load(specialisation, device)
-    return steps.step(*extension.load().launch(loaded, (*grid, 1, 1)[:3], pointers, slots))
+    work = extension.load().launch(loaded, (*grid, 1, 1)[:3], pointers, slots, scratch)
+    return steps.step(*work)
 
 
 def _missing(*_: Any) -> None:

@@ -1,0 +1,157 @@
+"""Large dense layers with fewer or cheaper products than a library takes.
+
+half        TF32's precision at float16's speed
+split       float32's precision from three float16 products
+winogradN   Winograd's F(N, 3) along the height, which in a video is not its time
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from torchconv import kernels
+from torchconv.backends import rules, staging
+from torchconv.backends.protocol import Candidate, Effort, Plan
+from torchconv.errors import Refusal
+from torchconv.jit import target
+from torchconv.kernels.common.sizes import cdiv
+from torchconv.kernels.dense import tilings
+from torchconv.kernels.dense.tilings import Tiling
+from torchconv.kernels.grouped.sweep import Sweep
+from torchconv.policy import Policy
+from torchconv.problem import Geometry, Layout, Operand, Problem, user_direction
+
+NAME = "dense"
+
+# By precision, the steps of the transforms that keep within twice PyTorch's error, and the others.
+_EXACT = {"bfloat16": (6, 4), "float16": (), "tf32": (1, 2), "float32": (1,)}
+_LOSSY = {"bfloat16": (), "float16": (4,), "tf32": (4,), "float32": ()}
+# An H100's, for guessing what is worth compiling. Only their ratios matter.
+_FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.5e12, 15e-6
+_LIBRARY_FLOPS = {"bfloat16": 7e14, "float16": 7e14, "tf32": 3.5e14, "float32": 1.2e14}
+_MOST_TIMED = 2
+
+
+def takes_uneven(geometry: Geometry) -> bool:
+    return True
+
+
+def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    _check(problem, policy)
+    sweep, gpu = Sweep.of(problem.geometry, problem.direction, 1), target.of(problem.device)
+    split, lossy = policy.precision == "float32", _LOSSY[policy.precision]
+
+    def tiles(step: int) -> list[Tiling]:
+        if problem.direction == "grad_weight":
+            return [tilings.of_weight_gradients(gpu, sweep.inputs, split)]
+        return tilings.of_sweeps(gpu, sweep.inputs, split, stored=step > 1)
+
+    seconds = {
+        (step, tiling): _seconds(problem, policy, sweep, step, tiling)
+        for step in _steps(problem, policy, sweep)
+        for tiling in tiles(step)
+    }
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    admitted = [way for way in ranked if policy.transforms or way[0] not in lossy]
+    to_beat = min(_library_seconds(problem, policy), 1.15 * seconds[(admitted or ranked)[0]])
+    likely = [way for way in admitted[:_MOST_TIMED] if seconds[way] < to_beat]
+    layout = policy.layouts(problem)[0]
+    for step, tiling in ranked:
+        method = f"winograd{step}" if step > 1 else "split" if split else "half"
+        needed = Effort.QUICK if (step, tiling) in likely else Effort.EXHAUSTIVE
+        build = partial(_build, problem, policy, layout, step, tiling)
+        yield Candidate(f"{NAME}:{method}_{tiling}", layout, needed, build, step in lossy)
+
+
+def _check(problem: Problem, policy: Policy) -> None:
+    geometry = problem.geometry
+    if geometry.groups > 1 or max(geometry.stride) > 1:
+        raise Refusal("it takes neither groups nor a stride")
+    if any(channels % 8 or channels < 32 for channels in geometry.weight[:2]):
+        raise Refusal("it needs 32 channels or more on each side, in multiples of 8")
+    axes = geometry.input[2:], geometry.output[2:], geometry.filter, geometry.dilation
+    for size, output, taps, dilation, before in zip(*axes, geometry.padding, strict=True):
+        meets = before < output and (taps - 1) * dilation - before < size
+        if problem.direction == "grad_weight" and not meets:
+            raise Refusal(
+                "a tap meets nothing but padding, and its zeros would look like underflow"
+            )
+    rules.require_own_products(problem, policy)
+    rules.require_32_bit_indexes(problem)
+    kernels.require(problem.device)
+
+
+def _steps(problem: Problem, policy: Policy, sweep: Sweep) -> list[int]:
+    steps = [*_EXACT[policy.precision], *_LOSSY[policy.precision]]
+    if user_direction(problem.direction, problem.transposed) == "grad_input":
+        # A real gradient is so uneven that much of it would need a repair, which timing won't show.
+        steps = [step for step in steps if step < 6]
+    if 1 not in steps:
+        rules.require_transforms(policy)
+    if policy.transforms is False or (sweep.filter[1], sweep.dilation[1]) != (3, 1):
+        steps = [step for step in steps if step == 1]
+    if not steps:
+        raise Refusal("in 16 bits it needs 3 taps along the height, without dilation")
+    return steps
+
+
+def _seconds(problem: Problem, policy: Policy, sweep: Sweep, step: int, tiling: Tiling) -> float:
+    products, itemsize = 1 if step == 1 else step + 2, policy.dtype.itemsize
+    depth, height, width = sweep.target
+    rows = products * sweep.batch * depth * cdiv(height, step) * (width + sweep.filter[2] // 2)
+    taps, parts = sweep.taps // (3 if step > 1 else 1), 1 + tiling.split
+    moved = (problem.flops // 2 // sweep.taps) * (1 / sweep.inputs + 1 / sweep.outputs) * itemsize
+    moved += 2 * parts * rows * sweep.inputs + 4 * products * taps * sweep.inputs * sweep.outputs
+    if problem.direction == "grad_weight":
+        area = _padded(sweep.outputs, tiling.rows) * _padded(sweep.inputs, tiling.columns)
+        terms, moved = rows * taps * area, 2 * moved
+    else:
+        blocks = tiling.resident * target.of(problem.device).multiprocessors
+        tiles = _padded(cdiv(rows, tiling.rows) * cdiv(sweep.outputs, tiling.width), blocks)
+        terms = tiles * tiling.rows * tiling.width * taps * _padded(sweep.inputs, tiling.depth)
+        moved += rows * sweep.outputs * itemsize * (step > 1)
+        moved -= rows * sweep.outputs * itemsize * (step == 1)
+    flops = (
+        2 * terms * (3 if tiling.split else 1) * (1.1 if tiling.rows * tiling.width < 2**15 else 1)
+    )
+    return flops / _FLOPS + moved / _BYTES_PER_SECOND + _SMALL_LAUNCHES_SECONDS
+
+
+def _library_seconds(problem: Problem, policy: Policy) -> float:
+    """Its kernels need channels-last tensors, and ours change the layout for nothing."""
+    tensors = (*problem.factors, problem.result)
+    copied = sum(2 * tensor.nbytes for tensor in tensors if "nhwc" not in tensor.layouts)
+    slower = problem.direction == "grad_weight" or any(n % 64 for n in problem.geometry.weight[:2])
+    flops = problem.flops * (1.5 if slower else 1)
+    return flops / _LIBRARY_FLOPS[policy.precision] + copied / _BYTES_PER_SECOND
+
+
+def _padded(size: int, multiple: int) -> int:
+    return cdiv(size, multiple) * multiple
+
+
+def _build(problem: Problem, policy: Policy, layout: Layout, step: int, tiling: Tiling) -> Plan:
+    from torchconv.kernels.common.products import Form
+    from torchconv.kernels.dense import grad_weight, multiply, sweeping
+
+    def packed(operand: Operand | None, wanted: Layout | None = policy.layout) -> Operand | None:
+        return operand and Operand.packed(operand.shape, wanted or operand.nearest_layout, dtype)
+
+    dtype, summed = policy.dtype, problem.direction == "grad_weight"
+    result = packed(problem.result, "nhwc" if summed else None)
+    inner = staging.inner_problem(problem, "nhwc", dtype, fused=not summed)
+    inner = replace(inner, source=packed(problem.source), grad=packed(problem.grad), result=result)
+    inner = replace(inner, residual=inner.residual and result)
+    form = Form.of(problem, policy.precision)
+    routine, scratch = (grad_weight if summed else sweeping).prepare(inner, step, tiling, form)
+    if any(operand.numel > rules.MOST_ELEMENTS for operand in scratch):
+        raise Refusal("its indexes have 32 bits")
+    needed = sum(operand.nbytes for operand in scratch)
+    needed += multiply.descriptors(problem.device, tiling).nbytes
+    traits = {"tensor_cores": True, "deterministic": True, "own_kernels": True}
+    return staging.plan(problem, inner, routine, needed, **traits)

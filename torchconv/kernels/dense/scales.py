@@ -1,0 +1,118 @@
+"""The powers of two that bring the factors into float16's range.
+
+A weight is scaled by output channel, and the factors of a weight gradient by channel, so that each
+channel's norm is between 2**14 and 2**15. Nothing in it can then overflow. An image is scaled by
+sample, going by a few of its values, since reading them all would cost a tenth of the pass.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from torchconv.jit import launch, target
+from torchconv.kernels.common.sizes import cdiv
+from torchconv.problem import Operand
+
+_NORM = tl.constexpr(14)
+# For the largest value that was looked at. It leaves room for one that is 64 times as large.
+_LARGEST = tl.constexpr(9)
+_CHUNKS, _CHUNK = tl.constexpr(2048), tl.constexpr(8)
+_GOLDEN_RATIO = tl.constexpr(0x9E3779B9)  # Its multiples spread evenly, whatever the image's shape.
+_CHANNELS, _VALUES = 32, 128
+
+
+@triton.jit
+def _power(size: tl.tensor, TARGET: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    exponent = TARGET + 127 - (size.to(tl.int32, bitcast=True) >> 23 & 0xFF)
+    return (tl.minimum(tl.maximum(exponent, -MOST), MOST) + 127 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse(power: tl.tensor) -> tl.tensor:
+    return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _sample(image: tl.tensor, scales: tl.tensor, chunks: tl.tensor) -> None:
+    sample = tl.program_id(0)
+    fraction = tl.arange(0, _CHUNKS).to(tl.uint32) * tl.full((), _GOLDEN_RATIO, tl.uint32)
+    chunk = sample * chunks + tl.umulhi(fraction, chunks.to(tl.uint32)).to(tl.int32)
+    size = tl.abs(tl.load(image + chunk[:, None] * _CHUNK + tl.arange(0, _CHUNK)).to(tl.float32))
+    largest = tl.max(tl.where(size < float("inf"), size, 0.0))
+    tl.store(scales + sample, _power(largest, _LARGEST, 100))
+
+
+def of_samples(image: Operand, device: torch.device) -> Callable[..., None]:
+    """Takes the image, and writes a scale for each sample."""
+    tensors = {"image": image.dtype, "scales": torch.float32}
+    scalars = {"chunks": image.numel // image.shape[0] // _CHUNK.value}
+    return launch.prepare(_sample, device, (image.shape[0],), tensors, scalars, {}, warps=8)
+
+
+@triton.jit
+def _add_squares(
+    tensor: tl.tensor,
+    squares: tl.tensor,
+    channels: tl.tensor,
+    length: tl.tensor,
+    run: tl.tensor,
+    share: tl.tensor,
+    PLANAR: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """A channel has `length` values. If it is PLANAR, each `run` of them lies together."""
+    channel, part = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(1)
+    total = tl.zeros((VALUES, CHANNELS), tl.float64)  # No square is out of its range.
+    for first in range(part * share, (part + 1) * share):
+        at = first * VALUES + tl.arange(0, VALUES)
+        if PLANAR:
+            index = (at // run * channels * run + at % run)[:, None] + channel[None, :] * run
+        else:
+            index = at[:, None] * channels + channel[None, :]
+        mask = (at < length)[:, None] & (channel < channels)[None, :]
+        value = tl.load(tensor + index, mask, 0.0).to(tl.float32).to(tl.float64)
+        total += value * value
+    tl.store(squares + part * channels + channel, tl.sum(total, 0), channel < channels)
+
+
+def sums_of_squares(
+    tensor: Operand, axis: int, most_parts: int, device: torch.device
+) -> tuple[Callable[..., None], Operand]:
+    """A launch that takes the tensor and writes partial sums for each index of `axis`, and those."""
+    channels, run = tensor.shape[axis], tensor.strides[axis]
+    planar = axis == 0 or "nhwc" not in tensor.layouts
+    length, run = tensor.numel // channels, run if planar else _VALUES
+    steps, blocks = cdiv(length, _VALUES), cdiv(channels, _CHANNELS)
+    share = cdiv(steps, min(most_parts, cdiv(8 * target.of(device).multiprocessors, blocks)))
+    squares = Operand.packed((cdiv(steps, share), channels), "nchw", torch.float64)
+    multiple = math.gcd(run, 8)
+    add = launch.prepare(
+        _add_squares,
+        device,
+        (blocks, squares.shape[0]),
+        {"tensor": tensor.dtype, "squares": squares.dtype},
+        {"channels": channels, "length": length, "run": run, "share": share},
+        {"PLANAR": planar, "CHANNELS": _CHANNELS, "VALUES": _VALUES},
+        divisors={"channels": 8, "length": multiple if planar else 1, "run": multiple},
+    )
+    return add, squares
+
+
+@triton.jit
+def of_channels(
+    squares: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tuple:
+    """Each one's scale, and its norm once it is scaled. That is 0 only if all its values are."""
+    total = tl.zeros((32, channel.shape[0]), tl.float64)
+    for first in range(0, parts, 32):
+        part = first + tl.arange(0, 32)[:, None]
+        mask = (part < parts) & (channel < channels)[None, :]
+        total += tl.load(squares + part * channels + channel[None, :], mask, 0.0)
+    norm = tl.sqrt(tl.sum(total, 0))
+    # Undoing this scale must not take a sum out of float32's range, before the other is undone.
+    scale = _power(norm.to(tl.float32), _NORM, 60)
+    return scale, (norm * scale.to(tl.float64)).to(tl.float32)
