@@ -30,11 +30,10 @@ pytestmark = [
 METHODS = {
     "winograd6": "bfloat16",
     "winograd4": "bfloat16",
-    "winograd2": "tf32",
     "half": "tf32",
     "split": "float32",
 }
-GUARDED = ["winograd6", "winograd2", "half", "split"]
+GUARDED = ["winograd6", "half", "split"]
 
 
 def layer(input, outputs, filter, padding, dilation=None, uneven=()):
@@ -132,7 +131,7 @@ def unrepaired(monkeypatch):
     monkeypatch.setattr(grad_weight, "_gathering", blinded_too)
 
 
-@pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.parametrize("step", [4, 6])
 def test_a_transform_is_a_convolution(step):
     transform = winograd.transform(step)
     image, filter, result = (torch.tensor(m, dtype=torch.float64) for m in transform[:3])
@@ -159,7 +158,6 @@ def on_gpu_but(interpreted, *axes):
             "winograd6 forward causal_video",
             "winograd6 grad_weight image",
             "winograd4 grad_input unpadded_dilated",
-            "winograd2 grad_input image",
             "half forward image",
             "half grad_input causal_video",
             "half grad_weight unpadded_dilated",

@@ -28,9 +28,8 @@ from torchconv.problem import Geometry, Layout, Operand, Problem, user_direction
 
 NAME = "dense"
 
-# By precision, the steps of the transforms that keep within twice PyTorch's error, and the others.
-_EXACT = {"bfloat16": (6, 4), "float16": (), "tf32": (1, 2), "float32": (1,)}
-_LOSSY = {"bfloat16": (), "float16": (4,), "tf32": (4,), "float32": ()}
+# By precision, the results that a row stands for: 1 without a transform.
+_STEPS = {"bfloat16": (6, 4), "float16": (4,), "tf32": (1, 4), "float32": (1,)}
 # An H100's, for guessing what is worth compiling. Only their ratios matter.
 _FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.5e12, 15e-6
 _LIBRARY_FLOPS = {"bfloat16": 7e14, "float16": 7e14, "tf32": 3.5e14, "float32": 1.2e14}
@@ -44,7 +43,10 @@ def takes_uneven(geometry: Geometry) -> bool:
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     _check(problem, policy)
     sweep, gpu = Sweep.of(problem.geometry, problem.direction, 1), target.of(problem.device)
-    split, lossy = policy.precision == "float32", _LOSSY[policy.precision]
+    split = policy.precision == "float32"
+    # Only bfloat16's own rounding hides a transform's. In a weight gradient an outlier's shows even so.
+    is_hidden = policy.precision == "bfloat16" and problem.direction != "grad_weight"
+    lossy = () if is_hidden else (4, 6)
 
     def tiles(step: int) -> list[Tiling]:
         if problem.direction == "grad_weight":
@@ -87,7 +89,7 @@ def _check(problem: Problem, policy: Policy) -> None:
 
 
 def _steps(problem: Problem, policy: Policy, sweep: Sweep) -> list[int]:
-    steps = [*_EXACT[policy.precision], *_LOSSY[policy.precision]]
+    steps = [*_STEPS[policy.precision]]
     if user_direction(problem.direction, problem.transposed) == "grad_input":
         # A real gradient is so uneven that much of it would need a repair, which timing won't show.
         steps = [step for step in steps if step < 6]

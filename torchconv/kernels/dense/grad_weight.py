@@ -33,9 +33,11 @@ _TILE = tl.constexpr(32)
 
 
 @triton.jit
-def _settle(squares: tl.tensor, scales: tl.tensor, parts: tl.tensor, channels: tl.tensor) -> None:
+def _settle(
+    squares: tl.tensor, scales: tl.tensor, parts: tl.tensor, channels: tl.tensor, MOST: tl.constexpr
+) -> None:
     channel = tl.program_id(0) * 8 + tl.arange(0, 8)
-    scale, norm = of_channels(squares, parts, channel, channels)
+    scale, norm = of_channels(squares, parts, channel, channels, MOST)
     tl.store(scales + channel, scale)
     tl.store(scales + channels + channel, norm)
 
@@ -142,7 +144,9 @@ def _gather(
 
     norm = tl.load(grad_scales + outputs + output, output < outputs, 0.0)[:, None]
     norm *= tl.load(source_scales + inputs + input, input < inputs, 0.0)[None, :]
-    in_doubt = tl.sum(repair.doubts(squares, LEAST, norm != 0, exists)) >= repair.ENOUGH // 2
+    in_doubt = (
+        repair.counted(tl.sum(repair.doubts(squares, LEAST, norm != 0))) >= repair.ENOUGH // 2
+    )
     grad_unscale = inverse(tl.load(grad_scales + output, output < outputs, 1.0))[:, None]
     source_unscale = inverse(tl.load(source_scales + input, input < inputs, 1.0))[None, :]
     first = sheet // FILTER[2] * HEIGHT * FILTER[2] + sheet % FILTER[2]
@@ -151,7 +155,7 @@ def _gather(
     for at in tl.static_range(HEIGHT):
         value = mixed(sums, MATRIX, at)
         signal += value * value
-        tl.store(target + at * FILTER[2] * inputs, value * grad_unscale * source_unscale, exists)
+        tl.store(target + at * FILTER[2] * inputs, value * source_unscale * grad_unscale, exists)
     if HEIGHT > 1:
         spare = TILE_NOISE * signal / HEIGHT / (norm * norm) - NOISE / positions
         in_doubt |= tl.sum(tl.where(norm > 0, spare, 0.0)) < 0
@@ -189,11 +193,20 @@ def prepare(
     sweep, device = Sweep.of(problem.geometry, problem.direction, 1), problem.device
     rows, transform = Rows.of(sweep, step), winograd.transform(step)
     pack_grad, of_grad = _packing(
-        device, problem.grad, rows, sweep.target, (0, 0, 0), transform.result, step, tiling.split
+        device,
+        problem.grad,
+        scales.LAST.value,
+        rows,
+        sweep.target,
+        (0, 0, 0),
+        transform.result,
+        step,
+        tiling.split,
     )
     pack_source, of_source = _packing(
         device,
         problem.source,
+        scales.FIRST.value,
         rows,
         sweep.source,
         sweep.padding,
@@ -214,18 +227,18 @@ def prepare(
 
 
 def _packing(
-    device: torch.device, operand: Operand, *how: Any
+    device: torch.device, operand: Operand, most: int, *how: Any
 ) -> tuple[Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]], list[Operand]]:
     """From a tensor to its copy, and to its scales with its norms. `how` is for `pack.image`."""
     channels = operand.shape[1]
-    add_squares, squares = scales.sums_of_squares(operand, 1, 256, device)
+    add_squares, squares = scales.sums_of_squares(operand, 1, 512, device)
     settle = launch.prepare(
         _settle,
         device,
         (channels // 8,),
         {"squares": squares.dtype, "scales": torch.float32},
         {"parts": squares.shape[0], "channels": channels},
-        {},
+        {"MOST": most},
     )
     copy, packed = pack.image(device, operand, *how)
     scratch = [squares, Operand.packed((2, channels), "nchw", torch.float32), packed]

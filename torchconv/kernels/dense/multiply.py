@@ -5,7 +5,6 @@ epilogue itself. Winograd's products are stored for `finish`: to keep them in re
 so small that it is a fifth slower, which is more than the pass over memory costs.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -72,14 +71,13 @@ def _deliver(
 ) -> tl.tensor:
     """Returns each row's count of doubts."""
     scales, result, unscale = tensors
-    pieces, doubts = slices(total, 1, _PIECE), tl.zeros((total.shape[0],), tl.int32)
+    pieces, doubts = slices(total, 1, _PIECE), tl.zeros((total.shape[0],), tl.float32)
     for at in tl.static_range(len(pieces)):
         channel = column + at * _PIECE + tl.arange(0, _PIECE)
         exists = channel < outputs
         scale = tl.load(scales + channel, exists, 1.0)
         counts = tl.load(scales + outputs + channel, exists, 0.0) != 0
-        doubted = repair.doubts(tl.abs(pieces[at]), _LEAST_SUM, counts[None, :], exists[None, :])
-        doubts += tl.sum(doubted, 1)
+        doubts += tl.sum(repair.doubts(pieces[at], _LEAST_SUM, counts[None, :]), 1)
         value = pieces[at] * inverse(scale)[None, :] * unscale[:, None]
         write(value, bias, residual, result, *place, channel, outputs, size, PLANAR, EPILOGUE)
     return doubts
@@ -107,7 +105,7 @@ def _multiply(
     by_height: tl.tuple,
     by_width: tl.tuple,
     size: tl.tuple,
-    positions: tl.tensor,
+    marks_apart: tl.tensor,
     FILTER: tl.constexpr,
     SPLIT: tl.constexpr,
     PLANAR: tl.constexpr,
@@ -118,6 +116,8 @@ def _multiply(
     BLOCK_K: tl.constexpr,
     SPECIALISE: tl.constexpr,
     BULK_STORE: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    STAGGER: tl.constexpr,
 ) -> None:
     LAYER: tl.constexpr = FILTER[1] * FILTER[2]  # the taps at one depth
     taps = FILTER[0] * LAYER
@@ -134,24 +134,39 @@ def _multiply(
     if BULK_STORE:
         shape = [tiles // across * BLOCK_M, outputs]
         products = tl.make_tensor_descriptor(result, shape, [outputs, 1], [BLOCK_M, BLOCK_N])
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), warp_specialize=SPECIALISE):
+    whole = taps * chunks
+    if FLATTEN:
+        tl.assume(whole > 0)
+    if STAGGER:
+        if tl.program_id(0) * 2 >= tl.num_programs(0):
+            tl.inline_asm_elementwise(
+                "nanosleep.u32 $1; mov.u32 $0, 0;",
+                "=r,r",
+                [taps * chunks * STAGGER],
+                tl.int32,
+                False,
+                1,
+            )
+    for tile in tl.range(
+        tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN, warp_specialize=SPECIALISE
+    ):
         column, line = tile % across * (BLOCK_N + TAIL), tile // across
         first, segment, product = line % down * BLOCK_M, line // down % count, line // down // count
         start = segment * apart + first
-        near, far = 0, FILTER[0]
+        near, steps = 0, whole
         if FILTER[0] > 1:
             # The taps that meet nothing but planes of padding are left out, as for a first frame.
             plane, before, depth, dilation = planes
             nearest, farthest = first // plane, (tl.minimum(first + BLOCK_M, length) - 1) // plane
             near = tl.minimum(tl.cdiv(tl.maximum(before - farthest, 0), dilation), FILTER[0] - 1)
             far = tl.minimum(tl.cdiv(tl.maximum(before + depth - nearest, 0), dilation), FILTER[0])
-            far = tl.maximum(far, near + 1)
+            steps = tl.maximum(far - near, 1) * LAYER * chunks
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if SPLIT:
             rest = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if TAIL:
             tail = tl.zeros((BLOCK_M, TAIL), tl.float32)
-        for step in range((far - near) * LAYER * chunks):
+        for step in range(steps):
             tap, k = near * LAYER + step // chunks, step % chunks * BLOCK_K
             m = product * rows + start + offset_of(tap, reach, FILTER)
             n = (product * taps + tap) * outputs + column
@@ -196,7 +211,7 @@ def _multiply(
                     PLANAR,
                     EPILOGUE,
                 )
-            repair.mark(marks, tile % across * positions, sample, number, inside, size, doubts)
+            repair.mark(marks, tile % across * marks_apart, *place, size, repair.counted(doubts))
 
 
 def rows_of_products(rows: Rows, tiling: Tiling) -> int:
@@ -233,8 +248,14 @@ def prepare(
         | {"reach": rows.reach}
         | {"planes": (plane, sweep.padding[0], sweep.source[0], sweep.dilation[0])}
         | rows.divisors
-        | {"size": sweep.target, "positions": sweep.batch * math.prod(sweep.target)},
-        {"FILTER": rows.filter, "TAIL": tiling.tail, "BULK_STORE": bulk}
+        | {"size": sweep.target, "marks_apart": repair.marks_for(rows, tiling.width).shape[1]},
+        {
+            "FILTER": rows.filter,
+            "TAIL": tiling.tail,
+            "BULK_STORE": bulk,
+            "FLATTEN": tiling.flatten,
+            "STAGGER": tiling.stagger,
+        }
         | {"PLANAR": not products and "nhwc" not in problem.result.layouts}
         | {"EPILOGUE": Epilogue(*(Activation() if products else problem.activation))},
         divisors={"inputs": 8, "outputs": 8},

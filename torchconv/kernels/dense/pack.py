@@ -11,7 +11,7 @@ from torchconv.jit import launch
 from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.dense import tilings
 from torchconv.kernels.dense.rows import Rows, locate, mixed, position, read
-from torchconv.kernels.dense.scales import of_channels
+from torchconv.kernels.dense.scales import FIRST, of_channels
 from torchconv.kernels.dense.winograd import Matrix
 from torchconv.problem import Operand, Shape
 
@@ -168,7 +168,7 @@ def _pack_weight(
         tiles += (
             weight_tile(weight, output, input, own, outputs, inputs, taps * HEIGHT, MIRRORED),
         )
-    scale, norm = of_channels(squares, parts, output, outputs)
+    scale, norm = of_channels(squares, parts, output, outputs, FIRST)
     scaled = ()  # type: tuple
     for at in tl.static_range(HEIGHT):
         scaled += (tiles[at].to(tl.float32) * scale[:, None],)

@@ -23,14 +23,19 @@ from torchconv.problem import Operand, Problem
 
 # Half of a tile's positions or channels, so that one whole position or channel is enough.
 ENOUGH = tl.constexpr(32)
-_TILE, _AT_ONCE = tl.constexpr(64), tl.constexpr(32)
+_TILE, _AT_ONCE = tl.constexpr(64), tl.constexpr(64)
 
 
 @triton.jit
-def doubts(size: tl.tensor, least: tl.tensor, counts: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """Only a value that `counts` can be too small. The others are zeros, and rightly so."""
-    is_small = (size < tl.where(counts, least, 0.0)).to(tl.int32)
-    return tl.where((size < float("inf")) | ~exists, is_small, ENOUGH)
+def doubts(value: tl.tensor, least: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """1 if it is too small, and NaN if it is not finite. Only one that `counts` can be too small:
+    the others are zeros, and rightly so."""
+    return tl.fma(value, 0.0, (tl.abs(value) < tl.where(counts, least, 0.0)).to(tl.float32))
+
+
+@triton.jit
+def counted(doubts: tl.tensor) -> tl.tensor:
+    return tl.where(doubts < ENOUGH, doubts, ENOUGH).to(tl.int32)
 
 
 @triton.jit
@@ -44,7 +49,7 @@ def mark(
     count: tl.tensor,
 ) -> None:
     index = block + sample * (size[0] * size[1] * size[2]) + place
-    tl.store(marks + index, tl.minimum(count, ENOUGH), inside)
+    tl.store(marks + index, count, inside)
 
 
 @triton.jit
@@ -60,6 +65,7 @@ def _repair(
     inputs: tl.tensor,
     outputs: tl.tensor,
     marked: tl.tensor,
+    marks_apart: tl.tensor,
     by_depth: tl.tuple,
     by_height: tl.tuple,
     by_width: tl.tuple,
@@ -83,16 +89,15 @@ def _repair(
     tiles, chunks = tl.cdiv(positions, _TILE) * across, tl.cdiv(inputs, BLOCK_K)
     for first in range(tl.program_id(0), tiles, blocks * _AT_ONCE):
         some = first + tl.arange(0, _AT_ONCE)[:, None] * blocks
-        numbers = some // across * _TILE + at[None, :]
-        seen = tl.load(
-            marks + some % across * _TILE // marked * positions + numbers, numbers < positions, 0
-        )
-        if tl.max(tl.sum(seen.to(tl.int32), 1)) >= ENOUGH:
+        # Past the last position there is garbage, which the second look leaves out.
+        start = some % across * _TILE // marked * marks_apart + some // across * _TILE
+        seen = tl.load(marks + start + at[None, :], some < tiles, 0)
+        if tl.max(tl.sum(tl.abs(seen.to(tl.int32)), 1)) >= ENOUGH:
             for tile in range(first, tl.minimum(first + blocks * _AT_ONCE, tiles), blocks):
                 number, channel = tile // across * _TILE + at, tile % across * _TILE + at
                 exists = number < positions
                 count = tl.load(
-                    marks + tile % across * _TILE // marked * positions + number, exists, 0
+                    marks + tile % across * _TILE // marked * marks_apart + number, exists, 0
                 )
                 sample, d, h, w = locate(number, by_depth, by_height, by_width)
                 if energy is not None:
@@ -154,7 +159,8 @@ def directly(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -
 def marks_for(rows: Rows, marked: int) -> Operand:
     """For blocks of `marked` channels: all, or a multiple of 64."""
     sweep = rows.sweep
-    shape = (cdiv(sweep.outputs, marked), sweep.batch * math.prod(sweep.target))
+    tiles = cdiv(sweep.batch * math.prod(sweep.target), _TILE.value)
+    shape = (cdiv(sweep.outputs, marked), tiles * _TILE.value)
     return Operand.packed(shape, "nchw", torch.int8)
 
 
@@ -165,17 +171,19 @@ def prepare(
 
     The marks of a position count for nothing if the energy under its filter is 0.
     """
-    sweep, positions = rows.sweep, marks_for(rows, marked).shape[1]
+    sweep, apart = rows.sweep, marks_for(rows, marked).shape[1]
+    positions = sweep.batch * math.prod(sweep.target)
     tiles = cdiv(positions, _TILE.value) * cdiv(sweep.outputs, _TILE.value)
     read = ("source", "weight", "bias", "residual")
     return launch.prepare(
         _repair,
         problem.device,
-        (min(tiles, 3 * target.of(problem.device).multiprocessors),),
+        (min(tiles, 2 * target.of(problem.device).multiprocessors),),
         {name: (operand := getattr(problem, name)) and operand.dtype for name in read}
         | {"marks": torch.int8, "energy": torch.float32 if with_energy else None}
         | {"result": problem.result.dtype},
         {"positions": positions, "inputs": sweep.inputs, "outputs": sweep.outputs, "marked": marked}
+        | {"marks_apart": apart}
         | by_axes(sweep.target)
         | {"source_size": sweep.source, "size": sweep.target}
         | {"padding": sweep.padding, "dilation": sweep.dilation}
@@ -185,6 +193,6 @@ def prepare(
         | {"PLANAR": "nhwc" not in problem.result.layouts}
         | {"FORM": form, "EPILOGUE": Epilogue(*problem.activation)}
         | {"BLOCK_K": 128 // problem.dtype.itemsize},
-        divisors={"inputs": 8, "outputs": 8},
+        divisors={"inputs": 8, "outputs": 8, "marks_apart": 16},
         stages=3,
     )

@@ -19,9 +19,11 @@ from torchconv.problem import Operand
 _NORM = tl.constexpr(14)
 # For the largest value that was looked at. It leaves room for one that is 64 times as large.
 _LARGEST = tl.constexpr(9)
+# The largest exponents of the scale that is undone first, and last. The first has to leave a sum
+# within float32's range.
+FIRST, LAST = tl.constexpr(60), tl.constexpr(100)
 _CHUNKS, _CHUNK = tl.constexpr(2048), tl.constexpr(8)
 _GOLDEN_RATIO = tl.constexpr(0x9E3779B9)  # Its multiples spread evenly, whatever the image's shape.
-_CHANNELS, _VALUES = 32, 128
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def _sample(image: tl.tensor, scales: tl.tensor, chunks: tl.tensor) -> None:
     chunk = sample * chunks + tl.umulhi(fraction, chunks.to(tl.uint32)).to(tl.int32)
     size = tl.abs(tl.load(image + chunk[:, None] * _CHUNK + tl.arange(0, _CHUNK)).to(tl.float32))
     largest = tl.max(tl.where(size < float("inf"), size, 0.0))
-    tl.store(scales + sample, _power(largest, _LARGEST, 100))
+    tl.store(scales + sample, _power(largest, _LARGEST, LAST))
 
 
 def of_samples(image: Operand, device: torch.device) -> Callable[..., None]:
@@ -67,7 +69,7 @@ def _add_squares(
     """A channel has `length` values. If it is PLANAR, each `run` of them lies together."""
     channel, part = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(1)
     total = tl.zeros((VALUES, CHANNELS), tl.float64)  # No square is out of its range.
-    for first in range(part * share, (part + 1) * share):
+    for first in tl.range(part * share, (part + 1) * share, num_stages=3):
         at = first * VALUES + tl.arange(0, VALUES)
         if PLANAR:
             index = (at // run * channels * run + at % run)[:, None] + channel[None, :] * run
@@ -85,9 +87,10 @@ def sums_of_squares(
     """A launch that takes the tensor and writes partial sums for each index of `axis`, and those."""
     channels, run = tensor.shape[axis], tensor.strides[axis]
     planar = axis == 0 or "nhwc" not in tensor.layouts
-    length, run = tensor.numel // channels, run if planar else _VALUES
-    steps, blocks = cdiv(length, _VALUES), cdiv(channels, _CHANNELS)
-    share = cdiv(steps, min(most_parts, cdiv(8 * target.of(device).multiprocessors, blocks)))
+    length, run = tensor.numel // channels, run if planar else 8
+    values, width = (256, 8) if planar else (16, 128)
+    steps, blocks = cdiv(length, values), cdiv(channels, width)
+    share = cdiv(steps, min(most_parts, cdiv(4 * target.of(device).multiprocessors, blocks)))
     squares = Operand.packed((cdiv(steps, share), channels), "nchw", torch.float64)
     multiple = math.gcd(run, 8)
     add = launch.prepare(
@@ -96,7 +99,7 @@ def sums_of_squares(
         (blocks, squares.shape[0]),
         {"tensor": tensor.dtype, "squares": squares.dtype},
         {"channels": channels, "length": length, "run": run, "share": share},
-        {"PLANAR": planar, "CHANNELS": _CHANNELS, "VALUES": _VALUES},
+        {"PLANAR": planar, "CHANNELS": width, "VALUES": values},
         divisors={"channels": 8, "length": multiple if planar else 1, "run": multiple},
     )
     return add, squares
@@ -104,7 +107,11 @@ def sums_of_squares(
 
 @triton.jit
 def of_channels(
-    squares: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor
+    squares: tl.tensor,
+    parts: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    MOST: tl.constexpr,
 ) -> tuple:
     """Each one's scale, and its norm once it is scaled. That is 0 only if all its values are."""
     total = tl.zeros((32, channel.shape[0]), tl.float64)
@@ -113,6 +120,5 @@ def of_channels(
         mask = (part < parts) & (channel < channels)[None, :]
         total += tl.load(squares + part * channels + channel[None, :], mask, 0.0)
     norm = tl.sqrt(tl.sum(total, 0))
-    # Undoing this scale must not take a sum out of float32's range, before the other is undone.
-    scale = _power(norm.to(tl.float32), _NORM, 60)
+    scale = _power(norm.to(tl.float32), _NORM, MOST)
     return scale, (norm * scale.to(tl.float64)).to(tl.float32)

@@ -46,7 +46,9 @@ def prepare(
         count = cdiv(transform.products * rows.total * row_bytes, SLAB_BYTES)
         slabs = [_slab(problem, some, transform, tiling) for some in rows.slabs(step, count)]
 
-    add_squares, squares = scales.sums_of_squares(problem.weight, int(mirrored), 32, device)
+    add_squares, squares = scales.sums_of_squares(
+        problem.weight, int(mirrored), 128 if mirrored else 32, device
+    )
     pack_weight, filters = pack.weight(
         device, problem.weight, rows, squares.shape[0], transform.filter, tiling.split, mirrored
     )

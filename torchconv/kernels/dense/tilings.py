@@ -21,6 +21,8 @@ class Tiling(NamedTuple):
     specialised: bool = False
     split: bool = False
     stores_in_bulk: bool = False
+    flatten: bool = False
+    stagger: int = 0
 
     @property
     def width(self) -> int:
@@ -37,17 +39,23 @@ def _is_roomy(gpu: Target) -> bool:
 def of_sweeps(gpu: Target, inputs: int, split: bool, stored: bool) -> list[Tiling]:
     """`stored` is whether the products go to memory as they are."""
     small = Tiling(128, 128, warps=4, resident=2)
+    is_short = inputs % 64 in range(1, 33) and inputs < 256
     if split:
         found = [Tiling(128, 128, split=True)]
     elif _is_roomy(gpu):
         # Specialised warps gain a tenth. That pass of Triton's can't take the epilogue, and a fault
         # in it could hang the GPU, so it is used only where it has been tested.
-        tested = stored and gpu.capability == 90 and versions.triton().startswith("3.6.")
-        large = Tiling(256, 128, warps=4 if tested else 8, specialised=tested, stores_in_bulk=True)
+        tested = (
+            stored
+            and not is_short
+            and gpu.capability == 90
+            and versions.triton().startswith("3.6.")
+        )
+        large = Tiling(256, 128, warps=4 if tested else 8, specialised=tested, stages=4)
         found = [Tiling(256, 128, 64), large, small]
     else:
         found = [small]
-    if inputs % 64 in range(1, 33) and inputs < 256:
+    if is_short:
         return [one._replace(depth=32, stages=one.stages + 2 * _is_roomy(gpu)) for one in found]
     return found if _is_roomy(gpu) else [one._replace(depth=32) for one in found]
 
@@ -77,5 +85,7 @@ class Copy(NamedTuple):
 
 
 def of_copies(channels: int, planar: bool, step: int, itemsize: int) -> Copy:
-    width = 32 if planar else max(math.gcd(channels, 128), 32)
-    return Copy((1024 if step > 1 else 2048) // width, width)
+    if planar:
+        return Copy(32, 64, warps=8)
+    width = max(math.gcd(channels, 128), 32)
+    return Copy((1024 if step > 1 else 2048) // width, width, stages=3 if step > 1 else 1)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 Matrix = tuple[tuple[float, ...], ...]
 
 # By m, the points beside 0 and infinity. Each is taken with both signs. These magnify rounding
-# errors about as little as any: 1.3, 2.3 and 4.5 times.
-_POINTS = {2: (1.0,), 4: (0.75, 1.5), 6: (0.5, 1.0, 2.0)}
+# errors about as little as any: 2.3 and 4.5 times.
+_POINTS = {4: (0.75, 1.5), 6: (0.5, 1.0, 2.0)}
 
 
 class Transform(NamedTuple):
