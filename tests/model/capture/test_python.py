@@ -26,7 +26,7 @@ import torchconv
 from tests.model.capture.nets import SHAPES, Net, check, compare, graphs, lines, net
 from tests.model.checks import assert_same, fusions, pickled
 from torchconv.model.fusion import steps
-from torchconv.model.fusion.capture import chains, entry, program
+from torchconv.model.fusion.capture import chains, dry_run, entry
 
 Pair = collections.namedtuple("Pair", "first second")
 VARIABLE = contextvars.ContextVar("variable", default=1.0)
@@ -495,8 +495,8 @@ def test_a_cache_on_a_function_a_class_or_a_tensor_gets_no_stand_in(home):
 
 
 def test_a_model_may_move_itself_at_every_call(monkeypatch):
-    model, tries, run = net(lambda s, x: s.to(x.device).a(x)), [], program.Capture.run
-    monkeypatch.setattr(program.Capture, "run", lambda *call: tries.append(1) or run(*call))
+    model, tries, run = net(lambda s, x: s.to(x.device).a(x)), [], dry_run.DryRun.run
+    monkeypatch.setattr(dry_run.DryRun, "run", lambda *call: tries.append(1) or run(*call))
     compare(model, torchconv.fuse(model), SHAPES * entry.MOST_CAPTURES)
     assert 0 < len(tries) <= entry.MOST_CAPTURES
 

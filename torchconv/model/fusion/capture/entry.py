@@ -15,7 +15,7 @@ from torch import fx, nn
 from torchconv import _torch
 from torchconv.frontend import classes
 from torchconv.model.fusion import interception, region, tracing
-from torchconv.model.fusion.capture import calls, program
+from torchconv.model.fusion.capture import calls, dry_run
 from torchconv.model.fusion.capture.program import Program
 from torchconv.model.fusion.capture.sizes import Mismatch
 from torchconv.model.fusion.capture.watching import Refusal
@@ -59,7 +59,7 @@ class Captures:
     def clear(self) -> None:
         self._kinds: dict[Hashable, _Kind] = {}
         self._exact: Memo[Program] = Memo(1024)  # for a call, with its tensors' sizes
-        if not (self._running or program.thread.capture):  # It may move itself at every call.
+        if not (self._running or dry_run.thread.run):  # It may move itself at every call.
             self._captures = self._tries = 0
         self._reason = ""
         self.is_covered = False  # by a graph of a module further out
@@ -73,8 +73,8 @@ class Captures:
         Captures.__init__(self, **state)
 
     def call(self, module: Any, python: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if capture := program.thread.capture:
-            return capture.forward(module, args, kwargs)
+        if run := dry_run.thread.run:
+            return run.forward(module, args, kwargs)
         # nn.DataParallel's replicas share this object with the module.
         if module is not self.module or _is_watched():
             return python(module, args, kwargs)
