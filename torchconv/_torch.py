@@ -27,6 +27,7 @@ PATHS = {
     "push_mode": "torch.utils._python_dispatch:_push_mode",
     "pop_mode": "torch.utils._python_dispatch:_pop_mode",
     "has_function_mode": "torch._C:_is_torch_function_mode_enabled",
+    "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
     "without_torch_function": "torch._C:DisableTorchFunction",
     "is_profiling": "torch.autograd:_profiler_enabled",
     "is_tracing": "torch._C:_is_tracing",
@@ -40,6 +41,7 @@ PATHS = {
     "set_grad_mode": "torch._C:_set_grad_enabled",
     "any_requires_grad": "torch._C:_any_requires_grad",
     "wants_all_gradients": "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
+    "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "will_execute": "torch._C:_will_engine_execute_node",
     "backward_id": "torch._C:_current_graph_task_id",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
@@ -100,6 +102,8 @@ PATHS = {
 }
 _STAND_INS: dict[str, Any] = {
     "has_autocast": lambda: True,
+    "has_global_hooks": lambda: True,
+    "saved_tensor_hooks": lambda _: True,
     "any_requires_grad": lambda *tensors: any(t is not None and t.requires_grad for t in tensors),
     "wants_all_gradients": lambda: True,
     "is_cudnn_deterministic": lambda: torch.backends.cudnn.deterministic,
@@ -155,6 +159,17 @@ def forward_level() -> int:
 
 def set_forward_level(level: int) -> None:
     forward_ad._current_level = level
+
+
+def is_hooked(module: Any) -> bool:
+    """Whether calling it runs hooks of its own, or compiled code."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or module._compiled_call_impl is not None
+    )
 
 
 def schema_of(operator: Any) -> Any:

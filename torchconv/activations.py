@@ -52,6 +52,21 @@ def needs_its_input(activation: Activation) -> bool:
     return activation.name not in ("none", "relu", "relu6", "leaky_relu") or activation.slope < 0
 
 
+def gradient(activation: Activation, grad: Tensor, x: Tensor) -> Tensor:
+    """`grad` times the activation's derivative at `x`. It can be differentiated in turn."""
+    name, operators = activation.name, torch.ops.aten
+    if name == "silu" and torch.is_grad_enabled():
+        gate = x.sigmoid()
+        return grad * gate * (1 + x * (1 - gate))
+    if name == "leaky_relu":
+        return operators.leaky_relu_backward(grad, x, activation.slope, False)
+    if name in ("gelu", "gelu_tanh"):
+        return operators.gelu_backward(grad, x, approximate="none" if name == "gelu" else "tanh")
+    if name in ("silu", "hardswish"):
+        return getattr(operators, f"{name}_backward")(grad, x)
+    return grad if name == "none" else chain(activation, grad, x)
+
+
 def chain(activation: Activation, grad: Tensor, result: Tensor) -> Tensor:
     """`grad` times the activation's derivative, read off its result."""
     if activation.name == "relu":

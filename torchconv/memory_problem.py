@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     measures: bool = False  # whether a norm's statistics are its input's, and not the running ones
     momentum: float = 0.0
     eps: float = 0.0
-    activation: Activation = Activation()  # follows a norm that needs no gradient
+    activation: Activation = Activation()  # follows a norm. Only a batch norm's has a gradient.
     scales: Shape = ()  # of an upsampling, for each spatial axis
 
     @property
@@ -44,7 +44,7 @@ class MemoryInputs(NamedTuple):
     running_mean: Any = None
     running_var: Any = None
     batches: Any = None  # how many it has seen
-    # A norm's backward pass has these, the last two if it measured.
+    # A norm's backward pass has these, the last two if it measured, and for an activation the bias.
     grad: Any = None
     mean: Any = None
     rstd: Any = None

@@ -64,11 +64,9 @@ def _run(*arguments: Any) -> Tensor | None:
         # Backward gets the copy, as in PyTorch, so the caller may still change the input.
         return run(tensors[0].contiguous(), *arguments[1:])
     if not site.is_interim and (lesson := _CALL.lesson(*arguments)):
-        measures = site.spec.settings.measures
-        saved = (
-            [0, 1, *((7, 8) if measures else (3, 4))] if site.spec.settings.is_norm else [-1] * 4
-        )
-        node = native.Node(_BACKWARD[measures], site.derivative, saved) if trains else None
+        saved, measures = _saved(site.spec.settings), site.spec.settings.measures
+        backward = _BACKWARD[len(saved) + 1 + 2 * measures]
+        node = native.Node(backward, site.derivative, saved) if trains else None
         spare = memory_passes.with_spare_state(tensors)
         native.teach(lesson, site.outputs, spare, node=node, changes=memory_passes.STATE * measures)
     return _apply(*tensors, site) if trains else site.compute(MemoryInputs(*tensors)).result
@@ -160,7 +158,8 @@ def _site(tensors: Any, spelled: Any, options: str, autocast: Any) -> MemorySite
     if _keeps_layout(options) and settings.operation != "copy":
         layout = own
     site = MemorySite(MemoryPass("forward", settings, layout, _name(dtype), options))  # type: ignore[arg-type]
-    if settings.activation.name == "none" and settings.operation != "copy":
+    is_bare = settings.activation.name == "none" and settings.operation != "copy"
+    if is_bare or settings.operation == "batch_norm":
         site.derivative = site.spec._replace(
             direction="grad_input", dtype=_name(source.dtype)
         ).text()
@@ -235,28 +234,33 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _saved(settings: Settings) -> list[int]:
+    """The places of what backward needs, among a forward pass's six inputs and its outputs."""
+    if not settings.is_norm:
+        return [-1] * 4
+    bias = [] if settings.activation.name == "none" else [2]
+    return [0, 1, *((7, 8) if settings.measures else (3, 4)), *bias]
+
+
 @_torch.never_traced
 def _backward_of_native_node(*arguments: Any) -> tuple[Tensor | None, ...]:
     *tensors, text, needed, _ = arguments
     return _backward(tensors, text, needed)
 
 
-# By whether the forward pass measured, and so has two more outputs, which never get a gradient.
-_BACKWARD = {
-    measures: native.Shortcut(_backward_of_native_node, 5 + 2 * measures)
-    for measures in (False, True)
-}
+# By the count of tensors. A pass that measured has two more outputs, which never get a gradient.
+_BACKWARD = {count: native.Shortcut(_backward_of_native_node, count) for count in range(5, 9)}
 _read = functools.lru_cache(maxsize=1024)(MemoryPass.read)
 
 
 def _backward(tensors: Any, text: str, needed: Any) -> tuple[Tensor | None, ...]:
-    """`tensors` are the source, the weight, the two moments and the outputs' gradients."""
+    """`tensors` are those that were saved, and the outputs' gradients."""
     spec = _read(text)._replace(with_parameters=needed[1] or needed[2])
     if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and eager.is_unwatched():
         with _torch.without_torch_function():
             if all(map(eager.is_dense, tensors)):
                 compute = partial(_gradients, spec, needed)
-                if lesson := _BACKWARD[len(tensors) > 5].lesson(*tensors, text, needed):
+                if lesson := _BACKWARD[len(tensors)].lesson(*tensors, text, needed):
                     native.teach(lesson, compute, tensors)
                 return compute(*tensors)
     # The moments depend on the source, so they are taken again.
@@ -276,12 +280,13 @@ def _gradients(spec: MemoryPass, needed: Any, *tensors: Any) -> tuple[Tensor | N
 
 
 def _inputs(spec: MemoryPass, *tensors: Any) -> MemoryInputs:
-    source, weight, mean, spread, grad, *_ = tensors
+    source, weight, mean, spread, *rest = tensors
+    bias, grad = (None, rest[0]) if spec.settings.activation.name == "none" else rest[:2]
     if not spec.settings.is_norm:
         return MemoryInputs(grad)
     if spec.settings.measures:
-        return MemoryInputs(source, weight, grad=grad, mean=mean, rstd=spread)
-    return MemoryInputs(source, weight, None, mean, spread, grad=grad)
+        return MemoryInputs(source, weight, bias, grad=grad, mean=mean, rstd=spread)
+    return MemoryInputs(source, weight, bias, mean, spread, grad=grad)
 
 
 def _wanted(needed: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
@@ -295,8 +300,8 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         inputs, site = MemoryInputs(*arguments[:6]), arguments[6]
         outputs, settings = site.compute(inputs), site.spec.settings
-        moments = outputs[1:3] if settings.measures else inputs[3:5]
-        ctx.save_for_backward(inputs.source if settings.is_norm else None, inputs.weight, *moments)
+        tensors = (*inputs[:6], *outputs, None)
+        ctx.save_for_backward(*(tensors[at] for at in _saved(settings)))
         ctx.origin = site.derivative, settings.measures, recording.thread.records
         ctx.set_materialize_grads(False)
         return outputs.result

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchconv import _torch
-from torchconv.frontend import classes
+from torchconv.frontend import classes, plain_modules, redirecting
 from torchconv.frontend.memory_calls import is_ours, run
 from torchconv.problem import Activation
 
@@ -21,6 +21,7 @@ _NONE = Activation()
 def _batch_norm(
     options: str,
     count: Any,
+    activation: Activation,
     input: Tensor,
     running_mean: Any,
     running_var: Any,
@@ -33,7 +34,8 @@ def _batch_norm(
     """This and the next three take the arguments of torch.nn.functional's, and may give None."""
     if input.dim() < 2:
         return None
-    settings = ("batch_norm", input.shape[1], training, momentum if training else 0.0, eps)
+    momentum = momentum if training else 0.0
+    settings = ("batch_norm", input.shape[1], training, momentum, eps, activation)
     return run(input, weight, bias, running_mean, running_var, count, settings, options)
 
 
@@ -142,7 +144,7 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
             mean = variance = None
         count = self.num_batches_tracked if tracks else None
         rest = (self.weight, self.bias, measures, self.momentum or 0.0, self.eps)
-        return _batch_norm(self._options, count, input, mean, variance, *rest)
+        return _batch_norm(self._options, count, _NONE, input, mean, variance, *rest)
 
 
 class InstanceNorm(nn.modules.instancenorm._InstanceNorm):
@@ -211,16 +213,48 @@ class Rerouting:
         averages = self.training and isinstance(self, BatchNorm) and self.momentum is None
         if averages or not (args and is_ours(args[0])):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        forward = plain_modules.only_method(self, super().__call__)  # type: ignore[misc]
+        is_plain = type(forward) is FunctionType and not _torch.has_global_hooks()
+        if is_plain and (copy := _redirected(forward, forward.__code__)):
+            return copy(self, *args, **kwargs)
         with _Reroute(self._options):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
 _FUNCTIONS: dict[Any, Any] = {
-    F.batch_norm: lambda options, *args, **kwargs: _batch_norm(options, None, *args, **kwargs),
+    F.batch_norm: lambda options, *args, **named: _batch_norm(options, None, _NONE, *args, **named),
     F.instance_norm: _instance_norm,
     F.group_norm: group_norm,
     F.interpolate: interpolate,
 }
+NAMES = ("batch_norm", "instance_norm", "group_norm", "interpolate")
+_BATCH_NORM = plain_modules.unpatched(F, "batch_norm")
+
+
+@functools.lru_cache(maxsize=256)
+def _redirected(forward: FunctionType, code: Any) -> Any:
+    """Reloading a module may give a function other `code`."""
+    return redirecting.redirected(forward, NAMES, _through)
+
+
+def _through(layer: Any, after: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function`, and on its result each of the layer's attributes that `after` names."""
+    result = None
+    if function is _BATCH_NORM and args and is_ours(args[0]):
+        # A checkpoint needs the same tensors saved twice, though hooks come or go in between.
+        if after and type(args[0]) is Tensor and not _torch.saved_tensor_hooks(True):
+            activation = plain_modules.activation_of(layer, after)
+            if activation:
+                result = _batch_norm(layer._options, None, activation, *args, **kwargs)
+            if result is not None:
+                return result
+        result = _batch_norm(layer._options, None, _NONE, *args, **kwargs)
+    if result is None:
+        with _Reroute(layer._options):
+            result = function(*args, **kwargs)
+    for name in after:
+        result = getattr(layer, name)(result)
+    return result
 
 
 class _Reroute(TorchFunctionMode):

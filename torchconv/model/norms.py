@@ -19,7 +19,6 @@ _OURS: dict[Any, str] = {
     norm_layers.Upsample: "forward",
 }
 _NAMES = ("_options", "_ours", "_pytorchs")
-_FUNCTIONS = ("batch_norm", "instance_norm", "group_norm", "interpolate")
 
 
 def convert_layer(module: Any, options: str) -> None:
@@ -55,5 +54,5 @@ def _mixed(own: Any, ours: Any) -> Any:
     codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods if method)
     names = [name for code in codes if code for name in code.co_names]
     # A wrong guess costs speed and nothing else.
-    calls_it = any(name.endswith(_FUNCTIONS) for name in names)
+    calls_it = any(name.endswith(norm_layers.NAMES) for name in names)
     return classes.mix(own, norm_layers.Rerouting if calls_it else None, ours)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchconv.backends.memory import formulas
 from torchconv.backends.protocol import Plan
 from torchconv.memory_problem import MemoryInputs, MemoryOutputs, MemoryProblem
-from torchconv.problem import Operand
+from torchconv.problem import Activation, Operand
 from torchconv.tuning import trials
 
 # How many times its spread the largest mean is. A variance taken as E[x²] - E[x]² loses its square.
@@ -69,6 +69,12 @@ def excess(problem: MemoryProblem, plan: Plan, name: str) -> float:
     with trials.apart(problem):
         inputs = operands(problem, seed)
         given = MemoryInputs._make(map(part, inputs))
+        if inputs.grad is not None and settings.activation.name != "none":
+            # Derivatives jump at multiples of 3, where rounding decides which side a value is on.
+            x = formulas.forward(settings._replace(activation=Activation()), given).result
+            given.grad.masked_fill_((x - 3 * (x / 3).round()).abs() < 1e-3, 0)
+            for at, rest in zip(chosen, given.grad.split(problem.group, 1), strict=True):
+                inputs.grad.narrow(1, at * problem.group, problem.group).copy_(rest)
         found = [t and t.empty(problem.device).fill_(math.nan) for t in problem.outputs]
         torch.full((plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=problem.device)
         plan.write(inputs, MemoryOutputs(*found))  # type: ignore[misc, arg-type]

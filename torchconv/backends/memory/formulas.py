@@ -23,9 +23,8 @@ def forward(settings: Settings, inputs: MemoryInputs) -> MemoryOutputs:
             result = result.repeat_interleave(scale, axis)
         return MemoryOutputs(result)
     normal, mean, rstd = _normalised(settings, inputs)
-    result = normal.reshape(inputs.source.shape) * _by_channel(inputs.weight, inputs.source, 1)
-    result = result + _by_channel(inputs.bias, inputs.source, 0)
-    return MemoryOutputs(activations.apply(settings.activation, result), mean[..., 0], rstd[..., 0])
+    result = activations.apply(settings.activation, _affine(normal, inputs))
+    return MemoryOutputs(result, mean[..., 0], rstd[..., 0])
 
 
 def backward(settings: Settings, inputs: MemoryInputs) -> MemoryOutputs:
@@ -37,6 +36,8 @@ def backward(settings: Settings, inputs: MemoryInputs) -> MemoryOutputs:
             result = result.reshape(split).sum(axis + 1)
         return MemoryOutputs(result)
     (normal, _, rstd), grad = _normalised(settings, inputs), _wide(inputs.grad)
+    if settings.activation.name != "none":
+        grad = activations.gradient(settings.activation, grad, _affine(normal, inputs))
     total = (grad * _by_channel(inputs.weight, grad, 1)).reshape(normal.shape)
     if settings.measures:
         means = [part.mean(_axes(settings), keepdim=True) for part in (total, total * normal)]
@@ -61,6 +62,11 @@ def _normalised(settings: Settings, inputs: MemoryInputs) -> tuple[Tensor, Tenso
         variance, mean = moments(settings, source) if settings.measures else running
         rstd = (variance + settings.eps).rsqrt()
     return (source.reshape(len(source), settings.groups, -1) - mean) * rstd, mean, rstd
+
+
+def _affine(normal: Tensor, inputs: MemoryInputs) -> Tensor:
+    scaled = normal.reshape(inputs.source.shape) * _by_channel(inputs.weight, inputs.source, 1)
+    return scaled + _by_channel(inputs.bias, inputs.source, 0)
 
 
 def _axes(settings: Settings) -> list[int]:

@@ -40,7 +40,8 @@ def plan(problem: MemoryProblem) -> Plan:
     def run(inputs: Any) -> Any:
         with _torch.without_autocast():
             found = compute(problem, inputs)
-            activations.apply(settings.activation, found.result, inplace=True)
+            if forward:
+                activations.apply(settings.activation, found.result, inplace=True)
             pairs = zip(found, problem.outputs, strict=True)
             return MemoryOutputs._make([want and aten.conformed(t, want) for t, want in pairs])
 
@@ -93,6 +94,8 @@ def _batch_norm_backward(problem: MemoryProblem, inputs: MemoryInputs) -> Memory
     source, weight, *running = _as_batch(problem, inputs.source, *vectors)
     (grad,), eps = _as_batch(problem, inputs.grad), settings.eps
     measured = [t if t is None else t.view(-1) for t in (inputs.mean, inputs.rstd)]
+    if settings.activation.name != "none":
+        grad = activations.gradient(settings.activation, grad, _normalised_again(problem, inputs))
     if not source.is_cuda:
         measured = _cast((source if weight is None else weight).dtype, *measured)
     if settings.measures and _uses_cudnn(source, weight, weight, None, None, True, eps):
@@ -111,6 +114,16 @@ def _batch_norm_backward(problem: MemoryProblem, inputs: MemoryInputs) -> Memory
     if problem.outputs.grad_weight and _is_by_sample(problem):
         rest = [_rows(problem, t).sum(0) for t in rest]
     return MemoryOutputs(_unbatched(problem, result), None, None, *rest)
+
+
+def _normalised_again(problem: MemoryProblem, inputs: MemoryInputs) -> Tensor:
+    """What a batch norm's activation was applied to."""
+    weight, bias, mean, variance = _cast(torch.float32, *inputs[1:5])
+    eps = problem.settings.eps
+    if problem.settings.measures:
+        mean, rstd, eps = inputs.mean.view(-1), inputs.rstd.view(-1), 0.0
+        weight, variance = rstd if weight is None else weight * rstd, torch.ones_like(rstd)
+    return _ops.native_batch_norm(inputs.source, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
 def _uses_cudnn(*arguments: Any) -> bool:

@@ -6,7 +6,8 @@ With y = (x - mean) * rstd, and means over a group:
 
 One pass sums grad and grad * y for each channel, a small kernel makes the two means and the
 parameters' gradients of those, and a second pass writes the result. Each pass reads both tensors,
-and memory bandwidth bounds the speed.
+and memory bandwidth bounds the speed. After an activation both passes compute its input again,
+and multiply grad by its derivative.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch
+from torchconv.kernels.common.epilogue import Epilogue
 from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.norm import tiles
 from torchconv.kernels.norm.tiles import block, locate, moments, zeros
@@ -26,11 +28,44 @@ _UNROLL = 2  # tiles of each tensor whose loads are in flight together
 
 
 @triton.jit
+def _before_activation(
+    g: tl.tensor, centred: tl.tensor, scale: tl.tensor, bias: tl.tensor, EPILOGUE: tl.constexpr
+) -> tl.tensor:
+    """The gradient of the activation's input, in float32."""
+    g, x = g.to(tl.float32), centred * scale[None, :]
+    if bias is not None:
+        x += bias[None, :]
+    if EPILOGUE.activation == "relu":
+        g = tl.where(x <= 0, 0.0, g)
+    elif EPILOGUE.activation == "relu6":
+        g = tl.where((x <= 0) | (x >= 6), 0.0, g)
+    elif EPILOGUE.activation == "leaky_relu":
+        g = tl.where(x > 0, g, g * EPILOGUE.slope)
+    elif EPILOGUE.activation == "gelu":
+        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        g *= 0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density
+    elif EPILOGUE.activation == "gelu_tanh":
+        gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        rise = 1.5957691216057308 * gate * (1 - gate) * x  # It is 0 before x * x overflows.
+        g *= gate + rise + 0.134145 * rise * x * x
+    elif EPILOGUE.activation == "silu":
+        gate = tl.sigmoid(x)
+        g *= gate * (1 + x * (1 - gate))
+    elif EPILOGUE.activation == "hardswish":
+        g = tl.where(x <= -3, 0.0, tl.where(x < 3, g * (x * (1 / 3) + 0.5), g))
+    else:
+        tl.static_assert(EPILOGUE.activation == "none")
+    return g
+
+
+@triton.jit
 def _sum(
     source: tl.tensor,
     grad: tl.tensor,
     mean: tl.tensor,
     spread: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     partials: tl.tensor,
     channels: tl.tensor,
     rows: tl.tensor,
@@ -39,6 +74,7 @@ def _sum(
     group: tl.tensor,
     eps: tl.tensor,
     MEASURED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     UNROLL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -46,7 +82,12 @@ def _sum(
     source += set * rows * channels
     grad += set * rows * channels
     real, offset = column < channels, tl.arange(0, TILE.rows)
-    centre, scale, _ = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
+    centre, rstd, _ = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
+    scale = rstd
+    if weight is not None:
+        scale = rstd * tl.load(weight + column, real, 0.0).to(tl.float32)
+    if bias is not None:
+        bias = tl.load(bias + column, real, 0.0).to(tl.float32)
     plain, weighted = zeros(TILE), zeros(TILE)
     for start in range(run * UNROLL * TILE.rows, rows, runs * UNROLL * TILE.rows):
         loaded = ()  # type: tl.tuple
@@ -57,11 +98,13 @@ def _sum(
             loaded += ((tl.load(source + index, mask, 0.0), tl.load(grad + index, mask, 0.0)),)
         for i in tl.static_range(UNROLL):
             x, g = loaded[i]
-            plain += g.to(tl.float32)
-            weighted += g.to(tl.float32) * (x.to(tl.float32) - centre[None, :])
+            centred = x.to(tl.float32) - centre[None, :]
+            inner = _before_activation(g, centred, scale, bias, EPILOGUE)
+            plain += inner
+            weighted += inner * centred
     partials += ((set * channels + column) * runs + run) * 2
     tl.store(partials, tl.sum(plain, 0), real)
-    tl.store(partials + 1, tl.sum(weighted, 0) * scale, real)
+    tl.store(partials + 1, tl.sum(weighted, 0) * rstd, real)
 
 
 @triton.jit
@@ -115,6 +158,7 @@ def _propagate(
     mean: tl.tensor,
     spread: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     means: tl.tensor,
     result: tl.tensor,
     channels: tl.tensor,
@@ -124,6 +168,7 @@ def _propagate(
     group: tl.tensor,
     eps: tl.tensor,
     MEASURED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     UNROLL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -132,7 +177,10 @@ def _propagate(
     centre, rstd, place = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
     scale = rstd
     if weight is not None:
-        scale *= tl.load(weight + column, real).to(tl.float32)
+        scale = rstd * tl.load(weight + column, real).to(tl.float32)
+    if bias is not None:
+        bias = tl.load(bias + column, real).to(tl.float32)
+    READS: tl.constexpr = MEASURED or EPILOGUE.activation != "none"
     if MEASURED:
         shift = rstd * tl.load(means + 2 * place, real)
         slope = rstd * (rstd * tl.load(means + 2 * place + 1, real))
@@ -143,12 +191,13 @@ def _propagate(
             index = base + locate(row, column, channels, rows, plane, TILE)
             mask = (row < rows)[:, None] & real[None, :]
             g = tl.load(grad + index, mask)
-            loaded += ((tl.load(source + index, mask) if MEASURED else g, g, index, mask),)
+            loaded += ((tl.load(source + index, mask) if READS else g, g, index, mask),)
         for i in tl.static_range(UNROLL):
             x, g, index, mask = loaded[i]
-            total = g.to(tl.float32) * scale[None, :]
+            centred = x.to(tl.float32) - centre[None, :]
+            total = _before_activation(g, centred, scale, bias, EPILOGUE) * scale[None, :]
             if MEASURED:
-                total -= (x.to(tl.float32) - centre[None, :]) * slope[None, :] + shift[None, :]
+                total -= centred * slope[None, :] + shift[None, :]
             tl.store(result + index, total, mask)
 
 
@@ -164,25 +213,27 @@ def prepare(
     )
 
     def read(inputs: MemoryInputs) -> tuple[object, ...]:
-        if settings.measures:
-            return inputs.source, inputs.grad, inputs.mean, inputs.rstd
-        return inputs.source, inputs.grad, inputs.running_mean, inputs.running_var
+        running = inputs.running_mean, inputs.running_var
+        stored = (inputs.mean, inputs.rstd) if settings.measures else running
+        return inputs.source, inputs.grad, *stored, inputs.weight, inputs.bias
 
     runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups * settings.measures
     scratch = Operand.packed((walk.sets * walk.channels * runs * 2,), "nchw", torch.float32)
     means = Operand.packed((groups * 2,), "nchw", torch.float32) if groups else None
-    tensors = dict(zip(("source", "grad", "mean", "spread"), read(given), strict=True))
+    names = ("source", "grad", "mean", "spread", "weight", "bias")
+    tensors = dict(zip(names, read(given), strict=True))
     scalars = {"group": problem.group, "eps": settings.eps}
-    constants = {"MEASURED": settings.measures, "UNROLL": _UNROLL}
+    epilogue = Epilogue(*settings.activation)
+    constants = {"MEASURED": settings.measures, "EPILOGUE": epilogue, "UNROLL": _UNROLL}
     propagate = walk.prepare(
         _propagate,
         walk.runs_to_map(2 * _UNROLL),
-        tensors | {"weight": given.weight, "means": means, "result": made.result},
+        tensors | {"means": means, "result": made.result},
         scalars,
         constants,
     )
     if not (means or made.grad_weight):
-        return lambda inputs, outputs: propagate(*read(inputs), inputs.weight, None, outputs[0]), 0
+        return lambda inputs, outputs: propagate(*read(inputs), None, outputs[0]), 0
 
     add = walk.prepare(_sum, runs, tensors | {"partials": scratch}, scalars, constants)
     small = {"partials": scratch, "weight": given.weight, "means": means}
@@ -207,6 +258,6 @@ def prepare(
         partials, found = scratch.empty(device), means and means.empty(device)
         add(*read(inputs), partials)
         combine(partials, inputs.weight, found, outputs.grad_weight, outputs.grad_bias)
-        propagate(*read(inputs), inputs.weight, found, outputs.result)
+        propagate(*read(inputs), found, outputs.result)
 
     return routine, scratch.nbytes + groups * 8
