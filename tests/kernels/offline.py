@@ -65,7 +65,8 @@ def memory_problem(settings, shape, direction, layout, dtype=torch.bfloat16):
         batches = Operand((), (), torch.int64)
         tensors = MemoryInputs(large, *[vector] * 4, batches), MemoryOutputs(large, vector, vector)
     else:
-        inputs = MemoryInputs(large, vector, grad=large, mean=vector, rstd=vector)
+        bias = None if settings.activation.name == "none" else vector
+        inputs = MemoryInputs(large, vector, bias, grad=large, mean=vector, rstd=vector)
         tensors = inputs, MemoryOutputs(large, None, None, vector, vector)
     return MemoryProblem(direction, settings, GPU, *tensors)
 

@@ -86,6 +86,82 @@ def test_a_norm_matches_float64(kernel_device, only, make, shape, layout, backen
     assert Operand.of(found[0]).layouts == Operand.of(in_layout(x, layout)).layouts
 
 
+class Activated(nn.BatchNorm2d):
+    def forward(self, x):
+        rest = (self.weight, self.bias, self.training, self.momentum, self.eps)
+        return self.act(F.batch_norm(x, self.running_mean, self.running_var, *rest))
+
+
+def activated(channels, act, **settings):
+    layer = Activated(channels, **settings)
+    layer.act = act
+    return layer
+
+
+def assert_one_pass_each_way(stock, x, layout, names):
+    """`names` are the endings of the plans' names."""
+    for tensor in (*stock.parameters(), *stock.buffers()):
+        tensor.data.copy_(3 * torch.rand(tensor.shape) + 0.5)
+    x = in_layout(x, layout)
+    exact = train_once(copy.deepcopy(stock).double(), x.double(), grad := x.cos() + 1)
+    ours = torchconv.convert(stock, layout=layout)
+    for _ in range(3):
+        found = train_once(copy.deepcopy(ours), x, grad)
+    assert "Backward0" not in type(found[0].grad_fn).__name__  # as in PyTorch's nodes
+    for mine, right in zip(found, exact, strict=True):
+        allowed = max(2e-5, 0.4 * torch.finfo(mine.dtype).eps) if right.dim() else 0
+        assert relative_error(mine, right) < allowed if right.dim() else mine == right
+    with torchconv.record(everything=True) as calls:
+        train_once(ours, x, grad)
+    assert [call.algorithm.endswith(names) for call in calls] == [True, True]
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("backend", ["memory", "aten"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: activated(8, nn.SiLU(inplace=True)),
+        lambda: activated(8, nn.SiLU()).eval(),
+        lambda: activated(8, nn.ReLU(), affine=False),
+        lambda: activated(8, nn.ReLU6()),
+        lambda: activated(8, nn.LeakyReLU(0.2)),
+        lambda: activated(8, nn.GELU()),
+        lambda: activated(8, nn.GELU("tanh")),
+        lambda: activated(8, nn.Hardswish()),
+    ],
+)
+def test_a_batch_norm_and_its_activation_match_float64(kernel_device, only, make, backend):
+    only(backend)
+    stock, x = make().to(kernel_device), torch.randn(3, 8, 5, 7).to(kernel_device) + 1
+    name = "aten" if backend == "aten" else "_small" if stock.training else "x16"
+    assert_one_pass_each_way(stock, x, "nhwc", name)
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "name"),
+    [
+        ((3, 72, 10, 10), "nhwc", torch.float16, "_small"),
+        ((3, 72, 10, 10), "nhwc", torch.float16, "x32"),
+        ((3, 5, 30, 30), "nchw", torch.float32, "_small"),
+        ((3, 5, 30, 30), "nchw", torch.float32, "x4"),
+        pytest.param((128, 672, 14, 14), "nhwc", torch.bfloat16, "_small", marks=LARGE),
+        pytest.param((16, 64, 40, 40), "nhwc", torch.bfloat16, "_small", marks=LARGE),
+        pytest.param((32, 144, 56, 56), "nhwc", torch.bfloat16, "x32", marks=LARGE),
+    ],
+)
+def test_several_runs_in_two_launches_and_in_three(
+    kernel_device, only, monkeypatch, shape, layout, dtype, name
+):
+    only("memory")
+    if name != "_small":
+        monkeypatch.setattr("torchconv.kernels.norm.tiles._SMALL_BYTES", 0)
+    x = torch.randn(shape) + torch.arange(shape[0]).view(-1, 1, 1, 1) % 3
+    stock = activated(shape[1], nn.SiLU()).to(kernel_device)
+    assert_one_pass_each_way(stock, x.to(kernel_device, dtype), layout, name)
+
+
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("training", [False, True])
 def test_pytorchs_plan_adds_up_an_instance_norms_gradients_as_pytorch_does(device, only, training):
@@ -192,6 +268,7 @@ def test_a_fused_model_uses_it(kernel_device, only, shape):
 def compile_for_gpus():
     cases = [
         (Settings("batch_norm", 128, True, 0.1, 1e-5), "nchw"),
+        (Settings("batch_norm", 128, True, 0.1, 1e-5, Activation("silu")), "nhwc"),
         (Settings("group_norm", 32, True, 0.0, 1e-5), "nhwc"),
         *((Settings("upsample", scales=(2, 2)), layout) for layout in LAYOUTS),
     ]

@@ -214,9 +214,10 @@ class Rerouting:
         if averages or not (args and is_ours(args[0])):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         forward = plain_modules.only_method(self, super().__call__)  # type: ignore[misc]
-        is_plain = type(forward) is FunctionType and not _torch.has_global_hooks()
-        if is_plain and (copy := _redirected(forward, forward.__code__)):
-            return copy(self, *args, **kwargs)
+        if type(forward) is FunctionType and not _torch.has_global_hooks():
+            code, copy = _redirected(forward)
+            if copy and code is forward.__code__:
+                return copy(self, *args, **kwargs)
         with _Reroute(self._options):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
@@ -232,9 +233,9 @@ _BATCH_NORM = plain_modules.unpatched(F, "batch_norm")
 
 
 @functools.lru_cache(maxsize=256)
-def _redirected(forward: FunctionType, code: Any) -> Any:
-    """Reloading a module may give a function other `code`."""
-    return redirecting.redirected(forward, NAMES, _through)
+def _redirected(forward: FunctionType) -> Any:
+    """Also gives the code that was copied, which a reloader may replace."""
+    return forward.__code__, redirecting.redirected(forward, NAMES, _through)
 
 
 def _through(layer: Any, after: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

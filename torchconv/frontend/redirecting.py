@@ -61,7 +61,7 @@ def redirected(
 
 
 def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
-    """The whole file is compiled, and not run, as a function's code depends on what is around it."""
+    """The whole file is compiled, and not run, as a function's code depends on its context."""
     found = [compile(tree, like.co_filename, "exec", dont_inherit=True)]
     for code in found:
         if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
@@ -72,8 +72,9 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
 
 def _definitions(tree: ast.Module, code: CodeType) -> Iterator[ast.FunctionDef]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (*node.decorator_list, node)[0].lineno == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef):
+            line = (*node.decorator_list, node)[0].lineno
+            if (node.name, line) == (code.co_name, code.co_firstlineno):
                 yield node
 
 

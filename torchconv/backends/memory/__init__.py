@@ -46,7 +46,7 @@ def candidates(problem: MemoryProblem, policy: Policy, effort: Effort) -> Iterat
             (forward if problem.direction == "forward" else backward).prepare, walk=walk
         )
         # Each tile is other code, and so needs a check of its own.
-        name = f"norm_{walk.tile.rows}x{walk.tile.columns}"
+        name = f"norm_{walk.tile.rows}x{walk.tile.columns}{'_small' * bool(walk.parts)}"
         build = partial(_plan, problem, _alike(problem), prepare)
     yield Candidate(f"{NAME}:{name}", layout, Effort.HEURISTIC, build)
 

@@ -7,7 +7,8 @@ With y = (x - mean) * rstd, and means over a group:
 One pass sums grad and grad * y for each channel, a small kernel makes the two means and the
 parameters' gradients of those, and a second pass writes the result. Each pass reads both tensors,
 and memory bandwidth bounds the speed. After an activation both passes compute its input again,
-and multiply grad by its derivative.
+and multiply grad by its derivative. In a small batch norm the second pass does the small kernel's
+work too.
 """
 
 from collections.abc import Callable
@@ -73,6 +74,7 @@ def _sum(
     runs: tl.tensor,
     group: tl.tensor,
     eps: tl.tensor,
+    strides: tl.tuple,
     MEASURED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -102,9 +104,9 @@ def _sum(
             inner = _before_activation(g, centred, scale, bias, EPILOGUE)
             plain += inner
             weighted += inner * centred
-    partials += ((set * channels + column) * runs + run) * 2
+    partials += (set * channels + column) * strides[0] + run * strides[1]
     tl.store(partials, tl.sum(plain, 0), real)
-    tl.store(partials + 1, tl.sum(weighted, 0) * rstd, real)
+    tl.store(partials + strides[2], tl.sum(weighted, 0) * rstd, real)
 
 
 @triton.jit
@@ -161,17 +163,22 @@ def _propagate(
     bias: tl.tensor,
     means: tl.tensor,
     result: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
     channels: tl.tensor,
     rows: tl.tensor,
     plane: tl.tuple,
     runs: tl.tensor,
     group: tl.tensor,
     eps: tl.tensor,
+    population: tl.tensor,
+    PARTS: tl.constexpr,
     MEASURED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     UNROLL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """With PARTS, `means` are still the partial sums, and it writes the parameters' gradients."""
     set, run, column = block(channels, runs, tl.program_id(0), TILE)
     real, offset, base = column < channels, tl.arange(0, TILE.rows), set * rows * channels
     centre, rstd, place = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
@@ -181,7 +188,16 @@ def _propagate(
     if bias is not None:
         bias = tl.load(bias + column, real).to(tl.float32)
     READS: tl.constexpr = MEASURED or EPILOGUE.activation != "none"
-    if MEASURED:
+    if PARTS:
+        part = tl.arange(0, PARTS)[:, None]
+        at, exists = means + part * 2 * channels + column[None, :], (part < runs) & real[None, :]
+        plain = tl.sum(tl.load(at, exists, 0.0), 0)
+        weighted = tl.sum(tl.load(at + channels, exists, 0.0), 0)
+        if grad_weight is not None:
+            tl.store(grad_weight + column, weighted, real & (run == 0))
+            tl.store(grad_bias + column, plain, real & (run == 0))
+        shift, slope = scale * (plain / population), rstd * (scale * (weighted / population))
+    elif MEASURED:
         shift = rstd * tl.load(means + 2 * place, real)
         slope = rstd * (rstd * tl.load(means + 2 * place + 1, real))
     for start in range(run * UNROLL * TILE.rows, rows, runs * UNROLL * TILE.rows):
@@ -218,6 +234,7 @@ def prepare(
         return inputs.source, inputs.grad, *stored, inputs.weight, inputs.bias
 
     runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups * settings.measures
+    runs = min(runs, walk.parts) if walk.parts else runs
     scratch = Operand.packed((walk.sets * walk.channels * runs * 2,), "nchw", torch.float32)
     means = Operand.packed((groups * 2,), "nchw", torch.float32) if groups else None
     names = ("source", "grad", "mean", "spread", "weight", "bias")
@@ -225,17 +242,28 @@ def prepare(
     scalars = {"group": problem.group, "eps": settings.eps}
     epilogue = Epilogue(*settings.activation)
     constants = {"MEASURED": settings.measures, "EPILOGUE": epilogue, "UNROLL": _UNROLL}
+    vector = made.grad_weight if walk.parts else None
+    written = {"result": made.result, "grad_weight": vector, "grad_bias": vector}
     propagate = walk.prepare(
         _propagate,
-        walk.runs_to_map(2 * _UNROLL),
-        tensors | {"means": means, "result": made.result},
-        scalars,
-        constants,
+        runs if walk.parts else walk.runs_to_map(2 * _UNROLL),
+        tensors | {"means": means} | written,
+        scalars | {"population": float(problem.population)},
+        constants | {"PARTS": walk.parts},
     )
     if not (means or made.grad_weight):
-        return lambda inputs, outputs: propagate(*read(inputs), None, outputs[0]), 0
+        return lambda inputs, outputs: propagate(*read(inputs), None, outputs[0], None, None), 0
 
-    add = walk.prepare(_sum, runs, tensors | {"partials": scratch}, scalars, constants)
+    strides = {"strides": walk.layout_of_partials(runs, 2, by_run=bool(walk.parts))}
+    add = walk.prepare(_sum, runs, tensors | {"partials": scratch}, scalars | strides, constants)
+
+    def in_two_launches(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
+        partials = scratch.empty(device)
+        add(*read(inputs), partials)
+        propagate(*read(inputs), partials, outputs.result, outputs.grad_weight, outputs.grad_bias)
+
+    if walk.parts:
+        return in_two_launches, scratch.nbytes
     small = {"partials": scratch, "weight": given.weight, "means": means}
     small |= {"grad_weight": made.grad_weight, "grad_bias": made.grad_bias}
     combine = launch.prepare(
@@ -258,6 +286,6 @@ def prepare(
         partials, found = scratch.empty(device), means and means.empty(device)
         add(*read(inputs), partials)
         combine(partials, inputs.weight, found, outputs.grad_weight, outputs.grad_bias)
-        propagate(*read(inputs), found, outputs.result)
+        propagate(*read(inputs), found, outputs.result, None, None)
 
     return routine, scratch.nbytes + groups * 8

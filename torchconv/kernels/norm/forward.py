@@ -3,7 +3,7 @@
 One pass takes each channel's moments over runs of tiles, a small kernel combines them by group, and
 a second pass normalises. The tensor is read twice and written once, and memory bandwidth bounds the
 speed. The first pass starts at the tensor's end and the second at its start, so each begins with
-what is still in L2.
+what is still in L2. In a small batch norm each block of the second pass combines them itself.
 """
 
 from collections.abc import Callable
@@ -31,6 +31,7 @@ def _measure(
     rows: tl.tensor,
     plane: tl.tuple,
     runs: tl.tensor,
+    strides: tl.tuple,
     UNROLL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -64,10 +65,10 @@ def _measure(
     mean += tl.sum(shares * (means - mean[None, :]), 0)
     between = tl.where(shares > 0, means - mean[None, :], 0.0)
     variance = tl.sum(squares / count + shares * between * between, 0)
-    partials += ((set * channels + column) * runs + run) * 4
+    partials += (set * channels + column) * strides[0] + run * strides[1]
     tl.store(partials, count, real)
-    tl.store(partials + 1, mean, real)
-    tl.store(partials + 2, variance, real)
+    tl.store(partials + strides[2], mean, real)
+    tl.store(partials + 2 * strides[2], variance, real)
 
 
 @triton.jit
@@ -102,13 +103,27 @@ def _combine(
         between = tl.where(mask, tl.load(at + 1, mask, 0.0) - rough[:, None], 0.0)
         first += share * between
         second += share * (tl.load(at + 2, mask, 0.0) + between * between)
-    rest = tl.sum(first, 1)
-    variance = tl.sum(second, 1) - rest * rest
-    variance = tl.where(variance < 0, 0.0, variance)
-    tl.store(mean + group, rough + rest, real)
+    centre, variance = _settle(rough, tl.sum(first, 1), tl.sum(second, 1))
+    tl.store(mean + group, centre, real)
     tl.store(rstd + group, inverse_deviation(variance, eps), real)
+    _track(running_mean, running_var, batches, group, real, centre, variance, population, momentum)
+
+
+@triton.jit
+def _settle(rough: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    """The mean and the variance, from the first and second moments about a rough mean."""
+    variance = second - first * first
+    return rough + first, tl.where(variance < 0, 0.0, variance)
+
+
+@triton.jit
+def _track(
+    running_mean: tl.tensor, running_var: tl.tensor, batches: tl.tensor, group: tl.tensor,
+    real: tl.tensor, mean: tl.tensor, variance: tl.tensor, population: tl.tensor,
+    momentum: tl.tensor,
+) -> None:  # fmt: skip
     if running_mean is not None:
-        _blend(running_mean + group, rough + rest, momentum, real)
+        _blend(running_mean + group, mean, momentum, real)
         _blend(running_var + group, variance * (population / (population - 1)), momentum, real)
     if batches is not None:  # noqa: SIM102 (only this one is known at compile time)
         if tl.program_id(0) == 0:
@@ -144,8 +159,68 @@ def _normalise(
     set, run, column = block(channels, runs, tl.program_id(0), TILE)
     source += set * rows * channels
     result += set * rows * channels
-    real, offset = column < channels, tl.arange(0, TILE.rows)
     centre, scale, _ = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
+    _apply(
+        source, centre, scale, weight, bias, result, channels, rows, plane, runs, run, column,
+        EPILOGUE, UNROLL, TILE,
+    )  # fmt: skip
+
+
+@triton.jit
+def _combine_and_normalise(
+    source: tl.tensor,
+    partials: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,
+    result: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    channels: tl.tensor,
+    rows: tl.tensor,
+    plane: tl.tuple,
+    runs: tl.tensor,
+    population: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    PARTS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    UNROLL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The blocks of a column all get the same statistics, and the first stores them."""
+    _, run, column = block(channels, runs, tl.program_id(0), TILE)
+    real, part = column < channels, tl.arange(0, PARTS)[:, None]
+    at, mask = partials + part * 3 * channels + column[None, :], (part < runs) & real[None, :]
+    shares, means = tl.load(at, mask, 0.0) / population, tl.load(at + channels, mask, 0.0)
+    within = tl.load(at + 2 * channels, mask, 0.0)
+    rough = tl.sum(shares * means, 0)
+    between = tl.where(mask, means - rough[None, :], 0.0)
+    first, second = tl.sum(shares * between, 0), tl.sum(shares * (within + between * between), 0)
+    centre, variance = _settle(rough, first, second)
+    scale = inverse_deviation(variance, eps)
+    if run == 0:
+        tl.store(mean + column, centre, real)
+        tl.store(rstd + column, scale, real)
+        _track(
+            running_mean, running_var, batches, column, real, centre, variance, population, momentum
+        )
+    _apply(
+        source, centre, scale, weight, bias, result, channels, rows, plane, runs, run, column,
+        EPILOGUE, UNROLL, TILE,
+    )  # fmt: skip
+
+
+@triton.jit
+def _apply(
+    source: tl.tensor, centre: tl.tensor, scale: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    result: tl.tensor, channels: tl.tensor, rows: tl.tensor, plane: tl.tuple, runs: tl.tensor,
+    run: tl.tensor, column: tl.tensor, EPILOGUE: tl.constexpr, UNROLL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    real, offset = column < channels, tl.arange(0, TILE.rows)
     if weight is not None:
         scale *= tl.load(weight + column, real).to(tl.float32)
     if bias is not None:
@@ -167,6 +242,8 @@ def prepare(
     problem: MemoryProblem, walk: tiles.Walk
 ) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
     """A routine, and the bytes of its scratch memory. The source is laid out as the result."""
+    if walk.parts:
+        return _in_two_launches(problem, walk)
     settings, given, made = problem.settings, problem.inputs, problem.outputs
     stored = (
         (made.mean, made.rstd) if settings.measures else (given.running_mean, given.running_var)
@@ -201,6 +278,36 @@ def prepare(
     return measure_and_apply, scratch
 
 
+def _in_two_launches(
+    problem: MemoryProblem, walk: tiles.Walk
+) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
+    settings, given, made = problem.settings, problem.inputs, problem.outputs
+    runs = min(walk.runs_to_sum(_UNROLL), walk.parts)
+    scratch = Operand.packed((runs * 3 * walk.channels,), "nchw", torch.float32)
+    tensors = {"source": given.source, "partials": scratch}
+    scalars = {"strides": walk.layout_of_partials(runs, 3, by_run=True)}
+    measure = walk.prepare(_measure, runs, tensors, scalars, {"UNROLL": _UNROLL})
+    tensors |= dict(zip(given._fields[1:6], given[1:6], strict=True))
+    finish = walk.prepare(
+        _combine_and_normalise,
+        runs,
+        tensors | {"result": made.result, "mean": made.mean, "rstd": made.rstd},
+        {
+            "population": float(problem.population),
+            "eps": settings.eps,
+            "momentum": settings.momentum,
+        },
+        {"PARTS": walk.parts, "EPILOGUE": Epilogue(*settings.activation), "UNROLL": _UNROLL},
+    )
+
+    def routine(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
+        partials = scratch.empty(problem.device)
+        measure(inputs.source, partials)
+        finish(inputs.source, partials, *inputs[1:6], *outputs[:3])
+
+    return routine, scratch.nbytes
+
+
 def measuring(
     problem: MemoryProblem, walk: tiles.Walk
 ) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
@@ -209,7 +316,8 @@ def measuring(
     runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups
     scratch = Operand.packed((walk.sets * walk.channels * runs * 4,), "nchw", torch.float32)
     tensors = {"source": given.source, "partials": scratch}
-    measure = walk.prepare(_measure, runs, tensors, {}, {"UNROLL": _UNROLL})
+    scalars = {"strides": walk.layout_of_partials(runs, 4, by_run=False)}
+    measure = walk.prepare(_measure, runs, tensors, scalars, {"UNROLL": _UNROLL})
     tensors = {"partials": scratch, "mean": made.mean, "rstd": made.rstd}
     tensors |= {name: getattr(given, name) for name in ("running_mean", "running_var", "batches")}
     combine = launch.prepare(

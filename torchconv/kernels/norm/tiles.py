@@ -22,6 +22,10 @@ WARPS = 8
 _ELEMENTS = 2048  # of a tile: 16 bytes a thread
 # Blocks of the small kernel between two passes take this many groups, and partial sums of each.
 GROUPS, CHUNK = 4, 256
+# A small batch norm does without that kernel, whose launch takes the host longer than it takes the
+# GPU. Each block then adds up this many partial sums of a kind, which has to stay cheap. So there
+# are few runs, and they may take only so many tiles each unless they fill the GPU.
+_SMALL_BYTES, _PARTIALS, _TILES = 40 * 2**20, 4096, 16
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,23 @@ class Walk:
         self.across = cdiv(self.channels, columns)
         self.divisors = {"rows" if planar else "channels": vector}
         self._plane = reciprocal(plane if spans else 1)
-        # How many blocks the registers have room for.
-        self._slots = (3 if planar else 4) * target.of(problem.device).multiprocessors
+        settings, multiprocessors = problem.settings, target.of(problem.device).multiprocessors
+        most = min(_PARTIALS // columns, 256)
+        is_small = (
+            settings.operation == "batch_norm"
+            and settings.measures
+            and problem.source.nbytes <= _SMALL_BYTES
+            and (most * self.across >= 3 * multiprocessors or self.rows <= most * _TILES * shape[0])
+        )
+        self.parts = most if is_small else 0  # the most runs of a norm that takes two launches
+        derives = problem.direction != "forward" and settings.activation.name != "none"
+        # How many blocks the registers have room for. Without vectors a limit would make it spill.
+        self._slots = (3 if planar or is_small or derives else 4) * multiprocessors
+        self._registers = 80 if derives and vector == 8 and not planar else None
+
+    def layout_of_partials(self, runs: int, kinds: int, by_run: bool) -> tuple[int, int, int]:
+        """The strides of channels, of runs and of the `kinds` of sum. Its reader's are short."""
+        return (1, kinds * self.channels, self.channels) if by_run else (runs * kinds, kinds, 1)
 
     def runs_to_sum(self, unroll: int) -> int:
         """One wave of blocks if that fills the GPU evenly, and else several."""
@@ -142,4 +161,5 @@ class Walk:
             constants | {"TILE": self.tile},
             divisors=self.divisors,
             warps=WARPS,
+            registers=self._registers,
         )
