@@ -13,6 +13,13 @@ namespace torchconv {
 
 enum class Cast { kNone, kPlain, kShared };
 
+// `tensor.to(dtype)` without a gradient, in one operator where that takes four.
+inline at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  if (!tensor.is_non_overlapping_and_dense()) return tensor.to(dtype);
+  return new_tensor(tensor.sizes(), tensor.strides(), dtype, tensor.device()).copy_(tensor);
+}
+
 class SharedCasts {
  public:
   // Made once in an autocast block, and again if the parameter changes. It has no gradient.
@@ -23,9 +30,8 @@ class SharedCasts {
     if (!copy.cast.defined() || copy.cast.scalar_type() != dtype ||
         copy.version != parameter._version() || copy.address != parameter.const_data_ptr() ||
         copy.cast.sizes() != parameter.sizes() || parameter.strides() != copy.strides) {
-      at::NoGradGuard no_grad;
-      copy = {parameter, parameter.to(dtype), parameter._version(), parameter.const_data_ptr(),
-              parameter.strides().vec()};
+      copy = {parameter, converted(parameter, dtype), parameter._version(),
+              parameter.const_data_ptr(), parameter.strides().vec()};
     }
     return copy.cast;
   }

@@ -49,6 +49,16 @@ inline std::shared_ptr<py::object> share(py::object object) {
           }};
 }
 
+// Past the dispatcher.
+inline at::Tensor new_tensor(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype,
+                             at::Device device) {
+  c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  c10::DeviceGuard guard(device);
+  c10::Allocator* allocator = device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                                               : c10::GetCPUAllocator();
+  return at::detail::empty_strided_generic(shape, strides, allocator, keys, dtype);
+}
+
 class Program {
  public:
   Program(size_t slots, Slots outputs) : slots_(slots), outputs_(std::move(outputs)) {}
@@ -61,14 +71,8 @@ class Program {
   }
 
   void allocate(int slot, Sizes shape, Sizes strides, at::ScalarType dtype, at::Device device) {
-    c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-    steps_.push_back([=](Tensors& tensors) {
-      c10::DeviceGuard guard(device);
-      c10::Allocator* allocator = device.is_cuda()
-                                      ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
-                                      : c10::GetCPUAllocator();
-      tensors[slot] = at::detail::empty_strided_generic(shape, strides, allocator, keys, dtype);
-    });
+    steps_.push_back(
+        [=](Tensors& tensors) { tensors[slot] = new_tensor(shape, strides, dtype, device); });
   }
 
   // The allocator hands the memory out again only in this stream's order.

@@ -81,7 +81,14 @@ struct PassBackward : torch::autograd::Function<PassBackward> {
     key.add(data.at("description"));
     key.add(c10::IValue(needed));
     if (auto entry = Table::get().find(key)) {
-      if (auto found = try_replay(key, *entry, tensors)) return pick(*found, edges);
+      if (auto found = try_replay(key, *entry, tensors)) {
+        // Autograd would widen a shared cast's gradient too, by a longer way.
+        for (size_t i = 0; i < found->size(); ++i) {
+          at::Tensor& grad = (*found)[i];
+          if (grad.defined() && data.count(std::to_string(i))) grad = converted(grad, at::kFloat);
+        }
+        return pick(*found, edges);
+      }
     }
 
     Tensors leaves(needed.size());
