@@ -48,14 +48,17 @@ class MemoryInputs(NamedTuple):
     grad: Any = None
     mean: Any = None
     rstd: Any = None
+    residual: Any = None  # is added to a norm's result, before the activation
 
     @property
     def factors(self) -> tuple[Any, ...]:
         """The large ones."""
-        return (self.source,) if self.grad is None else (self.source, self.grad)
+        return tuple(t for t in (self.source, self.grad, self.residual) if t is not None)
 
-    def with_factors(self, source: Any, grad: Any = None) -> MemoryInputs:
-        return self._replace(source=source, grad=grad)
+    def with_factors(self, source: Any, other: Any = None) -> MemoryInputs:
+        if self.residual is None:
+            return self._replace(source=source, grad=other)
+        return self._replace(source=source, residual=other)
 
 
 class MemoryOutputs(NamedTuple):

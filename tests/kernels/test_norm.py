@@ -15,8 +15,10 @@ from tests.reference import in_layout, relative_error
 from torchconv.backends import memory
 from torchconv.backends.protocol import Effort
 from torchconv.frontend import norm_layers
-from torchconv.memory_problem import Settings
+from torchconv.memory_problem import MemoryInputs, Settings
 from torchconv.problem import LAYOUTS, Activation, Operand
+from torchconv.runtime.memory_passes import MemoryPass, MemorySite
+from torchconv.tuning import memory_check
 
 pytestmark = pytest.mark.usefixtures("with_norms")
 LARGE = pytest.mark.gpu
@@ -160,6 +162,39 @@ def test_several_runs_in_two_launches_and_in_three(
     x = torch.randn(shape) + torch.arange(shape[0]).view(-1, 1, 1, 1) % 3
     stock = activated(shape[1], nn.SiLU()).to(kernel_device)
     assert_one_pass_each_way(stock, x.to(kernel_device, dtype), layout, name)
+
+
+def test_the_check_takes_values_at_a_kink_and_an_expanded_gradient(
+    kernel_device, only, monkeypatch
+):
+    def at_the_kink(problem, seed=0):
+        inputs = operands(problem, seed)
+        if inputs.grad is not None:
+            # The sum is 0 in float32, and a little more in float64.
+            for tensor, value in zip(inputs[:3], (1 + 2**-23, 1, -1 - 2**-22), strict=True):
+                tensor.fill_(value)
+            inputs.mean.fill_(-(2**-23 + 2**-30)), inputs.rstd.fill_(1)
+        return inputs
+
+    only("memory")
+    operands = memory_check.operands
+    monkeypatch.setattr(memory_check, "operands", at_the_kink)
+    layer = torchconv.convert(activated(8, nn.ReLU()).to(kernel_device))
+    x = in_layout(torch.randn(3, 8, 5, 7, device=kernel_device), "nhwc")
+    with torchconv.record(everything=True) as calls:
+        layer(x).sum().backward()
+    assert [call.backend for call in calls] == ["memory", "memory"]
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("operation", ["batch_norm", "instance_norm"])
+def test_a_residual_comes_before_the_activation(kernel_device, only, monkeypatch, operation):
+    only("memory")
+    x, residual = (in_layout(t, "nhwc") for t in torch.randn(2, 3, 8, 5, 7).to(kernel_device))
+    settings = Settings(operation, 8, True, 0.1, 1e-5, Activation("relu"))
+    site = MemorySite(MemoryPass("forward", settings, "nhwc", "float32", ""))
+    expected = getattr(F, operation)(x, None, None, None, None, True).add(residual).relu()
+    torch.testing.assert_close(site.compute(MemoryInputs(x, residual=residual)).result, expected)
 
 
 @pytest.mark.usefixtures("both_paths")

@@ -73,7 +73,7 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
 def _definitions(tree: ast.Module, code: CodeType) -> Iterator[ast.FunctionDef]:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            line = (*node.decorator_list, node)[0].lineno
+            line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if (node.name, line) == (code.co_name, code.co_firstlineno):
                 yield node
 
@@ -98,7 +98,8 @@ def _tail(body: list[ast.stmt], code: CodeType) -> tuple[int, Any, tuple[str, ..
 
     Gives the statement at which that ends, the expression there, and the attributes in order.
     """
-    at, after = len(body) - 1, []
+    at = len(body) - 1
+    after: list[str] = []
     value = end.value if isinstance(end := body[at], ast.Return) else None
     private = set(code.co_varnames) - set(code.co_cellvars)
     while True:

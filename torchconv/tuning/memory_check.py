@@ -69,12 +69,13 @@ def excess(problem: MemoryProblem, plan: Plan, name: str) -> float:
     with trials.apart(problem):
         inputs = operands(problem, seed)
         given = MemoryInputs._make(map(part, inputs))
-        if inputs.grad is not None and settings.activation.name != "none":
+        if problem.inputs.grad and settings.activation.name != "none" and problem.source.layouts:
             # Derivatives jump at multiples of 3, where rounding decides which side a value is on.
             x = formulas.forward(settings._replace(activation=Activation()), given).result
-            given.grad.masked_fill_((x - 3 * (x / 3).round()).abs() < 1e-3, 0)
-            for at, rest in zip(chosen, given.grad.split(problem.group, 1), strict=True):
-                inputs.grad.narrow(1, at * problem.group, problem.group).copy_(rest)
+            steps = ((x - 3 * (x / 3).round()).abs() < 2e-5).split(problem.group, 1)
+            for at, step in zip(chosen, steps, strict=True):
+                inputs.source.narrow(1, at * problem.group, problem.group).add_(step, alpha=0.5)
+            given = given._replace(source=part(inputs.source))
         found = [t and t.empty(problem.device).fill_(math.nan) for t in problem.outputs]
         torch.full((plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=problem.device)
         plan.write(inputs, MemoryOutputs(*found))  # type: ignore[misc, arg-type]

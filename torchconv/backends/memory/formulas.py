@@ -23,8 +23,10 @@ def forward(settings: Settings, inputs: MemoryInputs) -> MemoryOutputs:
             result = result.repeat_interleave(scale, axis)
         return MemoryOutputs(result)
     normal, mean, rstd = _normalised(settings, inputs)
-    result = activations.apply(settings.activation, _affine(normal, inputs))
-    return MemoryOutputs(result, mean[..., 0], rstd[..., 0])
+    result = _affine(normal, inputs)
+    if inputs.residual is not None:
+        result = result + inputs.residual
+    return MemoryOutputs(activations.apply(settings.activation, result), mean[..., 0], rstd[..., 0])
 
 
 def backward(settings: Settings, inputs: MemoryInputs) -> MemoryOutputs:

@@ -40,6 +40,8 @@ def plan(problem: MemoryProblem) -> Plan:
     def run(inputs: Any) -> Any:
         with _torch.without_autocast():
             found = compute(problem, inputs)
+            if inputs.residual is not None:
+                found.result.add_(inputs.residual)
             if forward:
                 activations.apply(settings.activation, found.result, inplace=True)
             pairs = zip(found, problem.outputs, strict=True)

@@ -144,6 +144,7 @@ def _normalise(
     spread: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
     channels: tl.tensor,
     rows: tl.tensor,
@@ -159,10 +160,12 @@ def _normalise(
     set, run, column = block(channels, runs, tl.program_id(0), TILE)
     source += set * rows * channels
     result += set * rows * channels
+    if residual is not None:
+        residual += set * rows * channels
     centre, scale, _ = moments(mean, spread, set, column, channels, group, eps, MEASURED, TILE)
     _apply(
-        source, centre, scale, weight, bias, result, channels, rows, plane, runs, run, column,
-        EPILOGUE, UNROLL, TILE,
+        source, centre, scale, weight, bias, residual, result, channels, rows, plane, runs, run,
+        column, EPILOGUE, UNROLL, TILE,
     )  # fmt: skip
 
 
@@ -175,6 +178,7 @@ def _combine_and_normalise(
     running_mean: tl.tensor,
     running_var: tl.tensor,
     batches: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
     mean: tl.tensor,
     rstd: tl.tensor,
@@ -208,17 +212,17 @@ def _combine_and_normalise(
             running_mean, running_var, batches, column, real, centre, variance, population, momentum
         )
     _apply(
-        source, centre, scale, weight, bias, result, channels, rows, plane, runs, run, column,
-        EPILOGUE, UNROLL, TILE,
+        source, centre, scale, weight, bias, residual, result, channels, rows, plane, runs, run,
+        column, EPILOGUE, UNROLL, TILE,
     )  # fmt: skip
 
 
 @triton.jit
 def _apply(
     source: tl.tensor, centre: tl.tensor, scale: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    result: tl.tensor, channels: tl.tensor, rows: tl.tensor, plane: tl.tuple, runs: tl.tensor,
-    run: tl.tensor, column: tl.tensor, EPILOGUE: tl.constexpr, UNROLL: tl.constexpr,
-    TILE: tl.constexpr,
+    residual: tl.tensor, result: tl.tensor, channels: tl.tensor, rows: tl.tensor, plane: tl.tuple,
+    runs: tl.tensor, run: tl.tensor, column: tl.tensor, EPILOGUE: tl.constexpr,
+    UNROLL: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     real, offset = column < channels, tl.arange(0, TILE.rows)
     if weight is not None:
@@ -231,10 +235,16 @@ def _apply(
             row = start + i * TILE.rows + offset
             index = locate(row, column, channels, rows, plane, TILE)
             mask = (row < rows)[:, None] & real[None, :]
-            loaded += ((tl.load(source + index, mask), index, mask),)
+            x = tl.load(source + index, mask)
+            added = x
+            if residual is not None:  # `deliver` would load it only after the last tile's store.
+                added = tl.load(residual + index, mask)
+            loaded += ((x, added, index, mask),)
         for i in tl.static_range(UNROLL):
-            x, index, mask = loaded[i]
+            x, added, index, mask = loaded[i]
             scaled = (x.to(tl.float32) - centre[None, :]) * scale[None, :]
+            if residual is not None:
+                scaled += added.to(tl.float32)
             deliver(scaled, bias, None, result, index, mask, EPILOGUE)
 
 
@@ -248,8 +258,8 @@ def prepare(
     stored = (
         (made.mean, made.rstd) if settings.measures else (given.running_mean, given.running_var)
     )
-    names = ("source", "mean", "spread", "weight", "bias", "result")
-    operands = (given.source, *stored, given.weight, given.bias, made.result)
+    names = ("source", "mean", "spread", "weight", "bias", "residual", "result")
+    operands = (given.source, *stored, given.weight, given.bias, given.residual, made.result)
     normalise = walk.prepare(
         _normalise,
         walk.runs_to_map(_UNROLL),
@@ -264,7 +274,7 @@ def prepare(
 
     def apply(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         running = inputs.running_mean, inputs.running_var
-        normalise(inputs.source, *running, inputs.weight, inputs.bias, outputs.result)
+        normalise(inputs.source, *running, *inputs[1:3], inputs.residual, outputs.result)
 
     if not settings.measures:
         return apply, 0
@@ -273,7 +283,7 @@ def prepare(
     def measure_and_apply(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         measure(inputs, outputs)
         found = outputs.mean, outputs.rstd
-        normalise(inputs.source, *found, inputs.weight, inputs.bias, outputs.result)
+        normalise(inputs.source, *found, *inputs[1:3], inputs.residual, outputs.result)
 
     return measure_and_apply, scratch
 
@@ -288,6 +298,7 @@ def _in_two_launches(
     scalars = {"strides": walk.layout_of_partials(runs, 3, by_run=True)}
     measure = walk.prepare(_measure, runs, tensors, scalars, {"UNROLL": _UNROLL})
     tensors |= dict(zip(given._fields[1:6], given[1:6], strict=True))
+    tensors |= {"residual": given.residual}
     finish = walk.prepare(
         _combine_and_normalise,
         runs,
@@ -303,7 +314,7 @@ def _in_two_launches(
     def routine(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         partials = scratch.empty(problem.device)
         measure(inputs.source, partials)
-        finish(inputs.source, partials, *inputs[1:6], *outputs[:3])
+        finish(inputs.source, partials, *inputs[1:6], inputs.residual, *outputs[:3])
 
     return routine, scratch.nbytes
 
@@ -312,28 +323,12 @@ def measuring(
     problem: MemoryProblem, walk: tiles.Walk
 ) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
     """As `prepare`, for a routine that writes only the statistics."""
-    settings, given, made = problem.settings, problem.inputs, problem.outputs
-    runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups
+    runs = walk.runs_to_sum(_UNROLL)
     scratch = Operand.packed((walk.sets * walk.channels * runs * 4,), "nchw", torch.float32)
-    tensors = {"source": given.source, "partials": scratch}
+    tensors = {"source": problem.source, "partials": scratch}
     scalars = {"strides": walk.layout_of_partials(runs, 4, by_run=False)}
     measure = walk.prepare(_measure, runs, tensors, scalars, {"UNROLL": _UNROLL})
-    tensors = {"partials": scratch, "mean": made.mean, "rstd": made.rstd}
-    tensors |= {name: getattr(given, name) for name in ("running_mean", "running_var", "batches")}
-    combine = launch.prepare(
-        _combine,
-        problem.device,
-        [cdiv(groups, tiles.GROUPS)],
-        {name: operand and operand.dtype for name, operand in tensors.items()},
-        {
-            "groups": groups,
-            "parts": runs * problem.group,
-            "population": float(problem.population),
-            "eps": settings.eps,
-            "momentum": settings.momentum,
-        },
-        {"GROUPS": tiles.GROUPS, "CHUNK": tiles.CHUNK},
-    )
+    combine = combining(problem, scratch, runs)
 
     def routine(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         partials, found = scratch.empty(problem.device), (outputs.mean, outputs.rstd)
@@ -341,3 +336,29 @@ def measuring(
         combine(partials, *found, inputs.running_mean, inputs.running_var, inputs.batches)
 
     return routine, scratch.nbytes
+
+
+def combining(
+    problem: MemoryProblem, partials: Operand, runs: int, are_many: bool = False
+) -> Callable[..., None]:
+    """The launch of `_combine`. An epilogue's runs `are_many`, so each group gets a block."""
+    settings, given, made = problem.settings, problem.inputs, problem.outputs
+    groups = (1 if settings.spans_batch else problem.sizes[0]) * settings.groups
+    together, chunk, warps = (1, 2048, 8) if are_many else (tiles.GROUPS, tiles.CHUNK, 4)
+    tensors = {"partials": partials, "mean": made.mean, "rstd": made.rstd}
+    tensors |= {name: getattr(given, name) for name in ("running_mean", "running_var", "batches")}
+    return launch.prepare(
+        _combine,
+        problem.device,
+        [cdiv(groups, together)],
+        {name: operand and operand.dtype for name, operand in tensors.items()},
+        {
+            "groups": groups,
+            "parts": runs * problem.group,
+            "population": problem.population * 1.0,
+            "eps": settings.eps,
+            "momentum": settings.momentum,
+        },
+        {"GROUPS": together, "CHUNK": chunk},
+        warps=warps,
+    )
