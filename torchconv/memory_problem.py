@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     measures: bool = False  # whether a norm's statistics are its input's, and not the running ones
     momentum: float = 0.0
     eps: float = 0.0
-    activation: Activation = Activation()  # follows a norm that needs no gradient
+    activation: Activation = Activation()  # follows a norm. Only a batch norm's has a gradient.
     scales: Shape = ()  # of an upsampling, for each spatial axis
 
     @property
@@ -44,18 +44,21 @@ class MemoryInputs(NamedTuple):
     running_mean: Any = None
     running_var: Any = None
     batches: Any = None  # how many it has seen
-    # A norm's backward pass has these, the last two if it measured.
+    # A norm's backward pass has these, the last two if it measured, and for an activation the bias.
     grad: Any = None
     mean: Any = None
     rstd: Any = None
+    residual: Any = None  # is added to a norm's result, before the activation
 
     @property
     def factors(self) -> tuple[Any, ...]:
         """The large ones."""
-        return (self.source,) if self.grad is None else (self.source, self.grad)
+        return tuple(t for t in (self.source, self.grad, self.residual) if t is not None)
 
-    def with_factors(self, source: Any, grad: Any = None) -> MemoryInputs:
-        return self._replace(source=source, grad=grad)
+    def with_factors(self, source: Any, other: Any = None) -> MemoryInputs:
+        if self.residual is None:
+            return self._replace(source=source, grad=other)
+        return self._replace(source=source, residual=other)
 
 
 class MemoryOutputs(NamedTuple):

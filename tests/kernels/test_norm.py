@@ -15,8 +15,10 @@ from tests.reference import in_layout, relative_error
 from torchconv.backends import memory
 from torchconv.backends.protocol import Effort
 from torchconv.frontend import norm_layers
-from torchconv.memory_problem import Settings
+from torchconv.memory_problem import MemoryInputs, Settings
 from torchconv.problem import LAYOUTS, Activation, Operand
+from torchconv.runtime.memory_passes import MemoryPass, MemorySite
+from torchconv.tuning import memory_check
 
 pytestmark = pytest.mark.usefixtures("with_norms")
 LARGE = pytest.mark.gpu
@@ -84,6 +86,115 @@ def test_a_norm_matches_float64(kernel_device, only, make, shape, layout, backen
             allowed = max(allowed, 1.01 * relative_error(theirs, right))
         assert relative_error(mine, right) < allowed
     assert Operand.of(found[0]).layouts == Operand.of(in_layout(x, layout)).layouts
+
+
+class Activated(nn.BatchNorm2d):
+    def forward(self, x):
+        rest = (self.weight, self.bias, self.training, self.momentum, self.eps)
+        return self.act(F.batch_norm(x, self.running_mean, self.running_var, *rest))
+
+
+def activated(channels, act, **settings):
+    layer = Activated(channels, **settings)
+    layer.act = act
+    return layer
+
+
+def assert_one_pass_each_way(stock, x, layout, names):
+    """`names` are the endings of the plans' names."""
+    for tensor in (*stock.parameters(), *stock.buffers()):
+        tensor.data.copy_(3 * torch.rand(tensor.shape) + 0.5)
+    x = in_layout(x, layout)
+    exact = train_once(copy.deepcopy(stock).double(), x.double(), grad := x.cos() + 1)
+    ours = torchconv.convert(stock, layout=layout)
+    for _ in range(3):
+        found = train_once(copy.deepcopy(ours), x, grad)
+    assert "Backward0" not in type(found[0].grad_fn).__name__  # as in PyTorch's nodes
+    for mine, right in zip(found, exact, strict=True):
+        allowed = max(2e-5, 0.4 * torch.finfo(mine.dtype).eps) if right.dim() else 0
+        assert relative_error(mine, right) < allowed if right.dim() else mine == right
+    with torchconv.record(everything=True) as calls:
+        train_once(ours, x, grad)
+    assert [call.algorithm.endswith(names) for call in calls] == [True, True]
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("backend", ["memory", "aten"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: activated(8, nn.SiLU(inplace=True)),
+        lambda: activated(8, nn.SiLU()).eval(),
+        lambda: activated(8, nn.ReLU(), affine=False),
+        lambda: activated(8, nn.ReLU6()),
+        lambda: activated(8, nn.LeakyReLU(0.2)),
+        lambda: activated(8, nn.GELU()),
+        lambda: activated(8, nn.GELU("tanh")),
+        lambda: activated(8, nn.Hardswish()),
+    ],
+)
+def test_a_batch_norm_and_its_activation_match_float64(kernel_device, only, make, backend):
+    only(backend)
+    stock, x = make().to(kernel_device), torch.randn(3, 8, 5, 7).to(kernel_device) + 1
+    name = "aten" if backend == "aten" else "_small" if stock.training else "x16"
+    assert_one_pass_each_way(stock, x, "nhwc", name)
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "name"),
+    [
+        ((3, 72, 10, 10), "nhwc", torch.float16, "_small"),
+        ((3, 72, 10, 10), "nhwc", torch.float16, "x32"),
+        ((3, 5, 30, 30), "nchw", torch.float32, "_small"),
+        ((3, 5, 30, 30), "nchw", torch.float32, "x4"),
+        pytest.param((128, 672, 14, 14), "nhwc", torch.bfloat16, "_small", marks=LARGE),
+        pytest.param((16, 64, 40, 40), "nhwc", torch.bfloat16, "_small", marks=LARGE),
+        pytest.param((32, 144, 56, 56), "nhwc", torch.bfloat16, "x32", marks=LARGE),
+    ],
+)
+def test_several_runs_in_two_launches_and_in_three(
+    kernel_device, only, monkeypatch, shape, layout, dtype, name
+):
+    only("memory")
+    if name != "_small":
+        monkeypatch.setattr("torchconv.kernels.norm.tiles._SMALL_BYTES", 0)
+    x = torch.randn(shape) + torch.arange(shape[0]).view(-1, 1, 1, 1) % 3
+    stock = activated(shape[1], nn.SiLU()).to(kernel_device)
+    assert_one_pass_each_way(stock, x.to(kernel_device, dtype), layout, name)
+
+
+def test_the_check_takes_values_at_a_kink_and_an_expanded_gradient(
+    kernel_device, only, monkeypatch
+):
+    def at_the_kink(problem, seed=0):
+        inputs = operands(problem, seed)
+        if inputs.grad is not None:
+            # The sum is 0 in float32, and a little more in float64.
+            for tensor, value in zip(inputs[:3], (1 + 2**-23, 1, -1 - 2**-22), strict=True):
+                tensor.fill_(value)
+            inputs.mean.fill_(-(2**-23 + 2**-30)), inputs.rstd.fill_(1)
+        return inputs
+
+    only("memory")
+    operands = memory_check.operands
+    monkeypatch.setattr(memory_check, "operands", at_the_kink)
+    layer = torchconv.convert(activated(8, nn.ReLU()).to(kernel_device))
+    x = in_layout(torch.randn(3, 8, 5, 7, device=kernel_device), "nhwc")
+    with torchconv.record(everything=True) as calls:
+        layer(x).sum().backward()
+    assert [call.backend for call in calls] == ["memory", "memory"]
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("operation", ["batch_norm", "instance_norm"])
+def test_a_residual_comes_before_the_activation(kernel_device, only, monkeypatch, operation):
+    only("memory")
+    x, residual = (in_layout(t, "nhwc") for t in torch.randn(2, 3, 8, 5, 7).to(kernel_device))
+    settings = Settings(operation, 8, True, 0.1, 1e-5, Activation("relu"))
+    site = MemorySite(MemoryPass("forward", settings, "nhwc", "float32", ""))
+    expected = getattr(F, operation)(x, None, None, None, None, True).add(residual).relu()
+    torch.testing.assert_close(site.compute(MemoryInputs(x, residual=residual)).result, expected)
 
 
 @pytest.mark.usefixtures("both_paths")
@@ -192,6 +303,7 @@ def test_a_fused_model_uses_it(kernel_device, only, shape):
 def compile_for_gpus():
     cases = [
         (Settings("batch_norm", 128, True, 0.1, 1e-5), "nchw"),
+        (Settings("batch_norm", 128, True, 0.1, 1e-5, Activation("silu")), "nhwc"),
         (Settings("group_norm", 32, True, 0.0, 1e-5), "nhwc"),
         *((Settings("upsample", scales=(2, 2)), layout) for layout in LAYOUTS),
     ]
