@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -16,28 +17,42 @@ from typing import Any
 
 import torch
 
-from benchmarks import contenders, report, workloads
+from benchmarks import contenders, dense, report, workloads
 from benchmarks.contenders import COMPILED, CONTENDERS
-from benchmarks.workloads import MODES, SUITES, Workload
+from benchmarks.workloads import DENSE_KINDS, MODES, SUITES, Workload
 
 _MOST_COMPILERS = 15
 
 
 def main() -> int:
-    known = workloads.load()
+    known = workloads.load() | workloads.dense()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=["main"])
-    parser.add_argument("--only", nargs="+", choices=known, metavar="WORKLOAD")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*known, *DENSE_KINDS],
+        metavar="WORKLOAD",
+        help=f"workloads, or kinds of the dense suite: {', '.join(DENSE_KINDS)}",
+    )
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument(
         "--update", action="store_true", help="keep the results in OUT that this run doesn't repeat"
     )
+    parser.add_argument(
+        "--thorough",
+        action="store_true",
+        help="in the dense suite, search in both layouts, and let cudnn.benchmark try every plan",
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs an NVIDIA GPU, and torch sees none")
-    names = arguments.only or [name for name in known if known[name].suite in arguments.suite]
+    if arguments.only:
+        chosen = [one for one in known.values() if {one.name, one.kind} & {*arguments.only}]
+    else:
+        chosen = [one for one in known.values() if one.suite in arguments.suite]
 
     machine: dict[str, Any] = {"GPU": torch.cuda.get_device_name(), "torch": torch.__version__}
     machine["cuDNN"] = torch.backends.cudnn.version()
@@ -49,12 +64,18 @@ def main() -> int:
             parser.error(f"{file} is from {results['machine']}, and this is {machine}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    for found in run([known[name] for name in names], arguments.contenders, arguments.modes):
+    asked = arguments.contenders, arguments.modes
+    for found in itertools.chain(
+        run([one for one in chosen if one.suite != "dense"], *asked),
+        dense.run([one for one in chosen if one.suite == "dense"], *asked, arguments.thorough),
+    ):
         rows = {_identity(row): row for row in (*results["rows"], *found.get("rows", ()))}
         ordered = sorted(rows.values(), key=lambda row: list(known).index(row["workload"]))
         results |= found | {"rows": ordered}
         file.write_text(json.dumps(results, indent=1))
 
+    if not results["rows"]:
+        parser.error("none of these contenders runs these workloads in these modes")
     (arguments.out / "results.md").write_text(report.markdown(results))
     report.chart(results, arguments.out / "speedup.png")
     print(report.summaries(results["rows"]), f"See {arguments.out} for the rest.", sep="\n\n")
@@ -73,6 +94,7 @@ def run(
 ) -> Iterator[dict[str, Any]]:
     """Yields results as they come. While one process times, the others wait."""
     names = [name for name in names if name != COMPILED or "bias_relu" in modes]
+    names = [name for name in names if any(contenders.takes(name, one) for one in chosen)]
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         gpu = spawn.RLock()
@@ -95,7 +117,7 @@ def run(
 
         for index, workload in enumerate(chosen):
             expected = contenders.reference(workload, modes)
-            for name in names:
+            for name in (name for name in names if contenders.takes(name, workload)):
                 own = {"bias_relu": expected["bias_relu"]} if name == COMPILED else expected
                 began, pool = time.perf_counter(), process(name, index)
                 yield {"rows": pool.submit(contenders.measure, name, workload, own).result()}

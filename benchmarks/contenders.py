@@ -21,20 +21,34 @@ from benchmarks import timing, turns
 from benchmarks.workloads import Workload
 from torchconv.problem import LAYOUTS, Layout
 
+# A later torch can be told whose depthwise kernels to run. cuDNN's get `cudnn.benchmark` too.
+DEPTHWISE = {"depthwise_kernel=native": "native", "depthwise_kernel=cudnn": "cudnn"}
 STOCK = ("default", "cudnn.benchmark")
+FFT = "torch.fft"
 COMPILED = "max-autotune"
-CONTENDERS = (*STOCK, COMPILED, "torchconv")
+CONTENDERS = (*STOCK, *DEPTHWISE, FFT, COMPILED, "torchconv")
 
 Samples = list[Tensor]
 _SAMPLED = 2**16
+
+
+def takes(contender: str, workload: Workload) -> bool:
+    if workload.has_long_filter:  # PyTorch's own convolution can take seconds a call.
+        return contender in (FFT, "torchconv")
+    if contender in DEPTHWISE:
+        return workload.geometry.is_depthwise and hasattr(torch.backends.cudnn, "depthwise_kernel")
+    return contender != FFT and (contender != COMPILED or workload.suite != "dense")
 
 
 def set_up(contender: str, gpu: Any) -> None:
     """`gpu` is the lock of `turns`."""
     os.environ["TORCHCONV_CACHE"] = "0"
     torchconv.set_options(search="quick")
-    torch.backends.cudnn.benchmark = contender == "cudnn.benchmark"
-    torch.backends.cudnn.benchmark_limit = 0
+    cudnn: Any = torch.backends.cudnn
+    cudnn.benchmark = contender == "cudnn.benchmark" or DEPTHWISE.get(contender) == "cudnn"
+    cudnn.benchmark_limit = 0
+    if contender in DEPTHWISE:
+        cudnn.depthwise_kernel = DEPTHWISE[contender]
     torch.cuda.init()
     if contender == COMPILED:
         turns.join(gpu)
@@ -71,7 +85,8 @@ def call(
         else:
             geometry = geometry.lifted(2)
             x, w, grad = (t.movedim(1, -1).unsqueeze(1).movedim(-1, 1) for t in (x, w, grad))
-    steps = {name: getattr(geometry, name) for name in ("stride", "padding", "dilation", "groups")}
+    steps = {name: getattr(geometry, name) for name in ("stride", "dilation", "groups")}
+    steps["padding"] = geometry.spelled_padding
     name = f"conv{'_transpose' if workload.transposed else ''}{geometry.rank}d"
     conv = getattr(torchconv if ours else F, name)
     if mode == "forward":
@@ -112,7 +127,7 @@ def reference(workload: Workload, modes: Sequence[str]) -> dict[str, Samples]:
 
 
 def _check_and_time(
-    calls: Sequence[timing.Call], expected: Samples, dtype: torch.dtype
+    calls: Sequence[timing.Call], expected: Samples, workload: Workload
 ) -> dict[str, Any]:
     """A wrong result gets no time."""
     began = time.perf_counter()
@@ -122,20 +137,30 @@ def _check_and_time(
     pairs = zip(_sample(results), expected, strict=True)
     error = torch.stack([(found - want).norm() / want.norm() for found, want in pairs]).max().item()
     del results
-    # TF32 has float16's precision.
-    right = error <= 2 * torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps
     return {
-        "us": timing.gpu_us(calls) if right else None,
+        "us": timing.gpu_us(calls) if error <= workload.most_error else None,
         "error": error,
         "first_call_s": first_call,
     }
 
 
-def _rotation(workload: Workload, layout: Layout) -> list[list[Tensor]]:
+def rotation(workload: Workload, layout: Layout) -> list[list[Tensor]]:
     """Enough sets of tensors that each has left the L2 cache before its next turn."""
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     count = min(math.ceil(2 * l2_bytes / workload.nbytes) + 1, 32)
     return [workload.tensors(layout, seed) for seed in range(count)]
+
+
+def labels(contender: str, workload: Workload, mode: str, layout: Layout) -> dict[str, Any]:
+    return {
+        "workload": workload.name,
+        "suite": workload.suite,
+        "kind": workload.kind,
+        "mode": mode,
+        "contender": contender,
+        "layout": layout,
+        "floor_us": workload.floor_us(mode),
+    }
 
 
 def measure(
@@ -144,22 +169,13 @@ def measure(
     rows = []
     torch.backends.cudnn.deterministic = workload.deterministic
     for layout in LAYOUTS:
-        sets = _rotation(workload, layout)
+        sets = rotation(workload, layout)
         for mode in expected:
             with torchconv.record() as ran:
                 calls = [call(contender, workload, mode, layout, t) for t in sets]
-                row = _check_and_time(calls, expected[mode], workload.dtype)
-            row |= {
-                "workload": workload.name,
-                "suite": workload.suite,
-                "kind": workload.kind,
-                "mode": mode,
-                "contender": contender,
-                "layout": layout,
-                "floor_us": workload.floor_us(mode),
-                "plans": {one.direction: f"{one.algorithm} in {one.layout}" for one in ran},
-            }
-            rows.append(row)
+                row = _check_and_time(calls, expected[mode], workload)
+            row["plans"] = {one.direction: f"{one.algorithm} in {one.layout}" for one in ran}
+            rows.append(row | labels(contender, workload, mode, layout))
     del sets, calls
     torch.cuda.empty_cache()
     return rows
@@ -168,14 +184,14 @@ def measure(
 def precisions(workload: Workload) -> dict[str, float | None]:
     """GPU time on float32 NCHW tensors under each precision, casts and copies included."""
     workload = Workload(workload.name, workload.kind, workload.geometry, torch.float32)
-    expected, sets = reference(workload, ["forward"])["forward"], _rotation(workload, "nchw")
+    expected, sets = reference(workload, ["forward"])["forward"], rotation(workload, "nchw")
     times = {}
     for precision, layout in (("float32", "auto"), ("tf32", "auto"), ("float16", "nhwc")):
         options: dict[str, Any] = {"precision": precision, "layout": layout}
         steps = (workload.geometry.stride, workload.geometry.padding, workload.geometry.dilation)
         calls = [partial(torchconv.conv2d, x, w, None, *steps, **options) for x, w, *_ in sets]
         label = f"precision={precision}, layout={layout}"
-        times[label] = _check_and_time(calls, expected, torch.float32)["us"]
+        times[label] = _check_and_time(calls, expected, workload)["us"]
     return times
 
 

@@ -10,14 +10,15 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.contenders import COMPILED, CONTENDERS, STOCK
-from benchmarks.workloads import MODES, SUITES
+from benchmarks.contenders import COMPILED, CONTENDERS
+from benchmarks.workloads import DENSE_KINDS, MODES, SUITES
 from torchconv.problem import LAYOUTS
 
 Rows = Sequence[dict[str, Any]]
 
 _TITLES = {"forward": "Forward", "backward": "Backward", "bias_relu": "Bias and ReLU"}
 OURS = ("torchconv",)
+STOCK = tuple(name for name in CONTENDERS if name not in (COMPILED, *OURS))
 
 # A column of a summary: the mode, the layout that both sides must use, and whom we are up against.
 _COLUMNS = {
@@ -95,6 +96,44 @@ def summary(rows: Rows) -> str:
     return table(["Speed-up over best stock", *_COLUMNS], lines)
 
 
+def dense_summary(rows: Rows) -> str:
+    kinds, header, lines = _kinds(rows), ["Speed-up over best stock"], []
+    modes = {"forward": "Forward", "training": "Forward and backward"}
+    for title in modes.values():
+        header += [title, "worst layer"]
+    for kind in dict.fromkeys(kinds.values()):
+        line = [DENSE_KINDS[kind]]
+        for mode in modes:
+            ratios: Any = {name: speedup(rows, name, mode) for name in kinds if kinds[name] == kind}
+            if None in ratios.values():
+                line += ["", ""]
+            elif wrong := [name for name in ratios if math.isnan(ratios[name])]:
+                line += ["wrong", wrong[0]]
+            else:
+                worst = min(ratios, key=ratios.get)
+                line += [cell(geometric_mean(ratios.values())), f"{cell(ratios[worst])}, {worst}"]
+        lines.append(line)
+    return table(header, lines)
+
+
+def plans(rows: Rows) -> str:
+    """What each side's fastest result ran on, and its error."""
+    lines = []
+    for name, mode in itertools.product(_kinds(rows), MODES):
+        mine = [row for row in rows if (row["workload"], row["mode"]) == (name, mode)]
+        line = [f"{name}, {mode}"]
+        for side in (STOCK, OURS):
+            found = [row for row in mine if row["contender"] in side]
+            if best := min(found, key=lambda row: row["us"] or math.inf, default=None):
+                ran = [plan for way, plan in best["plans"].items() if way != "forward"]
+                usual = best["plans"].get("forward", f"{best['contender']} in {best['layout']}")
+                line += [", ".join(ran) or usual, f"{best['error']:.1e}"]
+            else:
+                line += ["", ""]
+        lines += [line] if mine else []
+    return table(["Fastest", "Stock", "its error", "Ours", "its error"], lines)
+
+
 def workloads(rows: Rows) -> str:
     header = ["Workload", "Forward floor"]
     for title in _TITLES.values():
@@ -126,7 +165,10 @@ def details(rows: Rows, mode: str) -> str:
 
 
 def summaries(rows: Rows) -> str:
-    return "\n\n".join(f"Suite: {name}\n\n{summary(own)}" for name, own in _suites(rows).items())
+    return "\n\n".join(
+        f"Suite: {name}\n\n{(dense_summary if name == 'dense' else summary)(own)}"
+        for name, own in _suites(rows).items()
+    )
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -134,6 +176,8 @@ def markdown(results: dict[str, Any]) -> str:
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
     parts = [f"{machine}. Times are in microseconds.", summaries(rows)]
     parts += map(workloads, _suites(rows).values())
+    if dense := _suites(rows).get("dense"):
+        parts.append(plans(dense))
     if "precisions" in results:
         lines = [[label, cell(us or math.inf, 1)] for label, us in results["precisions"].items()]
         parts.append(table(["resnet_3x3_14 on float32 tensors", "GPU time"], lines))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ import torch
 import torchconv
 from benchmarks import timing
 from torchconv.tuning import measure, precision, verify
+from torchconv.tuning.survey import Survey
 
 _lock: Any = contextlib.nullcontext()
 
 
 def share(lock: Any) -> None:
-    """`lock` is reentrant, and all the processes share it."""
+    """All the processes share `lock`. For `join` it has to be reentrant."""
     global _lock
     _lock = lock
 
@@ -29,6 +31,25 @@ def join(lock: Any) -> None:
     measure.rank = turn()(measure.rank)
     verify.check, verify.spot_check = turn()(verify.check), turn()(verify.spot_check)
     precision.rounds = turn()(precision.rounds)
+
+
+def leave_while_planning() -> None:
+    """For a process that calls torchconv only in its turn, under a lock that is not reentrant.
+
+    The others then have the GPU while it lists and compiles candidates.
+    """
+
+    def without_turn(survey: Survey, method: Any, *args: Any, **keywords: Any) -> Any:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        _lock.release()
+        try:
+            return method(survey, *args, **keywords)
+        finally:
+            _lock.acquire()
+
+    for name in ("offers", "build_all"):
+        setattr(Survey, name, partialmethod(without_turn, getattr(Survey, name)))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,13 @@
+import math
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from benchmarks import candidates, families, layers, report, workloads
-from torchconv.problem import Geometry
+import torchconv
+from benchmarks import candidates, contenders, dense, families, layers, plain_fft, report, workloads
+from torchconv.problem import DIRECTIONS, Geometry
 
 
 def test_floors():
@@ -61,6 +66,89 @@ def test_writes_a_table_and_a_chart(tmp_path):
     assert "| w | 1 | 50.0 | wrong | 25.0 | 10.0 |" in report.markdown(results)
     report.chart(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_dense_suite_keeps_to_its_rows():
+    suite = workloads.dense()
+    counts = Counter(one.kind for one in suite.values())
+    assert [*counts] == [*workloads.DENSE_KINDS] and min(counts.values()) >= 5
+    assert not {*suite} & {*workloads.load()}
+    for one in suite.values():
+        narrowest, filter = min(one.geometry.weight[:2]), one.geometry.filter
+        assert one.tf32 == (one.kind != "no_tf32")
+        assert {
+            "bfloat16_3d": narrowest >= 192 and filter == (3, 3, 3),
+            "bfloat16_2d": one.geometry.input[1] == 512 and filter == (3, 3),
+            "long_filters": math.prod(filter) >= 4000,
+        }.get(one.kind, narrowest >= 128 and one.dtype == torch.float32)
+
+
+def test_a_direct_convolution_with_a_long_filter_is_never_waited_for():
+    suite = workloads.dense()
+
+    def running(name):
+        return {one: dense.layouts(one, suite[name]) for one in contenders.CONTENDERS}
+
+    assert {one for one, ways in running("s4_16000").items() if ways} == {"torch.fft", "torchconv"}
+    assert not running("wan_192")["torch.fft"]
+    assert running("dynunet_128_no_tf32")["cudnn.benchmark"] == ("nchw", "nhwc")
+
+
+def test_the_dense_report_gives_each_rows_mean_and_worst_layer(tmp_path):
+    shared = {"suite": "dense", "kind": "long_filters", "layout": "nchw", "floor_us": 1.0}
+    times = {("a", "torch.fft"): (80, 40), ("a", "torchconv"): (10, 50)}
+    times |= {("b", "torch.fft"): (10, 70), ("b", "torchconv"): (20, 20)}
+    rows = [
+        shared | {"workload": name, "contender": contender, "mode": mode, "us": us}
+        for (name, contender), pair in times.items()
+        for mode, us in zip(("forward", "backward"), pair, strict=True)
+    ]
+    rows = [row | {"error": 2e-7, "plans": {"forward": row["contender"]}} for row in rows]
+    results = {"machine": {"GPU": "none"}, "rows": rows}
+    assert "`torch.fft` | 2.00 | 0.50, b | 2.00 | 2.00, a |" in report.markdown(results)
+    assert "| a, forward | torch.fft | 2.0e-07 | torchconv | 2.0e-07 |" in report.markdown(results)
+    report.chart(results, tmp_path / "chart.png")
+    rows[-1]["us"] = None
+    assert "| 0.50, b | wrong | b |" in report.dense_summary(rows)
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry((2, 3, 50), (3, 1, 22), (1,), (21,), (1,), 3, (0,)),
+        Geometry((2, 3, 9, 14), (4, 3, 6, 9), (1, 1), (3, 4), (1, 1), 1, (2, 4)),
+    ],
+)
+def test_plain_fft_and_the_sampled_reference_agree_with_us(geometry):
+    workload = workloads.Workload("w", "long_filters", geometry, torch.float32)
+    tensors = [
+        torch.randn(shape) for shape in (geometry.input, geometry.weight, 1, geometry.output)
+    ]
+    forward, *backward = (dense.exact(workload, way, tensors) for way in DIRECTIONS)
+    assert len(plain_fft.lengths(geometry)) > 1
+    for mode, expected in (("forward", [forward]), ("backward", backward)):
+        ours = contenders.call("torchconv", workload, mode, "nchw", tensors)()
+        assert dense.error(ours, expected) < 1e-6
+        for lengths in plain_fft.lengths(geometry):
+            results = plain_fft.call(geometry, lengths, mode, tensors)()
+            assert dense.error(plain_fft.as_torchs(results), expected) < 1e-6
+    assert dense.error(results, backward) > 0.5  # with the weight's gradient still reversed
+
+
+@pytest.mark.parametrize(("kernel", "searches"), [("native", False), ("cudnn", True)])
+def test_depthwise_kernels_count_as_stock_where_torch_has_them(monkeypatch, kernel, searches):
+    name, known = f"depthwise_kernel={kernel}", workloads.load()
+    monkeypatch.setattr(torch.backends, "cudnn", cudnn := SimpleNamespace())
+    assert not contenders.takes(name, known["convnext_dw7"])
+
+    cudnn.depthwise_kernel = "auto"
+    assert contenders.takes(name, known["convnext_dw7"])
+    assert not contenders.takes(name, known["resnet_stem"])
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torchconv, "set_options", lambda **_: None)
+    contenders.set_up(name, None)
+    assert (cudnn.depthwise_kernel, cudnn.benchmark) == (kernel, searches)
+    assert report.speedup([*ROWS, ROWS[0] | {"contender": name, "us": 5}], "w", "forward") == 1
 
 
 @pytest.mark.parametrize(
