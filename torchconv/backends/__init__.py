@@ -7,6 +7,7 @@ from torchconv.backends import (
     cudnn,
     depthwise,
     eight_bit,
+    fft,
     grouped,
     matmul,
     memory,
@@ -21,6 +22,7 @@ from torchconv.backends.protocol import Backend
 
 # Among equally likely candidates, an earlier backend's is taken when nothing is timed.
 BACKENDS: list[Backend] = [
+    fft,
     cudnn,
     matmul,
     depthwise,

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
-from torchconv.backends import rules
+from torchconv.backends import fft, rules
 from torchconv.backends.protocol import Backend, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.jit import needs
@@ -126,7 +126,7 @@ def layer_of(problem: Problem, policy: Policy) -> Layer | None:
 
 def find(problem: Problem, policy: Policy) -> Found | None:
     """For a problem that is new: a plan at little cost."""
-    if isinstance(problem, MemoryProblem):
+    if isinstance(problem, MemoryProblem) or fft.leads(problem, policy):
         return None  # It borrows the choice for another size, which costs as little.
     key = _key(problem, policy)
     layer = _layers.get(key) or _layers.put(key, Layer(problem, policy))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchconv.backends import aten, rules
+from torchconv.backends import aten, fft, rules
 from torchconv.jit import needs
 from torchconv.memory_problem import MemoryProblem
 from torchconv.policy import Policy
@@ -133,7 +133,7 @@ def _advance(
 
 
 def _at_hand(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice | None:
-    """PyTorch's plan or, where that can't keep to the policy, the first that a library suggests."""
+    """PyTorch's plan or, where that is slow or can't keep to the policy, a library's likeliest."""
     survey = Survey(problem, policy)
     if isinstance(problem, MemoryProblem):
         offer = survey.named(aten.NAME, problem.result.layouts[-1])
@@ -145,7 +145,9 @@ def _at_hand(problem: Problem, policy: Policy, inputs: Inputs | None) -> Choice 
         ways = [(survey, layout) for layout in layouts]
         if name == aten.NAME and aten.stalls(problem, policy, layouts[0]):
             ways.insert(0, (Survey(problem, replace(policy, layout=None)), "nchw"))
-        for among, layout in () if rules.is_large(problem, policy) else ways:
+        if rules.is_large(problem, policy) or fft.leads(problem, policy):
+            ways = []
+        for among, layout in ways:
             if choice := (offer := among.named(name, layout)) and among.build(offer):
                 # On copies in another layout or dtype, it is still a call that users make.
                 plan = replace(choice.plan, is_pytorchs=name == aten.NAME)

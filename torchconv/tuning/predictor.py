@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from torchconv import kernels
+from torchconv.backends import fft
 from torchconv.jit import target, versions
 from torchconv.memory_problem import MemoryProblem
 from torchconv.policy import Policy
@@ -59,7 +60,15 @@ def knows(device: torch.device) -> bool:
 def ranked(problem: Problem, policy: Policy, offers: Sequence[Offer]) -> list[Offer]:
     """The likely winners first, and last those of a kind that the model has never met."""
     slowness = _predict(problem, policy, offers)
-    return [offers[place] for place in sorted(range(len(offers)), key=slowness.__getitem__)]
+    return [offers[place] for place in _order(problem, policy, offers, slowness)]
+
+
+def _order(
+    problem: Problem, policy: Policy, offers: Sequence[Offer], slowness: Sequence[float]
+) -> list[int]:
+    """Where an FFT is likely to win, which its own model tells, it comes before all else."""
+    leader = fft.NAME if fft.leads(problem, policy) else None
+    return sorted(range(len(offers)), key=lambda at: (offers[at].backend != leader, slowness[at]))
 
 
 def shortlist(
@@ -67,7 +76,7 @@ def shortlist(
 ) -> list[list[Offer]]:
     """Those to time, and then the rest, should all of those fail. A minor pass gets few."""
     slowness = _predict(problem, policy, offers)
-    order = sorted(range(len(offers)), key=slowness.__getitem__)
+    order = _order(problem, policy, offers, slowness)
     chosen = pick([offer.candidate.name for offer in offers], slowness)
     timed = [place for place in order if place in chosen or not knows(problem.device)]
     if any(offer.backend not in _LIBRARIES for offer in offers):

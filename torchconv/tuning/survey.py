@@ -20,6 +20,7 @@ from torchconv.backends import (
     MEMORY_BACKENDS,
     OWN_KERNELS,
     UNEVEN_BACKENDS,
+    fft,
     rules,
     uneven,
 )
@@ -80,6 +81,8 @@ class Survey:
             except Refusal as refusal:
                 self._refuse(pinned or backend.NAME, refusal)
         if not pinned:
+            if fft.dominates(self.problem, self.policy):
+                offers = [*map(_as_last_resort_unless_fft, offers)]
             within = [offer for offer in offers if offer.candidate.effort <= effort]
             return sorted(within, key=lambda offer: (offer.candidate.effort, offer.place))
         named = [offer for offer in offers if offer.candidate.name == pinned]
@@ -192,6 +195,12 @@ class Survey:
 
     def _fixed_limit(self) -> int:
         return torch.cuda.get_device_properties(self.problem.device).total_memory // 8
+
+
+def _as_last_resort_unless_fft(offer: Offer) -> Offer:
+    if f"{fft.NAME}:" in offer.candidate.name:  # It may be split.
+        return offer
+    return offer._replace(candidate=replace(offer.candidate, effort=Effort.EXHAUSTIVE))
 
 
 def backends_for(problem: Problem) -> Sequence[Backend]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchconv import _torch
-from torchconv.backends import rules
+from torchconv.backends import fft, rules
 from torchconv.jit import extension
 from torchconv.memory_problem import MemoryProblem
 from torchconv.policy import Policy
@@ -65,6 +65,8 @@ def may_call_pytorch(problem: Problem, policy: Policy) -> bool:
     """Whether PyTorch's own convolution may run merely to be compared with."""
     if policy.workspace_limit not in (None, math.inf) or rules.is_large(problem, policy):
         return False
+    if fft.dominates(problem, policy):
+        return False  # It could take seconds.
     if policy.deterministic:
         return False  # What it runs depends on free memory, and may depend on timing.
     # Its search by timing waits for the whole GPU, which would end a capture.

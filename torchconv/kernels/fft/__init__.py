@@ -1,0 +1,1 @@
+"""What an FFT convolution does around cuFFT's transforms."""

@@ -1,0 +1,244 @@
+"""Copies the blocks of a packed NCHW tensor into rows, and rows into the blocks of a result.
+
+Sums inside a float32 transform could overflow, and products of small spectra underflow. So each row
+is scaled by a power of two of its own, which the result gets back. Memory bandwidth bounds all
+three kernels.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchconv.errors import Refusal
+from torchconv.jit import launch
+from torchconv.kernels.common.arithmetic import divide, reciprocal, within
+from torchconv.kernels.common.epilogue import Epilogue, deliver
+from torchconv.kernels.common.sizes import cdiv
+from torchconv.kernels.fft.rows import Rows
+from torchconv.problem import Operand, Problem, packed_strides
+
+_TILE = 2048
+# A row's largest magnitude is found in at most so many parts, and all rows' in about so many.
+_MOST_PARTS, _ALL_PARTS = 256, 4096
+
+
+@dataclass(frozen=True)
+class Form:
+    """The part of `Rows` that a kernel is compiled for."""
+
+    rank: int
+    reversed: bool
+    last_step: int
+    middle_step: int = 1
+    first_step: int = 1
+
+
+def in_two(value: float) -> tuple[Any, Any]:
+    """As a sum that is precise enough for float64. A kernel's scalars are float32."""
+    (high,) = struct.unpack("f", struct.pack("f", value))
+    return high, value - high
+
+
+@triton.jit
+def power_of_2(exponent: tl.tensor) -> tl.tensor:
+    """For exponents up to 127. Those below -126 give 0."""
+    return (tl.maximum(exponent + 127, 0) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _along(
+    walk: tl.tuple,
+    axis: tl.tuple,
+    STEP: tl.constexpr,
+    REVERSED: tl.constexpr,
+    IS_FIRST: tl.constexpr,
+) -> tl.tuple:
+    """Takes an axis out of a row's number and of the places in it, and adds it to their offsets."""
+    row, place, offset, inside = walk
+    size, stride, start, hop, extent, blocks, length, magic, shift = axis
+    at = place
+    if not IS_FIRST:
+        place, at = divide(place, (length, magic, shift))
+    index = start + row % blocks * hop + at
+    inside &= (at < extent) & (index % STEP == 0) & within(index // STEP, size)
+    index //= STEP
+    if REVERSED:
+        index = size - 1 - index
+    return row // blocks, place, offset + index * stride, inside
+
+
+@triton.jit
+def _locate(
+    row: tl.tensor, place: tl.tensor, outer: tl.tuple, axes: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
+    """A row's channel and where that starts, each place's offset in it, and whether it has one."""
+    first_sample, first_channel, channels, all_channels, plane = outer
+    channel = first_channel + row % channels
+    walk = row // channels, place, tl.zeros_like(place), place >= 0
+    walk = _along(walk, axes[0], FORM.last_step, FORM.reversed, FORM.rank == 1)
+    if FORM.rank > 1:
+        walk = _along(walk, axes[1], FORM.middle_step, FORM.reversed, FORM.rank == 2)
+    if FORM.rank > 2:
+        walk = _along(walk, axes[2], FORM.first_step, FORM.reversed, True)
+    sample, _, offset, inside = walk
+    origin = ((first_sample + sample).to(tl.int64) * all_channels + channel) * plane
+    return channel, origin, offset, inside
+
+
+@triton.jit
+def _measure(
+    source: tl.tensor,
+    peaks: tl.tensor,
+    parts: tl.tensor,
+    size: tl.tensor,
+    outer: tl.tuple,
+    last: tl.tuple,
+    middle: tl.tuple,
+    first: tl.tuple,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Magnitudes are compared by their bits, among which NaN and infinity are merely large."""
+    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    peak = tl.zeros([TILE], tl.int32)
+    for start in range(part * TILE, size, parts * TILE):
+        place = start + tl.arange(0, TILE)
+        _, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
+        x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+        peak = tl.maximum(peak, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    tl.store(peaks + tl.program_id(0), tl.max(peak))
+
+
+@triton.jit
+def _gather(
+    source: tl.tensor,
+    peaks: tl.tensor,
+    rows: tl.tensor,
+    exponents: tl.tensor,
+    parts: tl.tensor,
+    size: tl.tensor,
+    outer: tl.tuple,
+    last: tl.tuple,
+    middle: tl.tuple,
+    first: tl.tuple,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+    MOST_PARTS: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(size, TILE)
+    row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    place = tile * TILE + tl.arange(0, TILE)
+    _, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
+    x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+    if peaks is not None:
+        part = tl.arange(0, MOST_PARTS)
+        peak = tl.max(tl.load(peaks + row * parts + part, part < parts, 0))
+        exponent = tl.minimum(tl.maximum((peak >> 23) - 127, -126), 126)
+        tl.store(exponents + row, exponent, tile == 0)
+        x *= power_of_2(-exponent)
+    tl.store(rows + row.to(tl.int64) * size + place, x, place < size)
+
+
+@triton.jit
+def _scatter(
+    rows: tl.tensor,
+    exponents: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    result: tl.tensor,
+    norm: tl.tuple,
+    tiles: tl.tensor,
+    size: tl.tensor,
+    outer: tl.tuple,
+    last: tl.tuple,
+    middle: tl.tuple,
+    first: tl.tuple,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    place = tile * TILE + tl.arange(0, TILE)
+    channel, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
+    total = tl.load(rows + row.to(tl.int64) * size + place, inside)
+    total = (total * norm[0] + total * norm[1]).to(tl.float32)
+    if exponents is not None:
+        # It is the sum of two, so one float may not hold its power.
+        exponent = tl.load(exponents + row)
+        total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
+    if bias is not None:
+        bias = tl.load(bias + channel)
+    deliver(total, bias, residual, result, origin + offset, inside, EPILOGUE)
+
+
+def prepare_gather(
+    device: torch.device, rows: Rows, source: torch.dtype, dtype: torch.dtype, scaled: bool
+) -> Callable[[Tensor, Tensor, Tensor | None], None]:
+    """A function of (source, rows, their exponents). It has exponents only if it is `scaled`."""
+    scalars, constants = _described(rows)
+    tiles = cdiv(scalars["size"], _TILE)
+    parts = min(tiles, _MOST_PARTS, cdiv(_ALL_PARTS, rows.number))
+    scalars, integers = {"parts": parts, **scalars}, torch.int32 if scaled else None
+    gather = launch.prepare(
+        _gather,
+        device,
+        [rows.number * tiles],
+        {"source": source, "peaks": integers, "rows": dtype, "exponents": integers},
+        scalars,
+        {**constants, "MOST_PARTS": _MOST_PARTS},
+    )
+    if not scaled:
+        return lambda source, target, _: gather(source, None, target, None)
+    tensors = {"source": source, "peaks": torch.int32}
+    measure = launch.prepare(_measure, device, [rows.number * parts], tensors, scalars, constants)
+    empty = Operand.packed((rows.number * parts,), "nchw", torch.int32).empty
+
+    def run(source: Tensor, target: Tensor, exponents: Tensor | None) -> None:
+        peaks = empty(device)
+        measure(source, peaks)
+        gather(source, peaks, target, exponents)
+
+    return run
+
+
+def prepare_scatter(
+    problem: Problem, rows: Rows, dtype: torch.dtype, scaled: bool
+) -> Callable[..., None]:
+    """A function of (rows, their exponents, bias, residual, result)."""
+    scalars, constants = _described(rows)
+    tiles = cdiv(rows.axes[0].extent * math.prod(rows.lengths[1:]), _TILE)
+    ends = {"bias": problem.bias, "residual": problem.residual, "result": problem.result}
+    return launch.prepare(
+        _scatter,
+        problem.device,
+        [rows.number * tiles],
+        {"rows": dtype, "exponents": torch.int32 if scaled else None}
+        | {name: operand and operand.dtype for name, operand in ends.items()},
+        # Nothing has divided by the transform's size / 2 complex points, or by the product's 4.
+        {"norm": in_two(0.5 / scalars["size"]), "tiles": tiles, **scalars},
+        {**constants, "EPILOGUE": Epilogue(*problem.activation)},
+    )
+
+
+def _described(rows: Rows) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The scalars and the constants that the kernels share. Axes go from the last to the first."""
+    _, plane, *strides = packed_strides(rows.shape, "nchw")
+    reach = max(abs(one.start) + one.blocks * one.hop + one.length for one in rows.axes)
+    if max(plane, reach, math.prod(rows.lengths), rows.number) > 2**30:
+        raise Refusal("its indexes within a channel have 32 bits")
+    axes = [
+        (one.size, stride, one.start, one.hop, one.extent, one.blocks, *reciprocal(one.length))
+        for one, stride in zip(rows.axes[::-1], strides[::-1], strict=True)
+    ]
+    outer = rows.samples.start, rows.channels.start, len(rows.channels), rows.shape[1], plane
+    scalars = {"size": math.prod(rows.lengths), "outer": outer}
+    scalars |= zip(("last", "middle", "first"), [*axes, (0,), (0,)], strict=False)
+    form = Form(len(axes), rows.reversed, *(axis.step for axis in reversed(rows.axes)))
+    return scalars, {"FORM": form, "TILE": _TILE}
