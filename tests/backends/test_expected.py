@@ -30,7 +30,7 @@ def built_on_hopper(entry):
     problem = offline.problem_on_gpu(geometry, direction, dtype, layout)
     if dtype in EIGHT_BIT:
         problem = replace(problem, scale=Operand.packed((1,), "nchw", torch.float32))
-    options = {"precision": precision, "layout": asked}
+    options = {"precision": precision, "layout": asked, "transforms": family == "fft" or "auto"}
     policy = Policy.resolve(options, problem, TorchFlags(tf32=True, deterministic=False))
     found = {}
     with (

@@ -257,7 +257,8 @@ def _run(plan, problem, operands, margin, number):
 def _is_right(result, exact, problem, policy, choice):
     formats = (policy.precision, str(result.dtype).removeprefix("torch."))
     # On a GPU, PyTorch may itself pick a transform.
-    if choice.loses_precision or (problem.on_gpu and choice.name.endswith("aten")):
+    is_transform = choice.loses_precision or "fft:" in choice.name
+    if is_transform or (problem.on_gpu and choice.name.endswith("aten")):
         bound = max(TRANSFORM_BOUNDS[name] for name in formats)
         bound = TRANSFORM_BOUNDS["true_half"] if policy.accumulate == "float16" else bound
         # An activation can leave far less of a result than the transform's error scales with.

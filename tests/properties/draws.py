@@ -63,6 +63,8 @@ def draw(seed, number):
     transposed = direction == "grad_input" and rng.random() < 0.5
     epilogue = (direction == "forward" or transposed) and rng.random() < 0.6
     large = rng.random() < 0.12
+    if number % 8 == 5:
+        options["transforms"] = True  # Otherwise these filters are too short to be offered an FFT.
     if large:
         options.setdefault("workspace_limit", "unlimited")
     return Draw(

@@ -1,7 +1,7 @@
 """Long filters, as products of Fourier transforms.
 
-`fft:float32` and `fft:float64` run our kernels around cuFFT, in that precision. `fft:float32_pow2`
-keeps to lengths that are powers of two. `fft:torch` has only PyTorch's operators, in float64, and
+`fft:float32` and `fft:float64` run our kernels around cuFFT, in that precision. With `_pow2` they
+keep to lengths that are powers of two. `fft:torch` has only PyTorch's operators, in float64. It
 serves a CPU, and a GPU until the kernels are compiled.
 """
 
@@ -30,9 +30,9 @@ from torchconv.problem import Geometry, Inputs, Operand, Outputs, Problem, Routi
 NAME = "fft"
 
 _FEWEST_TAPS = 256
-# A float32 transform spreads an outlier's rounding. Only in this many terms does a direct float32
-# sum round enough for that to stay within twice its error.
-_FEWEST_FLOAT32_TERMS = 4000
+# A float32 transform spreads an outlier's rounding, which leaves 3e-6 on the check's data. That is
+# twice what a direct float32 sum of this many terms leaves.
+_FEWEST_FLOAT32_TERMS = 12_000
 # More operations a second than any direct plan gets from an H100, and how many times fewer it
 # gets with few channels in a group.
 _DIRECT_RATES = {"tf32": 350e12, "float32": 200e12, "float64": 60e12}
@@ -51,7 +51,12 @@ class _Kind(NamedTuple):
 _FLOAT32 = _Kind("float32", torch.float32)
 _FLOAT64 = _Kind("float64", torch.float64)
 _TORCH = _Kind("torch", torch.float64)
-_WITH_KERNELS = (_FLOAT32, _Kind("float32_pow2", torch.float32, powers_of_2=True), _FLOAT64)
+_WITH_KERNELS = (
+    _FLOAT32,
+    _Kind("float32_pow2", torch.float32, powers_of_2=True),
+    _FLOAT64,
+    _Kind("float64_pow2", torch.float64, powers_of_2=True),
+)
 
 
 def takes_uneven(geometry: Geometry) -> bool:
@@ -72,9 +77,10 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     efforts = {_TORCH: usual}
     with contextlib.suppress(Refusal):
         _require_kernels(problem, policy)
-        efforts = dict.fromkeys(_WITH_KERNELS, usual) | {_TORCH: Effort.EXHAUSTIVE}
-        if policy.precision != "float32":
-            efforts[_FLOAT64] = Effort.EXHAUSTIVE
+        # Only full float32 can need more than float32's transforms give.
+        rare = usual if policy.precision == "float32" else Effort.EXHAUSTIVE
+        efforts = {kind: usual if kind.dtype == torch.float32 else rare for kind in _WITH_KERNELS}
+        efforts[_TORCH] = Effort.EXHAUSTIVE
     for kind in sorted(efforts, key=lambda kind: not _is_admitted(problem, policy, kind)):
         yield Candidate(
             f"{NAME}:{kind.name}",
