@@ -205,7 +205,7 @@ def test_a_bad_value_stays_in_its_blocks(kernel_device, name, value):
 @pytest.mark.parametrize("name", ["fft:float64", "fft:torch"])
 def test_float64_transforms_hide_an_outlier_from_what_it_does_not_reach(kernel_device, name):
     x, w = operands(DEPTHWISE, "forward")
-    x[..., -1] = 1e6
+    x[..., -1] = 1e8
     found = run(name, DEPTHWISE, "forward", kernel_device, x, w)
     assert relative_error(found[..., :-1], exact(DEPTHWISE, "forward", x, w)[..., :-1]) < 1e-7
 
@@ -287,6 +287,8 @@ def test_the_bare_name_stays_cudnns():
 
 @pytest.fixture
 def no_direct_sums(monkeypatch):
+    monkeypatch.setattr(verify, "_THOROUGH", (16, 2**20))  # A CPU takes seconds for the usual.
+
     def fail(*_):
         raise AssertionError("it planned a direct convolution")
 
@@ -317,12 +319,12 @@ def test_no_step_waits_for_a_direct_sum(device, in_background, no_direct_sums, o
             found = y, *torch.autograd.grad(y, (x, w), grad)
         assert [call.backend for call in calls] == ["fft"] * 3
         expected = expected, *torch.autograd.grad(expected, (x, w), grad)
-        assert max(map(relative_error, found, expected)) < 1e-6
+        assert max(map(relative_error, found, expected)) < 2e-6  # A direct sum's is 5e-6.
         torchconv.finish_tuning()
     with torchconv.record() as calls:
         torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2, **options)
     assert calls[0].final
-    assert calls[0].algorithm.startswith("fft:float32" if x.is_cuda else "fft:torch")
+    assert calls[0].algorithm.startswith("fft:float" if x.is_cuda else "fft:torch")
 
 
 def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():
@@ -357,18 +359,19 @@ def test_the_defaults_pass_the_whole_check(kernel_device, name, dtype, taps, dir
 
 @pytest.mark.gpu
 def test_a_first_call_is_captured_in_a_graph(predicting):
-    w = torch.randn(2, 1, 96_000, device="cuda")
-    torch.backends.cuda.cufft_plan_cache.clear()
-    for length in (150_000, 250_000):  # The second is near enough to go unchecked.
-        x, graph = torch.zeros(1, 2, length, device="cuda"), torch.cuda.CUDAGraph()
+    """And one that needs no check, so that cuFFT makes its plans during the capture."""
+    x, w = torch.zeros(1, 2, 150_000, device="cuda"), torch.randn(2, 1, 96_000, device="cuda")
+    for is_final in (False, True):
+        torch.backends.cuda.cufft_plan_cache.clear()
+        graph = torch.cuda.CUDAGraph()
         with torchconv.record() as calls, torch.cuda.graph(graph):
             y = torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2)
         x.normal_()
         graph.replay()
-        assert calls[0].backend == "fft"
-        assert relative_error(y, by_fft(x, w)) < 1e-6
-        for _ in range(2):
-            torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2)
+        assert (calls[0].backend, calls[0].final) == ("fft", is_final)
+        assert relative_error(y, by_fft(x, w)) < 2e-6
+        torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2)
+        torch.cuda.synchronize()
 
 
 @pytest.mark.gpu

@@ -68,6 +68,9 @@ class Survey:
         offers: list[Offer] = []
         eligible = backends_for(self.problem)
         eligible = [one for one in eligible if not own_kernels or one.NAME in OWN_KERNELS]
+        only_fft = not pinned and fft.dominates(self.problem, self.policy)
+        if only_fft and effort < Effort.EXHAUSTIVE:
+            eligible = [one for one in eligible if one.NAME in (fft.NAME, "split")]
         for backend in [backend_of(pinned, eligible)] if pinned else eligible:
             try:
                 if backend not in eligible and backend in UNEVEN_BACKENDS:
@@ -81,7 +84,7 @@ class Survey:
             except Refusal as refusal:
                 self._refuse(pinned or backend.NAME, refusal)
         if not pinned:
-            if fft.dominates(self.problem, self.policy):
+            if only_fft:
                 offers = [*map(_as_last_resort_unless_fft, offers)]
             within = [offer for offer in offers if offer.candidate.effort <= effort]
             return sorted(within, key=lambda offer: (offer.candidate.effort, offer.place))

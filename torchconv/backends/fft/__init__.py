@@ -37,9 +37,12 @@ _FEWEST_FLOAT32_TERMS = 12_000
 # gets with few channels in a group.
 _DIRECT_RATES = {"tf32": 350e12, "float32": 200e12, "float64": 60e12}
 _DIRECT_16_BIT_RATE, _NARROW, _FEW_CHANNELS = 700e12, 3.5, 16
-_LAUNCH_SECONDS = 40e-6  # for a dozen
-# Of a direct plan's time over a transform's: from where it is timed, and nothing else is.
-_WORTH_TIMING, _DOMINATES = 0.5, 4
+# What any transform costs on that scale: a GPU's dozen launches, and on a CPU the check of a plan,
+# which PyTorch's own does not need.
+_FIXED_SECONDS = {"cuda": 40e-6, "cpu": 400e-6}
+# Of a direct plan's time over a transform's: from where it is timed, and nothing else is. A CPU's
+# direct sums are much further from these rates than its transforms are.
+_WORTH_TIMING, _DOMINATES = 0.5, {"cuda": 4, "cpu": 1}
 
 
 class _Kind(NamedTuple):
@@ -64,15 +67,18 @@ def takes_uneven(geometry: Geometry) -> bool:
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
+    asked = policy.algorithm or policy.transforms
+    if not asked and math.prod(problem.geometry.filter) < _FEWEST_TAPS:
+        return  # A refusal would crowd the causes that matter out of an error's message.
     _require(problem, policy)
     if leads(problem, policy):
         usual = Effort.HEURISTIC
-    elif problem.on_gpu and _gain(problem, policy, launches=0) > _WORTH_TIMING:
+    elif problem.on_gpu and _gain(problem, policy, in_bulk=True) > _WORTH_TIMING:
         usual = Effort.QUICK
-    elif policy.algorithm or policy.transforms:
+    elif asked:
         usual = Effort.EXHAUSTIVE
     else:
-        raise Refusal("the filter is too short for a transform to pay")
+        raise Refusal("a transform would be slower than direct sums")
 
     efforts = {_TORCH: usual}
     with contextlib.suppress(Refusal):
@@ -98,11 +104,14 @@ def leads(problem: Problem, policy: Policy) -> bool:
 
 def dominates(problem: Problem, policy: Policy) -> bool:
     """Whether a direct plan is so much slower that none should run merely to be compared with."""
-    return _gain(problem, policy) > _DOMINATES
+    return _gain(problem, policy) > _DOMINATES.get(problem.device.type, 1)
 
 
-def _gain(problem: Problem, policy: Policy, launches: float = _LAUNCH_SECONDS) -> float:
-    """The least time of a direct plan, over a transform's. 0 where no search would take one."""
+def _gain(problem: Problem, policy: Policy, in_bulk: bool = False) -> float:
+    """The least time of a direct plan, over a transform's. 0 where no search would take one.
+
+    `in_bulk` leaves out fixed costs, as a small direct plan is far from its rate too.
+    """
     if not isinstance(problem, Problem) or math.prod(problem.geometry.filter) < _FEWEST_TAPS:
         return 0
     try:
@@ -118,7 +127,9 @@ def _gain(problem: Problem, policy: Policy, launches: float = _LAUNCH_SECONDS) -
     rate = _DIRECT_RATES.get(policy.precision if problem.on_gpu else "float32", _DIRECT_16_BIT_RATE)
     if min(geometry.weight[0] // geometry.groups, geometry.weight[1]) < _FEW_CHANNELS:
         rate /= _NARROW
-    return problem.flops / rate / (seconds + launches * problem.on_gpu)
+    return (
+        problem.flops / rate / (seconds + (0 if in_bulk else _FIXED_SECONDS[problem.device.type]))
+    )
 
 
 def _require(problem: Problem, policy: Policy) -> None:
