@@ -19,7 +19,7 @@ from torchconv.backends.fft import tiling
 from torchconv.backends.protocol import Effort
 from torchconv.jit import needs
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import DIRECTIONS, Geometry, Inputs, Problem, sides
+from torchconv.problem import DIRECTIONS, Activation, Geometry, Inputs, Operand, Problem, sides
 from torchconv.tuning import any_size, predictor, survey, trials, verify
 from torchconv.tuning.survey import Survey
 
@@ -271,6 +271,8 @@ def test_a_new_size_compiles_nothing():
 def compile_kernels():
     volume = layer((2, 6, 9, 9, 9), (6, 3, 3, 3, 3), 1, stride=2)
     problem = offline.problem_on_gpu(volume, "grad_input", torch.bfloat16, "nchw")
+    bias, activation = Operand.packed((6,), "nchw", torch.bfloat16), Activation("gelu")
+    problem = replace(problem, bias=bias, residual=problem.result, activation=activation)
     kernels = offline.kernels_of(fft, problem, Effort.EXHAUSTIVE, transforms=True)
     assert len({kernel.name for kernel in kernels}) == 4
     offline.compile_all(kernels, [90])

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -122,14 +122,15 @@ def _gain(problem: Problem, policy: Policy, in_bulk: bool = False) -> float:
     kind = next((kind for kind in kinds if _is_admitted(problem, policy, kind)), None)
     if kind is None:
         return 0
-    geometry = problem.geometry
-    seconds = tiling.ranked(problem.direction, geometry, kind.dtype.itemsize, False)[0].seconds
+    geometry, itemsize = problem.geometry, kind.dtype.itemsize
     rate = _DIRECT_RATES.get(policy.precision if problem.on_gpu else "float32", _DIRECT_16_BIT_RATE)
     if min(geometry.weight[0] // geometry.groups, geometry.weight[1]) < _FEW_CHANNELS:
         rate /= _NARROW
-    return (
-        problem.flops / rate / (seconds + (0 if in_bulk else _FIXED_SECONDS[problem.device.type]))
-    )
+    if problem.flops / rate < _WORTH_TIMING * tiling.least_seconds(geometry, itemsize):
+        return 0  # Ranking a volume's tilings takes milliseconds.
+    seconds = tiling.ranked(problem.direction, geometry, itemsize, False)[0].seconds
+    seconds += 0 if in_bulk else _FIXED_SECONDS[problem.device.type]
+    return problem.flops / rate / seconds
 
 
 def _require(problem: Problem, policy: Policy) -> None:
@@ -209,17 +210,12 @@ def _inner_problems(problem: Problem, policy: Policy, kind: _Kind) -> tuple[Prob
 def _routine(
     problem: Problem, steps: WithKernels | WithOperators, chunks: Iterable[Chunk], adds: bool
 ) -> Routine:
-    work, previous = [], None
+    work: list[tuple[Any, ...]] = []
+    previous = None
     for chunk in chunks:
-        filter = None if chunk.filter == previous else steps.transform(chunk.filter)
-        work.append(
-            (
-                steps.transform(chunk.signal),
-                filter,
-                steps.multiply(chunk),
-                steps.restore(chunk.result),
-            )
-        )
+        of_signal = steps.transform(chunk.signal)
+        of_filter = None if chunk.filter == previous else steps.transform(chunk.filter)
+        work.append((of_signal, of_filter, steps.multiply(chunk), steps.restore(chunk.result)))
         previous = chunk.filter
     # A length's first transform makes a plan of cuFFT's, which allocates.
     allowing = extension.load().RelaxedCapture if problem.on_gpu else contextlib.nullcontext

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchconv import activations
 from torchconv.backends.fft.tiling import Chunk
-from torchconv.kernels.common.sizes import cdiv
+from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.fft.rows import Axis, Rows
 from torchconv.problem import Operand, Problem
 
@@ -52,8 +52,8 @@ class WithKernels:
         k, c = problem.geometry.weight[0] // problem.geometry.groups, problem.geometry.weight[1]
         sides = {"forward": (4, k, c), "grad_input": (4, c, k), "grad_weight": (c, k, 4)}
         p, q, r = sides[problem.direction]
-        most = 16 // self._dtype.itemsize
-        tile = min(p, 4) + (p == 3), min(q + (q == 3), most)
+        # A thread's sums take at most 64 registers.
+        tile = min(next_power_of_2(p), 4), min(next_power_of_2(q), 16 // self._dtype.itemsize)
         lengths, forms = chunk.result.lengths, (self._dtype, self._scaled)
         correlate = product.prepare(problem.device, chunk.product, lengths, tile, r > 1, *forms)
 

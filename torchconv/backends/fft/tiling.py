@@ -92,8 +92,7 @@ class Tiling:
             for length in self.lengths
             if length > 1
         )
-        # A pass reads and writes. A row is also copied, and goes through the product.
-        moved = sum(self._rows(self.counts)) * (2 * passes + 3) / _BYTES_PER_SECOND
+        moved = sum(self._rows(self.counts)) * _seconds_a_byte(passes)
         terms = math.prod(self.counts[1:]) * math.prod(self.geometry.weight[:2])
         return (moved + terms / 2 / _CACHED_BYTES_PER_SECOND) * self._row_bytes
 
@@ -164,6 +163,17 @@ class Tiling:
             product = Product((g, n, c, k), (k, g * k, 1), (k * c, 1, c), (c, g * c, 1))
             return Chunk(y, w, x, product)
         return Chunk(x, y, w, Product((g, c, k, n), (c, 1, g * c), (k, 1, g * k), (k * c, 1, c)))
+
+
+def least_seconds(geometry: Geometry, itemsize: int) -> float:
+    """About what a tiling would take without any overlap."""
+    elements = math.prod(geometry.input) + math.prod(geometry.output)
+    return elements * itemsize * _seconds_a_byte(sum(taps > 1 for taps in geometry.filter))
+
+
+def _seconds_a_byte(passes: float) -> float:
+    """A transform's pass reads and writes. A row is also copied, and goes through the product."""
+    return (2 * passes + 3) / _BYTES_PER_SECOND
 
 
 def fastest(
