@@ -8,6 +8,7 @@ from torchconv.backends import (
     dense,
     depthwise,
     eight_bit,
+    fft,
     grouped,
     matmul,
     memory,
@@ -22,6 +23,7 @@ from torchconv.backends.protocol import Backend
 
 # Among equally likely candidates, an earlier backend's is taken when nothing is timed.
 BACKENDS: list[Backend] = [
+    fft,
     cudnn,
     matmul,
     depthwise,
