@@ -9,12 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import torchconv
-
-from tests.reference import Case, in_layout, round_to_tf32
+from tests.reference import in_layout, round_to_tf32
 from torchconv.backends import dense
 from torchconv.backends.protocol import Effort
-from torchconv.errors import Refusal
 from torchconv.kernels.dense import winograd
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import DIRECTIONS, Activation, Geometry, Inputs, Operand, Problem
@@ -26,14 +23,17 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning"),  # the interpreter's
 ]
 
-# The defaults, with the precision that each serves.
+# With the precision that each serves.
 METHODS = {
     "winograd6": "bfloat16",
     "winograd4": "bfloat16",
     "half": "tf32",
     "split": "float32",
 }
-GUARDED = ["winograd6", "half", "split"]
+SWEEPS = [("winograd6", "forward"), ("winograd4", "grad_input")]
+SWEEPS += itertools.product(["half", "split"], DIRECTIONS[:2])
+DEFAULTS = [*SWEEPS, ("half", "grad_weight"), ("split", "grad_weight")]
+ON_REQUEST = [("winograd6", "grad_weight"), ("winograd4", "grad_weight")]
 
 
 def layer(input, outputs, filter, padding, dilation=None, uneven=()):
@@ -55,8 +55,6 @@ class Pass:
 
     def __init__(self, method, geometry, direction, device, layout="nhwc", precision=None):
         self.precision = precision or METHODS[method]
-        if (method, direction) == ("winograd6", "grad_input"):
-            method = "winograd4"
         self.dtype = getattr(torch, self.precision.replace("tf32", "float32"))
         self.problem = Problem.packed(direction, geometry, device, layout, self.dtype)
         self.name, self.layout = f"dense:{method}", layout
@@ -143,11 +141,12 @@ def test_a_transform_is_a_convolution(step):
     assert max(matrix.norm(dim=1).max() for matrix in (image, filter, result)) <= 1
 
 
-def on_gpu_but(interpreted, *axes):
+def on_gpu_but(interpreted, passes, *axes):
     """Every combination. The interpreter takes seconds for one, and gets those that are named."""
+    cases = [(*one, *rest) for one, *rest in itertools.product(passes, *axes)]
+    assert interpreted <= {" ".join(case) for case in cases}
     return [
-        pytest.param(*one, marks=() if " ".join(one) in interpreted else pytest.mark.gpu)
-        for one in itertools.product(*axes)
+        pytest.param(*c, marks=() if " ".join(c) in interpreted else pytest.mark.gpu) for c in cases
     ]
 
 
@@ -164,8 +163,7 @@ def on_gpu_but(interpreted, *axes):
             "split forward unpadded_dilated",
             "split grad_weight image",
         },
-        METHODS,
-        DIRECTIONS,
+        [*DEFAULTS, *ON_REQUEST, ("winograd4", "forward")],
         LAYERS,
     ),
 )
@@ -178,13 +176,14 @@ def test_ordinary_data_needs_no_repair(kernel_device, unrepaired, method, direct
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("precision", ["bfloat16", "tf32", "float32"])
-@pytest.mark.parametrize("channels", [(96, 192), (256, 384)])
+@pytest.mark.parametrize("channels", [(96, 192), (192, 320)])
 def test_every_tiling_on_a_full_gpu(kernel_device, unrepaired, channels, precision, direction):
     geometry = layer((2, channels[0], 3, 50, 77), channels[1], (3, 3, 3), (1, 1, 1))
     one = Pass("", geometry, direction, kernel_device, precision=precision)
     factors = one.factors()
-    for one.name in [c.name for c in one.candidates() if not c.loses_precision]:
-        assert one.excess(*factors) <= 1.6, one.name
+    for one.name in [candidate.name for candidate in one.candidates()]:
+        lossy = precision == "tf32" and "winograd" in one.name
+        assert one.excess(*factors) <= (2.6 if lossy else 1.6), one.name
         assert torch.equal(one.run(*factors), one.run(*factors)), one.name
 
 
@@ -252,8 +251,7 @@ def excess_on(data, method, direction, device):
     ("method", "direction", "data"),
     on_gpu_but(
         {"winograd6 forward slices_apart", "half grad_weight slices_apart", "half forward tiny"},
-        GUARDED,
-        DIRECTIONS,
+        DEFAULTS,
         SCALED,
     ),
 )
@@ -266,14 +264,12 @@ def test_the_scales_follow_the_data(kernel_device, unrepaired, method, direction
     on_gpu_but(
         {
             "winograd6 forward large_mean",
-            "winograd6 grad_input outlier",
-            "winograd6 grad_weight large_mean",
+            "winograd4 grad_input outlier",
             "half forward channels_apart",
             "half grad_weight offset_by_the_other",
             "split forward lines_apart",
         },
-        GUARDED,
-        DIRECTIONS,
+        DEFAULTS,
         HARD,
     ),
 )
@@ -285,9 +281,7 @@ def test_the_narrow_range_never_shows(kernel_device, method, direction, data):
 
 @pytest.mark.parametrize(
     ("method", "direction", "value"),
-    on_gpu_but(
-        {"winograd6 forward inf", "half grad_weight nan"}, GUARDED, DIRECTIONS, ["inf", "nan"]
-    ),
+    on_gpu_but({"winograd6 forward inf", "half grad_weight nan"}, DEFAULTS, ["inf", "nan"]),
 )
 def test_what_is_not_finite_spreads_as_in_a_direct_sum(kernel_device, method, direction, value):
     one = Pass(method, IMAGE, direction, kernel_device)
@@ -300,7 +294,7 @@ def test_what_is_not_finite_spreads_as_in_a_direct_sum(kernel_device, method, di
 
 @pytest.mark.parametrize(
     ("method", "direction"),
-    on_gpu_but({"winograd6 forward", "half forward"}, GUARDED, DIRECTIONS[:2]),
+    on_gpu_but({"winograd6 forward", "half forward"}, SWEEPS),
 )
 def test_zeros_stay_zeros_without_a_repair(kernel_device, unrepaired, method, direction):
     one = Pass(method, IMAGE, direction, kernel_device)
@@ -310,25 +304,25 @@ def test_zeros_stay_zeros_without_a_repair(kernel_device, unrepaired, method, di
 
 
 @pytest.mark.parametrize(
-    ("method", "data", "layout"),
+    ("method", "direction", "layout"),
     on_gpu_but(
-        {"winograd6 outlier nchw", "half outlier nhwc"}, GUARDED, ["outlier"], ["nchw", "nhwc"]
+        {"winograd6 forward nchw", "half forward nhwc"},
+        [one for one in SWEEPS if "forward" in one],
+        ["nchw", "nhwc"],
     ),
 )
-def test_the_epilogue_is_applied_once(kernel_device, method, data, layout):
-    one = Pass(method, IMAGE, "forward", kernel_device, layout)
+def test_the_epilogue_is_applied_once(kernel_device, method, direction, layout):
+    one = Pass(method, IMAGE, direction, kernel_device, layout)
     bias, result = Operand((64,), (1,), one.dtype), one.problem.result
     one.problem = replace(one.problem, bias=bias, residual=result, activation=Activation("silu"))
-    image, weight, _ = HARD[data](*one.factors(), False)
+    image, weight, _ = HARD["outlier"](*one.factors(), False)
     bias, residual = (torch.randn(t.shape).to(image.device, one.dtype) for t in (bias, result))
     exact = F.silu(one.exact(image, weight / 24) + bias[:, None, None] + residual)
     found = one.run(image, weight / 24, bias, residual).double()
     torch.testing.assert_close(found, exact, rtol=0.02, atol=0.03)
 
 
-@pytest.mark.parametrize(
-    ("method", "direction"), on_gpu_but({"winograd6 forward"}, METHODS, DIRECTIONS)
-)
+@pytest.mark.parametrize(("method", "direction"), on_gpu_but({"winograd6 forward"}, DEFAULTS))
 def test_a_default_passes_the_check(kernel_device, method, direction):
     one = Pass(method, IMAGE, direction, kernel_device)
     plan = one.plan()

@@ -7,12 +7,9 @@ winogradN   Winograd's F(N, 3) along the height, which in a video is not its tim
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-
-import torch
 
 from torchconv import kernels
 from torchconv.backends import rules, staging

@@ -67,7 +67,6 @@ def _finish(
     EPILOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = len(MATRIX)
     count, length, apart = segments
@@ -84,7 +83,7 @@ def _finish(
     sample_unscale = inverse(tl.load(sample_scales + sample, inside, 1.0))[:, None]
 
     spare = tl.zeros((ROWS,), tl.float32)
-    for first in tl.range(0, outputs, CHANNELS, num_stages=STAGES):
+    for first in tl.range(0, outputs, CHANNELS, num_stages=3):
         channel = first + tl.arange(0, CHANNELS)
         exists = channel < outputs
         unscale = inverse(tl.load(scales + channel, exists, 1.0))[None, :] * (1 / SHRINK)
@@ -121,7 +120,7 @@ def prepare(
 ) -> Callable[..., None]:
     """Takes the products, energy, the weight's scales, the image's, bias, residual, marks, result."""
     sweep, planar = rows.sweep, "nhwc" not in problem.result.layouts
-    tile = tilings.of_copies(sweep.outputs, planar, transform.step, products.dtype.itemsize)
+    tile = tilings.of_copies(sweep.outputs, planar, transform.step)
     gains = transform.gains(transform.result)
     count, length, _ = rows.segments
     return launch.prepare(
@@ -142,5 +141,4 @@ def prepare(
         | {"EPILOGUE": Epilogue(*problem.activation), **tile.constants},
         divisors={"outputs": 8},
         warps=tile.warps,
-        registers=tile.registers,
     )

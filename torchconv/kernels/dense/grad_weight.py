@@ -7,7 +7,6 @@ is computed directly, then and there.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -192,28 +191,8 @@ def prepare(
     """For packed tensors and a channels-last result. Also gives the scratch at its peak."""
     sweep, device = Sweep.of(problem.geometry, problem.direction, 1), problem.device
     rows, transform = Rows.of(sweep, step), winograd.transform(step)
-    pack_grad, of_grad = _packing(
-        device,
-        problem.grad,
-        scales.LAST.value,
-        rows,
-        sweep.target,
-        (0, 0, 0),
-        transform.result,
-        step,
-        tiling.split,
-    )
-    pack_source, of_source = _packing(
-        device,
-        problem.source,
-        scales.FIRST.value,
-        rows,
-        sweep.source,
-        sweep.padding,
-        transform.image,
-        step,
-        tiling.split,
-    )
+    pack_grad, of_grad = _packing(problem, rows, transform, tiling.split, of_grad=True)
+    pack_source, of_source = _packing(problem, rows, transform, tiling.split, of_grad=False)
     correlate, partial = _correlation(device, rows, transform.products, tiling)
     gather = _gathering(problem, transform, partial, form)
 
@@ -227,27 +206,28 @@ def prepare(
 
 
 def _packing(
-    device: torch.device, operand: Operand, most: int, *how: Any
+    problem: Problem, rows: Rows, transform: winograd.Transform, split: bool, of_grad: bool
 ) -> tuple[Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]], list[Operand]]:
-    """From a tensor to its copy, and to its scales with its norms. `how` is for `pack.image`."""
-    channels = operand.shape[1]
-    add_squares, squares = scales.sums_of_squares(operand, 1, 512, device)
+    """From a factor to its copy, and to its scales followed by its norms."""
+    operand, most = (problem.grad, scales.LAST) if of_grad else (problem.source, scales.FIRST)
+    channels, device = operand.shape[1], problem.device
+    survey, squares = scales.survey(device, operand, 1)
     settle = launch.prepare(
         _settle,
         device,
         (channels // 8,),
         {"squares": squares.dtype, "scales": torch.float32},
         {"parts": squares.shape[0], "channels": channels},
-        {"MOST": most},
+        {"MOST": most.value},
     )
-    copy, packed = pack.image(device, operand, *how)
+    copy, packed = pack.by_channel(problem, rows, transform, split, of_grad)
     scratch = [squares, Operand.packed((2, channels), "nchw", torch.float32), packed]
 
     def run(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         squares, by_channel, packed = (one.empty(device) for one in scratch)
-        add_squares(tensor, squares)
+        survey(tensor, squares, None, None)
         settle(squares, by_channel)
-        copy(tensor, by_channel, packed, None)
+        copy(tensor, by_channel, packed)
         return packed, by_channel
 
     return run, scratch

@@ -1,7 +1,8 @@
 """Copies the factors into float16 matrices: scaled, and transformed or split. Memory bounds it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import triton
@@ -12,12 +13,13 @@ from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.dense import tilings
 from torchconv.kernels.dense.rows import Rows, locate, mixed, position, read
 from torchconv.kernels.dense.scales import FIRST, of_channels
-from torchconv.kernels.dense.winograd import Matrix
-from torchconv.problem import Operand, Shape
+from torchconv.kernels.dense.winograd import Transform, mean_squares
+from torchconv.problem import Operand, Problem, Shape
 
 # What rounding leaves of a split value is kept this many times larger, so that it has the same range.
 LOW = tl.constexpr(2.0**11)
 _TRACE = tl.constexpr(2.0**-60)
+_OUTPUTS, _INPUTS = tl.constexpr(16), tl.constexpr(64)  # of a block of the weight
 
 
 @triton.jit
@@ -31,11 +33,67 @@ def _put(
 
 
 @triton.jit
-def _pack_image(
+def weight_tile(
+    weight: tl.tensor,
+    output: tl.tensor,
+    input: tl.tensor,
+    tap: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    taps: tl.tensor,
+    MIRRORED: tl.constexpr,
+) -> tl.tensor:
+    """Outputs by inputs, from a channels-last weight. An input gradient reads it MIRRORED."""
+    if MIRRORED:
+        index = (input[None, :] * taps + taps - 1 - tap) * outputs + output[:, None]
+    else:
+        index = (output[:, None] * taps + tap) * inputs + input[None, :]
+    return tl.load(weight + index, (output < outputs)[:, None] & (input < inputs)[None, :], 0.0)
+
+
+@triton.jit
+def _pack_weight(
+    tensors: tl.tuple,
+    block: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    parts: tl.tensor,
+    taps: tl.tuple,
+    MATRIX: tl.constexpr,
+    SPLIT: tl.constexpr,
+    MIRRORED: tl.constexpr,
+) -> None:
+    weight, squares, packed, scales = tensors
+    count, width = taps
+    HEIGHT: tl.constexpr = len(MATRIX[0])
+    down, across = tl.cdiv(outputs, _OUTPUTS), tl.cdiv(inputs, _INPUTS)
+    output = block % down * _OUTPUTS + tl.arange(0, _OUTPUTS)
+    input, tap = block // down % across * _INPUTS + tl.arange(0, _INPUTS), block // down // across
+    scale, norm = of_channels(squares, parts, output, outputs, FIRST)
+    tiles = ()  # type: tuple
+    for at in tl.static_range(HEIGHT):
+        own = (tap // width * HEIGHT + at) * width + tap % width
+        tile = weight_tile(weight, output, input, own, outputs, inputs, count * HEIGHT, MIRRORED)
+        tiles += (tile.to(tl.float32) * scale[:, None],)
+    pointer = packed + (tap * outputs + output[:, None]) * inputs + input[None, :]
+    mask, apart = (output < outputs)[:, None] & (input < inputs)[None, :], count * outputs * inputs
+    for at in tl.static_range(len(MATRIX)):
+        _put(pointer + at * apart, mixed(tiles, MATRIX, at), mask, apart, SPLIT)
+    if block < down:
+        tl.store(scales + output, scale, output < outputs)
+        tl.store(scales + outputs + output, norm, output < outputs)
+
+
+@triton.jit
+def _pack(
     image: tl.tensor,
     scales: tl.tensor,
     packed: tl.tensor,
     energy: tl.tensor,
+    weight: tl.tensor,
+    weight_squares: tl.tensor,
+    filters: tl.tensor,
+    weight_scales: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     by_depth: tl.tuple,
@@ -43,15 +101,29 @@ def _pack_image(
     by_width: tl.tuple,
     size: tl.tuple,
     padding: tl.tuple,
+    weight_blocks: tl.tensor,
+    outputs: tl.tensor,
+    parts: tl.tensor,
+    taps: tl.tuple,
     MATRIX: tl.constexpr,
+    WEIGHT_MATRIX: tl.constexpr,
     STEP: tl.constexpr,
     GAINS: tl.constexpr,
     SPLIT: tl.constexpr,
+    MIRRORED: tl.constexpr,
     PLANAR: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
+    # The weight's blocks are short, and so come last, where they fill the gaps.
+    block = tl.program_id(0) - (tl.num_programs(0) - weight_blocks)
+    if block >= 0:
+        if weight is not None:
+            tensors = weight, weight_squares, filters, weight_scales
+            _pack_weight(
+                tensors, block, outputs, channels, parts, taps, WEIGHT_MATRIX, SPLIT, MIRRORED
+            )
+        return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     sample, d, h, w = locate(row, by_depth, by_height, by_width)
     d, h, w = d - padding[0], h * STEP - padding[1], w - padding[2]
@@ -59,7 +131,7 @@ def _pack_image(
         scale = tl.load(scales + sample, row < rows, 1.0)[:, None]
     squares = tl.zeros((ROWS, CHANNELS), tl.float32)
     traces = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for first in tl.range(0, channels, CHANNELS, num_stages=STAGES):
+    for first in range(0, channels, CHANNELS):
         channel = first + tl.arange(0, CHANNELS)
         if energy is None:
             scale = tl.load(scales + channel, channel < channels, 1.0)[None, :]
@@ -84,129 +156,78 @@ def _pack_image(
         tl.store(energy + row, total, row < rows)
 
 
-def image(
-    device: torch.device,
-    operand: Operand,
-    rows: Rows,
-    size: Shape,
-    padding: Shape,
-    matrix: Matrix,
-    step: int,
-    split: bool,
-    gains: tuple[float, ...] | None = None,
-) -> tuple[Callable[..., None], Operand]:
-    """A launch that takes the image, its scales, the copy and each row's energy. And that copy.
+def with_weight(
+    problem: Problem, rows: Rows, transform: Transform, split: bool, parts: int
+) -> tuple[Callable[..., None], Operand, Operand]:
+    """A launch for a forward pass or an input gradient, and the two copies. It takes:
 
-    With `gains` the scales are by sample. A row's energy is then the sum of its squares, weighted by
-    product, and is 0 only if all its values are. Otherwise they are by channel, and it is None.
+    - the image, its scales by sample, its copy, and each row's energy: the sum of its squares, each
+      weighted by how much of it reaches a result. That is 0 only if all its values are.
+    - the weight, its `parts` sums of squares, its copy, and its scales followed by its norms. The
+      copy has a matrix of outputs by inputs for each product and tap. Only the top slab writes these.
     """
-    channels, planar = operand.shape[1], "nhwc" not in operand.layouts
-    tile = tilings.of_copies(channels, planar, step, operand.dtype.itemsize)
-    shape = (len(matrix) * (1 + split) * rows.total, channels)
-    pack = launch.prepare(
-        _pack_image,
+    sweep, taps = rows.sweep, math.prod(rows.filter)
+    blocks = cdiv(sweep.outputs, _OUTPUTS.value) * cdiv(sweep.inputs, _INPUTS.value) * taps
+    gains = zip(transform.gains(transform.result), mean_squares(transform.filter), strict=True)
+    run, image = _prepare(
+        problem.device,
+        problem.source,
+        rows,
+        (sweep.source, sweep.padding),
+        {"energy": torch.float32, "weight": problem.weight.dtype, "weight_squares": torch.float64}
+        | {"filters": torch.float16, "weight_scales": torch.float32},
+        {"weight_blocks": 0 if rows.top else blocks, "outputs": sweep.outputs, "parts": parts}
+        | {"taps": (taps, rows.filter[2])},
+        {"MATRIX": transform.image, "WEIGHT_MATRIX": transform.filter, "STEP": transform.step}
+        | {"GAINS": tuple(map(math.prod, gains)), "SPLIT": split}
+        | {"MIRRORED": problem.direction == "grad_input"},
+    )
+    shape = (transform.products * (1 + split) * taps * sweep.outputs, sweep.inputs)
+    return run, image, Operand.packed(shape, "nchw", torch.float16)
+
+
+def by_channel(
+    problem: Problem, rows: Rows, transform: Transform, split: bool, of_grad: bool
+) -> tuple[Callable[..., None], Operand]:
+    """A launch for one factor of a weight gradient, and its copy. It takes the factor, its scales by
+    channel and the copy."""
+    sweep = rows.sweep
+    absent = dict.fromkeys(("energy", "weight", "weight_squares", "filters", "weight_scales"))
+    run, packed = _prepare(
+        problem.device,
+        problem.grad if of_grad else problem.source,
+        rows,
+        (sweep.target, (0, 0, 0)) if of_grad else (sweep.source, sweep.padding),
+        absent,
+        {"weight_blocks": 0, "outputs": 0, "parts": 0, "taps": (0, 0)},
+        {"MATRIX": transform.result if of_grad else transform.image, "STEP": transform.step}
+        | {"SPLIT": split, "MIRRORED": False, "WEIGHT_MATRIX": 0, "GAINS": transform.factors},
+    )
+    return lambda *tensors: run(*tensors, *absent.values()), packed
+
+
+def _prepare(
+    device: torch.device,
+    image: Operand,
+    rows: Rows,
+    frame: tuple[Shape, Shape],
+    tensors: Mapping[str, torch.dtype | None],
+    scalars: dict[str, Any],
+    constants: dict[str, Any],
+) -> tuple[Callable[..., None], Operand]:
+    """`frame` is the image's size and its padding."""
+    channels, planar, (size, padding) = image.shape[1], "nhwc" not in image.layouts, frame
+    tile = tilings.of_copies(channels, planar, constants["STEP"])
+    run = launch.prepare(
+        _pack,
         device,
-        (cdiv(rows.total, tile.rows),),
-        {
-            "image": operand.dtype,
-            "scales": torch.float32,
-            "packed": torch.float16,
-            "energy": torch.float32 if gains else None,
-        },
-        {"rows": rows.total, "channels": channels, **rows.divisors}
-        | {"size": size, "padding": (padding[0], padding[1] - rows.top, padding[2])},
-        {"MATRIX": matrix, "STEP": step, "GAINS": gains or (0.0,) * len(matrix), "SPLIT": split}
-        | {"PLANAR": planar, **tile.constants},
-        divisors={"channels": 8},
+        (cdiv(rows.total, tile.rows) + scalars["weight_blocks"],),
+        {"image": image.dtype, "scales": torch.float32, "packed": torch.float16, **tensors},
+        {"rows": rows.total, "channels": channels, **rows.divisors, "size": size}
+        | {"padding": (padding[0], padding[1] - rows.top, padding[2]), **scalars},
+        {**constants, **tile.constants, "PLANAR": planar},
+        divisors={"channels": 8, "outputs": 8},
         warps=tile.warps,
-        registers=tile.registers,
     )
-    return pack, Operand.packed(shape, "nchw", torch.float16)
-
-
-@triton.jit
-def weight_tile(
-    weight: tl.tensor,
-    output: tl.tensor,
-    input: tl.tensor,
-    tap: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    taps: tl.tensor,
-    MIRRORED: tl.constexpr,
-) -> tl.tensor:
-    """Outputs by inputs, from a channels-last weight. An input gradient reads it MIRRORED."""
-    if MIRRORED:
-        index = (input[None, :] * taps + taps - 1 - tap) * outputs + output[:, None]
-    else:
-        index = (output[:, None] * taps + tap) * inputs + input[None, :]
-    return tl.load(weight + index, (output < outputs)[:, None] & (input < inputs)[None, :], 0.0)
-
-
-@triton.jit
-def _pack_weight(
-    weight: tl.tensor,
-    squares: tl.tensor,
-    packed: tl.tensor,
-    scales: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    parts: tl.tensor,
-    width: tl.tensor,
-    MATRIX: tl.constexpr,
-    SPLIT: tl.constexpr,
-    MIRRORED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    input = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
-    tap, taps = tl.program_id(2), tl.num_programs(2)
-    HEIGHT: tl.constexpr = len(MATRIX[0])
-    tiles = ()  # type: tuple
-    for at in tl.static_range(HEIGHT):
-        own = (tap // width * HEIGHT + at) * width + tap % width
-        tiles += (
-            weight_tile(weight, output, input, own, outputs, inputs, taps * HEIGHT, MIRRORED),
-        )
-    scale, norm = of_channels(squares, parts, output, outputs, FIRST)
-    scaled = ()  # type: tuple
-    for at in tl.static_range(HEIGHT):
-        scaled += (tiles[at].to(tl.float32) * scale[:, None],)
-    pointer = packed + (tap * outputs + output[:, None]) * inputs + input[None, :]
-    mask, apart = (output < outputs)[:, None] & (input < inputs)[None, :], taps * outputs * inputs
-    for at in tl.static_range(len(MATRIX)):
-        _put(pointer + at * apart, mixed(scaled, MATRIX, at), mask, apart, SPLIT)
-    if tl.program_id(1) + tap == 0:
-        tl.store(scales + output, scale, output < outputs)
-        tl.store(scales + outputs + output, norm, output < outputs)
-
-
-def weight(
-    device: torch.device,
-    operand: Operand,
-    rows: Rows,
-    parts: int,
-    matrix: Matrix,
-    split: bool,
-    mirrored: bool,
-) -> tuple[Callable[..., None], Operand]:
-    """A launch that takes the weight and its sums of squares, and writes the copy, which has a matrix
-    of outputs by inputs for each product and tap. It also writes the scales, and after them the norms.
-    """
-    outputs, inputs, taps, block = rows.sweep.outputs, rows.sweep.inputs, math.prod(rows.filter), 32
-    pack = launch.prepare(
-        _pack_weight,
-        device,
-        (cdiv(outputs, block), cdiv(inputs, 2 * block), taps),
-        {
-            "weight": operand.dtype,
-            "squares": torch.float64,
-            "packed": torch.float16,
-            "scales": torch.float32,
-        },
-        {"outputs": outputs, "inputs": inputs, "parts": parts, "width": rows.filter[2]},
-        {"MATRIX": matrix, "SPLIT": split, "MIRRORED": mirrored, "BLOCK": block},
-        divisors={"outputs": 8, "inputs": 8},
-    )
-    shape = (len(matrix) * (1 + split) * taps * outputs, inputs)
-    return pack, Operand.packed(shape, "nchw", torch.float16)
+    matrices = len(constants["MATRIX"]) * (1 + constants["SPLIT"])
+    return run, Operand.packed((matrices * rows.total, channels), "nchw", torch.float16)

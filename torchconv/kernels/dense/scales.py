@@ -38,8 +38,7 @@ def inverse(power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sample(image: tl.tensor, scales: tl.tensor, chunks: tl.tensor) -> None:
-    sample = tl.program_id(0)
+def _look(image: tl.tensor, scales: tl.tensor, sample: tl.tensor, chunks: tl.tensor) -> None:
     fraction = tl.arange(0, _CHUNKS).to(tl.uint32) * tl.full((), _GOLDEN_RATIO, tl.uint32)
     chunk = sample * chunks + tl.umulhi(fraction, chunks.to(tl.uint32)).to(tl.int32)
     size = tl.abs(tl.load(image + chunk[:, None] * _CHUNK + tl.arange(0, _CHUNK)).to(tl.float32))
@@ -47,27 +46,29 @@ def _sample(image: tl.tensor, scales: tl.tensor, chunks: tl.tensor) -> None:
     tl.store(scales + sample, _power(largest, _LARGEST, LAST))
 
 
-def of_samples(image: Operand, device: torch.device) -> Callable[..., None]:
-    """Takes the image, and writes a scale for each sample."""
-    tensors = {"image": image.dtype, "scales": torch.float32}
-    scalars = {"chunks": image.numel // image.shape[0] // _CHUNK.value}
-    return launch.prepare(_sample, device, (image.shape[0],), tensors, scalars, {}, warps=8)
-
-
 @triton.jit
-def _add_squares(
+def _survey(
     tensor: tl.tensor,
     squares: tl.tensor,
+    image: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     length: tl.tensor,
     run: tl.tensor,
     share: tl.tensor,
+    samples: tl.tensor,
+    chunks: tl.tensor,
     PLANAR: tl.constexpr,
     CHANNELS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
     """A channel has `length` values. If it is PLANAR, each `run` of them lies together."""
-    channel, part = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(1)
+    block, across = tl.program_id(0) - samples, tl.cdiv(channels, CHANNELS)
+    if block < 0:
+        if image is not None:
+            _look(image, scales, tl.program_id(0), chunks)
+        return
+    channel, part = block % across * CHANNELS + tl.arange(0, CHANNELS), block // across
     total = tl.zeros((VALUES, CHANNELS), tl.float64)  # No square is out of its range.
     for first in tl.range(part * share, (part + 1) * share, num_stages=3):
         at = first * VALUES + tl.arange(0, VALUES)
@@ -81,28 +82,33 @@ def _add_squares(
     tl.store(squares + part * channels + channel, tl.sum(total, 0), channel < channels)
 
 
-def sums_of_squares(
-    tensor: Operand, axis: int, most_parts: int, device: torch.device
+def survey(
+    device: torch.device, tensor: Operand, axis: int, image: Operand | None = None
 ) -> tuple[Callable[..., None], Operand]:
-    """A launch that takes the tensor and writes partial sums for each index of `axis`, and those."""
+    """A launch that takes the tensor, its partial sums of squares for each index of `axis`, an image
+    and a scale for each of its samples. And those sums. The image may be None, and is best not a
+    launch of its own, as each costs a small layer 3%."""
     channels, run = tensor.shape[axis], tensor.strides[axis]
     planar = axis == 0 or "nhwc" not in tensor.layouts
     length, run = tensor.numel // channels, run if planar else 8
-    values, width = (256, 8) if planar else (16, 128)
+    values, width = (512, 8) if planar else (128, 32) if image else (32, 128)
     steps, blocks = cdiv(length, values), cdiv(channels, width)
-    share = cdiv(steps, min(most_parts, cdiv(4 * target.of(device).multiprocessors, blocks)))
+    share = cdiv(steps, cdiv((2 if image else 3) * target.of(device).multiprocessors, blocks))
     squares = Operand.packed((cdiv(steps, share), channels), "nchw", torch.float64)
-    multiple = math.gcd(run, 8)
-    add = launch.prepare(
-        _add_squares,
+    samples, multiple = image.shape[0] if image else 0, math.gcd(run, 8)
+    look = launch.prepare(
+        _survey,
         device,
-        (blocks, squares.shape[0]),
-        {"tensor": tensor.dtype, "squares": squares.dtype},
-        {"channels": channels, "length": length, "run": run, "share": share},
+        (samples + blocks * squares.shape[0],),
+        {"tensor": tensor.dtype, "squares": squares.dtype}
+        | {"image": image and image.dtype, "scales": image and torch.float32},
+        {"channels": channels, "length": length, "run": run, "share": share, "samples": samples}
+        | {"chunks": image.numel // samples // _CHUNK.value if image else 0},
         {"PLANAR": planar, "CHANNELS": width, "VALUES": values},
         divisors={"channels": 8, "length": multiple if planar else 1, "run": multiple},
+        warps=8,
     )
-    return add, squares
+    return look, squares
 
 
 @triton.jit

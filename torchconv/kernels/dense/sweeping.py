@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchconv.kernels.common.products import Form
 from torchconv.kernels.common.sizes import cdiv
@@ -23,13 +24,10 @@ class _Slab(NamedTuple):
     pack: Callable[..., None]
     multiply: Callable[..., None]
     finish: Callable[..., None] | None
+    filters: Operand
     image: Operand
     energy: Operand
     products: Operand | None
-
-    @property
-    def scratch(self) -> list[Operand]:
-        return [operand for operand in self[3:] if isinstance(operand, Operand)]
 
 
 def prepare(
@@ -38,71 +36,56 @@ def prepare(
     """For packed tensors and a channels-last weight. Also gives the scratch at its peak."""
     sweep, device = Sweep.of(problem.geometry, problem.direction, 1), problem.device
     rows, transform = Rows.of(sweep, step), winograd.transform(step)
-    mirrored, marked = problem.direction == "grad_input", sweep.outputs
+    axis = int(problem.direction == "grad_input")
+    survey, squares = scales.survey(device, problem.weight, axis, problem.source)
     if step == 1:
-        slabs, marked = [_slab(problem, rows, transform, tiling)], tiling.width
+        pieces, marked = [rows], tiling.width
     else:
         row_bytes = 2 * sweep.inputs + problem.dtype.itemsize * sweep.outputs
         count = cdiv(transform.products * rows.total * row_bytes, SLAB_BYTES)
-        slabs = [_slab(problem, some, transform, tiling) for some in rows.slabs(step, count)]
-
-    add_squares, squares = scales.sums_of_squares(
-        problem.weight, int(mirrored), 128 if mirrored else 32, device
-    )
-    pack_weight, filters = pack.weight(
-        device, problem.weight, rows, squares.shape[0], transform.filter, tiling.split, mirrored
-    )
-    sample = scales.of_samples(problem.source, device)
+        pieces, marked = rows.slabs(step, count), sweep.outputs
+    slabs = [_slab(problem, piece, transform, tiling, squares.shape[0]) for piece in pieces]
     mend = repair.prepare(problem, rows, marked, form, with_energy=step == 1)
-    shared = [squares, filters, _floats(2 * sweep.outputs), _floats(sweep.batch)]
+    shared = [squares, slabs[0].filters, _floats(2 * sweep.outputs), _floats(sweep.batch)]
     shared.append(repair.marks_for(rows, marked))
 
     def routine(inputs: Inputs, outputs: Outputs) -> None:
         source, weight, _, bias, residual = inputs[:5]
         squares, filters, by_channel, by_sample, marks = (t.empty(device) for t in shared)
-        add_squares(weight, squares)
-        pack_weight(weight, squares, filters, by_channel)
-        sample(source, by_sample)
         epilogue = by_channel, by_sample, bias, residual, marks
-        for slab in slabs:
+
+        def compute(slab: _Slab) -> Tensor | None:
+            """Returns the energy, if the repair needs it."""
             image, energy = slab.image.empty(device), slab.energy.empty(device)
-            slab.pack(source, by_sample, image, energy)
-            if slab.products and slab.finish:
-                slab.multiply(image, filters, products := slab.products.empty(device))
-                slab.finish(products, energy, *epilogue, outputs.result)
-                image = energy = products = None  # type: ignore[assignment]
-            else:
+            slab.pack(source, by_sample, image, energy, weight, squares, filters, by_channel)
+            if not (slab.products and slab.finish):
                 slab.multiply(image, filters, outputs.result, *epilogue)
+                return energy
+            slab.multiply(image, filters, products := slab.products.empty(device))
+            slab.finish(products, energy, *epilogue, outputs.result)
+            return None
+
+        survey(weight, squares, source, by_sample)
+        *_, energy = map(compute, slabs)
         mend(source, weight, bias, residual, marks, energy, outputs.result)
 
-    return routine, [*shared, *slabs[0].scratch]
+    largest = slabs[0]
+    return routine, [*shared, *filter(None, (largest.image, largest.energy, largest.products))]
 
 
-def _slab(problem: Problem, rows: Rows, transform: winograd.Transform, tiling: Tiling) -> _Slab:
-    sweep, step = rows.sweep, transform.step
-    gains = zip(
-        transform.gains(transform.result), winograd.mean_squares(transform.filter), strict=True
-    )
-    pack_image, image = pack.image(
-        problem.device,
-        problem.source,
-        rows,
-        sweep.source,
-        sweep.padding,
-        transform.image,
-        step,
-        tiling.split,
-        tuple(back * filter for back, filter in gains),
-    )
+def _slab(
+    problem: Problem, rows: Rows, transform: winograd.Transform, tiling: Tiling, parts: int
+) -> _Slab:
+    copy, image, filters = pack.with_weight(problem, rows, transform, tiling.split, parts)
     products = back = None
-    if step > 1:
+    if transform.step > 1:
         # A float32 result that is much larger than its terms is more exact than any float16.
         dtype = torch.float32 if problem.dtype == torch.float32 else torch.float16
         shape = transform.products, rows.segments[0], multiply.rows_of_products(rows, tiling)
-        products = Operand.packed((*shape, sweep.outputs), "nchw", dtype)
+        products = Operand.packed((*shape, rows.sweep.outputs), "nchw", dtype)
         back = finish.prepare(problem, rows, transform, products)
     run = multiply.prepare(problem, rows, tiling, products, transform.products)
-    return _Slab(pack_image, run, back, image, _floats(rows.total), products)
+    return _Slab(copy, run, back, filters, image, _floats(rows.total), products)
 
 
 def _floats(count: int) -> Operand:

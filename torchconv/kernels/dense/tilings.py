@@ -52,7 +52,7 @@ def of_sweeps(gpu: Target, inputs: int, split: bool, stored: bool) -> list[Tilin
             and versions.triton().startswith("3.6.")
         )
         large = Tiling(256, 128, warps=4 if tested else 8, specialised=tested, stages=4)
-        found = [Tiling(256, 128, 64), large, small]
+        found = [large._replace(tail=64, stages=3), large, small]
     else:
         found = [small]
     if is_short:
@@ -76,16 +76,14 @@ class Copy(NamedTuple):
     rows: int
     channels: int
     warps: int = 4
-    stages: int = 1
-    registers: int | None = None
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "CHANNELS": self.channels, "STAGES": self.stages}
+        return {"ROWS": self.rows, "CHANNELS": self.channels}
 
 
-def of_copies(channels: int, planar: bool, step: int, itemsize: int) -> Copy:
+def of_copies(channels: int, planar: bool, step: int) -> Copy:
     if planar:
         return Copy(32, 64, warps=8)
     width = max(math.gcd(channels, 128), 32)
-    return Copy((1024 if step > 1 else 2048) // width, width, stages=3 if step > 1 else 1)
+    return Copy((1024 if step > 1 else 2048) // width, width)
