@@ -30,19 +30,22 @@ class Chain:
     axis: int = 1
     padding: tuple[tuple[int, int], ...] = ()  # before and after each spatial axis, or none
     mode: str = "constant"  # zeros, or "reflect", "replicate" or "circular"
+    # The group norms whose mean and rstd the call brings, in this order after its other tensors.
+    measured: tuple[int, ...] = ()
 
     @cached_property
     def text(self) -> str:
         """What tells chains apart. Tuples would not, as the value 2 equals the constant 2.0."""
         dtype = str(self.dtype).removeprefix("torch.")
         fields = self.count, self.ops, self.pieces, dtype, self.axis, self.padding, self.mode
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps((*fields, *self.measured), separators=(",", ":"))
 
     @staticmethod
     def read(text: str) -> Chain:
-        count, ops, pieces, dtype, axis, padding, mode = json.loads(text)
+        count, ops, pieces, dtype, axis, padding, mode, *measured = json.loads(text)
         ops, padding = (tuple(map(tuple, lists)) for lists in (ops, padding))
-        return Chain(count, ops, tuple(pieces), getattr(torch, dtype), axis, padding, mode)
+        ending = getattr(torch, dtype), axis, padding, mode
+        return Chain(count, ops, tuple(pieces), *ending, tuple(measured))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Chain) and self.text == other.text
@@ -159,6 +162,7 @@ def _require(condition: bool) -> None:
 
 def evaluate(chain: Chain, tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
     """By PyTorch's operators, in float32. Given a `dtype`, it computes in that and returns that."""
+    tensors = tensors[: chain.count]
     rank, wide = max(tensor.dim() for tensor in tensors), dtype or torch.float32
     pieces = [
         value_of(chain, piece, dict(enumerate(tensors)), rank, wide).to(dtype or chain.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -157,9 +158,20 @@ class ChainProblem(MemoryProblem):
     @staticmethod
     def of(chain: Chain, operands: ChainInputs, device: torch.device) -> ChainProblem:
         """Raises ValueError if their shapes do not fit it."""
-        shapes, shape = shapes_of(chain, [operand.shape for operand in operands])
+        shapes, shape = shapes_of(chain, [operand.shape for operand in operands[: chain.count]])
         outputs = MemoryOutputs(Operand.packed(shape, "nhwc", chain.dtype))
-        return ChainProblem("forward", Settings("chain"), device, operands, outputs, chain, shapes)
+        found = ChainProblem("forward", Settings("chain"), device, operands, outputs, chain, shapes)
+        for value in chain.measured:
+            if found.given(value, operands) != found.norms[value].outputs[1:3]:
+                raise ValueError("the statistics do not fit their norm")
+        return found
+
+    def given(self, value: int, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The mean and rstd of a group norm, if they are among the inputs."""
+        if value not in self.chain.measured:
+            return ()
+        at = self.chain.count + 2 * self.chain.measured.index(value)
+        return inputs[at : at + 2]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -174,7 +186,7 @@ class ChainProblem(MemoryProblem):
         """The inputs in the result's rank. Only the strides of axes that are longer than 1 hold."""
         return [
             replace(t, shape=shape, strides=(t.strides * len(shape))[-len(shape) :] or shape)
-            for t, shape in zip(self.inputs, self.shapes, strict=False)
+            for t, shape in zip(self.inputs[: self.chain.count], self.shapes, strict=False)
         ]
 
     @cached_property

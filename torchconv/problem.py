@@ -61,7 +61,7 @@ class Activation(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The tensors that a pass reads, or something about each. None for those that it lacks."""
+    """The tensors that a pass is given, or something about each. None for those that it lacks."""
 
     source: Any  # what the filter slides over
     weight: Any = None
@@ -71,15 +71,24 @@ class Inputs(NamedTuple):
     scale: Any = None  # A scale of one value has any rank.
     residual_scale: Any = None
     out_scale: Any = None
+    # These two it fills. The caller brings them, as a replayed call returns only one tensor.
+    mean: Any = None
+    rstd: Any = None
 
     @staticmethod
     def of(
-        direction: Direction, first: Any, second: Any, bias: Any = None, residual: Any = None
+        direction: Direction,
+        first: Any,
+        second: Any,
+        bias: Any = None,
+        residual: Any = None,
+        mean: Any = None,
+        rstd: Any = None,
     ) -> Inputs:
         """From a pass's `factors`."""
         if direction == "grad_weight":
             return Inputs(second, None, first, bias, residual)
-        return Inputs(first, second, None, bias, residual)
+        return Inputs(first, second, None, bias, residual, None, None, None, mean, rstd)
 
     @property
     def factors(self) -> tuple[Any, Any]:
@@ -104,6 +113,7 @@ _read_inputs = operator.attrgetter(*Inputs._fields)
 
 class Outputs(NamedTuple):
     result: Tensor
+    partials: Any = None  # of the result's moments, as `kernels/common/moments.py` lays them out
 
 
 # Writes every element of the outputs, and nothing beside them.
@@ -279,6 +289,9 @@ class Problem:
     of one per output channel. Its result and its residual each have a dtype of their own:
 
         result = activation(scale * pass + bias + residual_scale * residual) / out_scale
+
+    With a `mean` and an `rstd`, it also takes a group norm's statistics of the result as that is
+    stored. Each is float32, with a row for each sample and a column for each group.
     """
 
     direction: Direction
@@ -294,8 +307,11 @@ class Problem:
     scale: Operand | None = None
     residual_scale: Operand | None = None
     out_scale: Operand | None = None
+    mean: Operand | Any = None
+    rstd: Operand | Any = None  # 1 / sqrt(variance + eps)
     activation: Activation = Activation()  # noqa: RUF009
     transposed: bool = False
+    eps: float = 0.0
 
     @staticmethod
     def packed(
@@ -350,7 +366,10 @@ class Problem:
         return self != self.without_epilogue()
 
     def without_epilogue(self) -> Problem:
-        return replace(self, bias=None, residual=None, activation=Activation())
+        return replace(self.unmeasured(), bias=None, residual=None, activation=Activation())
+
+    def unmeasured(self) -> Problem:
+        return replace(self, mean=None, rstd=None, eps=0.0) if self.mean else self
 
     def __hash__(self) -> int:
         """Of what mostly tells problems apart. All the fields would take ten times as long."""

@@ -81,7 +81,11 @@ def example(value: Any) -> Any:
     """The number itself, or the one that a size stands for while its script is written."""
     if isinstance(value, Size):
         return value.example
-    return value if type(value) is float and math.isfinite(value) else operator.index(value)
+    return value if _is_finite(value) else operator.index(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) is float and math.isfinite(value)
 
 
 def _text(value: Any) -> str:
@@ -89,7 +93,7 @@ def _text(value: Any) -> str:
         return f"({''.join(f'{_text(part)}, ' for part in value)})"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{name!r}: {_text(part)}' for name, part in value.items())}}}"
-    if value is None or isinstance(value, (int, Name)):
+    if value is None or isinstance(value, (int, Name)) or _is_finite(value):
         return repr(value)
     raise TypeError(f"a {type(value).__name__} can't be noted")
 

@@ -13,7 +13,7 @@ from tests.reference import relative_error
 from torchconv.backends import aten, grouped, transfer
 from torchconv.backends.protocol import Plan
 from torchconv.errors import Refusal
-from torchconv.frontend import lowering
+from torchconv.frontend import lowering, measured
 from torchconv.problem import Problem
 from torchconv.runtime import sites
 from torchconv.runtime.passes import Site
@@ -50,6 +50,26 @@ def test_a_new_length_runs_on_checked_kernels_and_starts_nothing(call, transpose
     for length in (18, 21, 34, 36, 67, 160):
         assert call(length, transposed=transposed) == ("grouped", False)
     assert not background.jobs()
+
+
+def test_a_layer_with_statistics_has_a_formula_too(call, kernel_device, monkeypatch):
+    weight = torch.randn(16, 16, 4, device=kernel_device).half()
+
+    def measuring(length):
+        x = torch.randn(2, length, 16, device=kernel_device).half().mT
+        mean, rstd = (torch.empty(2, 4, device=kernel_device) for _ in range(2))
+        rest = (1, 1, 0, 1, 1, None), None, '{"layout": "nhwc"}', 0.5
+        with torchconv.record() as calls:
+            y = measured.convolve(x, weight, None, None, mean, rstd, *rest)
+        variance, exact = torch.var_mean(y.float().reshape(2, 4, -1), 2, correction=0)
+        torch.testing.assert_close((mean, rstd), (exact, (variance + 0.5).rsqrt()))
+        return calls[0].backend, calls[0].final
+
+    measuring(35)
+    torchconv.finish_tuning()
+    monkeypatch.delattr(verify, "_check")
+    monkeypatch.delattr(any_size, "_build")
+    assert [measuring(36), measuring(41)] == [("grouped", False)] * 2
 
 
 def test_float32_keeps_all_its_bits_where_pytorch_is_not_asked(call, kernel_device):

@@ -12,11 +12,12 @@ from tests.kernels import offline
 from torchconv import kernels, symbols
 from torchconv import problem as problems
 from torchconv.backends import depthwise, grouped, thin
+from torchconv.backends.measuring import Measuring
 from torchconv.backends.protocol import Effort
 from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.policy import Policy, TorchFlags
-from torchconv.problem import LAYOUTS, Geometry, Problem
+from torchconv.problem import LAYOUTS, Geometry, Operand, Problem
 from torchconv.tuning.formulas import Formula, input_for, resized
 
 # The backend, the geometry, and whether the layer is transposed.
@@ -32,6 +33,7 @@ LAYERS = {
     "stem": (thin, Geometry((2, 3, 60, 80), (32, 3, 3, 3), (2, 2), (1, 1), (1, 1), 1), False),
     "depthwise": (depthwise, Geometry((2, 64, 300), (64, 1, 31), (1,), (15,), (1,), 64), False),
 }
+LAYERS |= {f"{n}, measured": (Measuring(LAYERS[n][0]), *LAYERS[n][1:]) for n in ("dense", "stem")}
 
 
 @pytest.fixture
@@ -71,6 +73,9 @@ def test_it_agrees_with_planning_afresh(steps, name, layout):
     direction = "grad_input" if transposed else "forward"
     problem = Problem.packed(direction, geometry, offline.GPU, layout, torch.half)
     problem = replace(problem, transposed=transposed)
+    if isinstance(backend, Measuring):
+        moment = Operand.packed((geometry.input[0], 8), "nchw", torch.float32)
+        problem = replace(problem, mean=moment, rstd=moment, eps=1e-5)
     policy, rng = Policy.resolve({}, problem, TorchFlags(True, False)), random.Random(0)
     formulas, agreed = {}, 0
     for way in plans(problem):
@@ -87,8 +92,9 @@ def test_it_agrees_with_planning_afresh(steps, name, layout):
                 assert taken(sized.plan, other) == taken(plans(other)[way](), other)
                 assert (sized.input, sized.result) == (other.sizes, other.result.shape)
                 agreed += 1
-    print("AGREED", name, layout, agreed, len(formulas), len(plans(problem)))
     assert agreed
+    if problem.mean and layout == "nhwc":
+        assert formulas.keys() == plans(problem).keys()
 
 
 @pytest.mark.parametrize("use", [hash, float, range, lambda n: n**2, lambda n: n == "8"])

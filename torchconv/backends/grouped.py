@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -61,6 +61,13 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     for name, build, likely, layout in offers:
         needed = Effort.QUICK if likely else Effort.EXHAUSTIVE
         yield Candidate(f"{NAME}:{name}", layout, needed, build)
+
+
+def measuring(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+    for name, build, _, layout in _gemm_offers(problem, policy):
+        if name != "split":
+            measure: Any = partial(build, measures=True)  # type: ignore[call-arg]
+            yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, measure)
 
 
 def _check(problem: Problem, policy: Policy) -> None:
@@ -254,14 +261,16 @@ def _build_gemm(
     tiling: gemm.Tiling,
     splits: int = 1,
     layout: Layout = "nhwc",
+    measures: bool = False,
 ) -> Plan:
     from torchconv.kernels.grouped import gemm
 
     in_order = tiling.fold == splits == max(sweep.spread) == 1
     written = problem.result.layouts[-1] if in_order else "nhwc"
     inner = _inner_problem(problem, policy, layout, written)
-    routine = gemm.prepare(inner, sweep, tiling, splits, _form(problem, policy))
-    return _bundling(problem, inner, policy, sweep, *_adding(inner, routine, splits))
+    routine = gemm.prepare(inner, sweep, tiling, splits, _form(problem, policy), measures)
+    plan = _bundling(problem, inner, policy, sweep, *_adding(inner, routine, splits))
+    return replace(plan, runs=gemm.runs(sweep, tiling)) if measures else plan
 
 
 def _build_grad_weight(

@@ -47,6 +47,10 @@ class Plan:
     own_kernels: bool = False
     # Whether it is the very call that the user would have made to PyTorch, which needs no check.
     is_pytorchs: bool = False
+    # Of each sample and channel, if `write` fills `Outputs.partials`. See `measuring.py`.
+    runs: int = 0
+    # Whether kernels of ours take its result's statistics, which then need a check of their own.
+    measures: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Backend(Protocol):
     """A module with these two names.
 
     It gets only evenly padded problems, unless it has a function `takes_uneven(geometry)` too.
+    It is never asked for statistics, but may offer them with a function `measuring`.
     """
 
     NAME: str

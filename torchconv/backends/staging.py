@@ -72,6 +72,7 @@ def plan(
     inner: Problem,
     routine: Routine,
     workspace_bytes: int = 0,
+    runs: int = 0,
     *,
     tensor_cores: bool | None = None,
     deterministic: bool | None = None,
@@ -101,6 +102,7 @@ def plan(
         tensor_cores=tensor_cores,
         deterministic=deterministic,
         own_kernels=own_kernels,
+        runs=runs,
     )
 
 

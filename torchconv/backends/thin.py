@@ -19,7 +19,7 @@ from torchconv.backends import rules, staging
 from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.policy import Policy
-from torchconv.problem import Layout, Operand, Problem, Routine
+from torchconv.problem import Layout, Operand, Problem
 
 NAME = "thin"
 
@@ -31,8 +31,9 @@ _PLACES = {
 }
 
 _NARROW = 96  # channels, up to which a filter may fit in shared memory
+_MOST_MEASURED = 32  # channels of a tile. The moments of more would spill from the registers.
 
-Prepare = Callable[[], tuple[Routine, int]]
+Prepare = Callable[..., tuple[Any, ...]]  # gives the arguments that end `staging.plan`'s
 
 
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
@@ -53,7 +54,11 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         yield replace(candidate, effort=Effort.EXHAUSTIVE) if sliding and rank else candidate
 
 
-def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+def measuring(problem: Problem, policy: Policy) -> Iterator[Candidate]:
+    return _sliding(problem, policy, measures=True)
+
+
+def _sliding(problem: Problem, policy: Policy, measures: bool = False) -> Iterator[Candidate]:
     geometry, mirrored = problem.geometry, problem.direction == "grad_input"
     inputs, outputs = problem.source.shape[1], problem.result.shape[1]
     if problem.direction == "grad_weight" or (mirrored and max(geometry.stride) > 1):
@@ -78,7 +83,10 @@ def _sliding(problem: Problem, policy: Policy) -> Iterator[Candidate]:
         operands = inner.source, inner.weight, inner.result
         layer = Layer.of(inner, *operands, mirrored=mirrored, precision=policy.precision)
         with contextlib.suppress(Refusal):
-            prepare = partial(slide.prepare, layer, inner, tilings.for_slide(layer))
+            tiling = tilings.for_slide(layer)
+            if measures and tiling.tile.channels > _MOST_MEASURED:
+                continue
+            prepare = partial(slide.prepare, layer, inner, tiling, measures)
             build = partial(_build, problem, inner, prepare)
             yield Candidate(f"{NAME}:{name}", layout, Effort.QUICK, build)
 

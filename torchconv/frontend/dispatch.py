@@ -47,7 +47,7 @@ def _convolve(
     if list in map(type, spelled) or (type(spelled[2]) is tuple and list in map(type, spelled[2])):
         steps = arguments.hashable(spelled)
     facts = (steps, activation, encoded, config.thread.options, config.process_options)
-    site = sites.find(facts, inputs, _site, inputs, steps, activation, encoded)
+    site = sites.find(facts, inputs, site_for, inputs, steps, activation, encoded)
     if site is None:
         edges = autocast.differentiable(casts) if casts else edges
         return lowering.convolve(*edges, _parse(spelled, activation, encoded))  # type: ignore[call-arg]
@@ -65,14 +65,16 @@ def convolve(*arguments: Any) -> Tensor:
     return routes[torch.compiler.is_dynamo_compiling()](*arguments)
 
 
-def _site(tensors: Any, spelled: Spelled, activation: Any, options: str) -> Site | None:
+def site_for(
+    tensors: Any, spelled: Spelled, activation: Any, options: str, eps: float = 0.0
+) -> Site | None:
     """A call that differs from an earlier one only in its sizes may need no checks or planning."""
     call, weight = (spelled, activation, config.inherit(options)), tensors[1]
-    layer = *call, raw_torch_flags(), weight.shape, weight.stride(), *map(_kind, tensors)
+    layer = *call, eps, raw_torch_flags(), weight.shape, weight.stride(), *map(_kind, tensors)
     if site := (earlier := _latest.get(layer)) and earlier.resized(*tensors):
         return site
-    spec = lowering.single_pass(*tensors, _parse_once(*call))  # type: ignore[call-arg]
-    return spec and _latest.put(layer, Site(spec))
+    spec = lowering.single_pass(*tensors[:4], _parse_once(*call))  # type: ignore[call-arg]
+    return spec and _latest.put(layer, Site(spec, eps))
 
 
 def _kind(tensor: Tensor | None) -> Hashable:

@@ -110,7 +110,7 @@ _read_chain = functools.lru_cache(maxsize=1024)(Chain.read)
 def _chain_site(tensors: Any, text: str, options: str) -> ChainSite | bool:
     """False for a call that is left to the model's own operations."""
     chain, device = _read_chain(text), tensors[0].device
-    if len(tensors) != chain.count or chain.dtype not in kernels.DTYPES:
+    if len(tensors) != chain.count + 2 * len(chain.measured) or chain.dtype not in kernels.DTYPES:
         return False
     for tensor in tensors:
         is_plain = tensor.dtype in kernels.DTYPES and tensor.numel() and not tensor.is_neg()

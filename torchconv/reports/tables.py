@@ -70,9 +70,7 @@ def _candidates(report: Report, top: int | None) -> RenderableType | None:
         )
     notes = [f"{len(supported) - len(shown)} more not shown"] if shown != supported else []
     notes += ["* chosen"] if report.chosen else []
-    notes += ["! rounds more, so it runs only on request"] * any(
-        c.pinned_only for c in shown
-    )
+    notes += ["! rounds more, so it runs only on request"] * any(c.pinned_only for c in shown)
     notes += ["? not known"]
     if any(c.time_us is None for c in supported) and any(c.time_us for c in supported):
         notes.append("search='exhaustive' times all")

@@ -54,7 +54,7 @@ class Pass(NamedTuple):
     def without_activation(self) -> Pass:
         return self._replace(activation_name="none", slope=0.0)
 
-    def problem(self, inputs: Inputs) -> Problem:
+    def problem(self, inputs: Inputs, eps: float = 0.0) -> Problem:
         device = inputs.factors[0].device
         operands = inputs.map(Operand.of)
         one, other = (operand.shape for operand in operands.factors)
@@ -67,7 +67,7 @@ class Pass(NamedTuple):
         steps = (self.stride, before, self.dilation, self.groups, () if after == before else after)
         geometry = Geometry(input, weight, *steps)
         result = Operand.packed(self.result_shape, self.result_layout, operands.factors[0].dtype)
-        fields = (result, *operands, self.activation, self.transposed)
+        fields = (result, *operands, self.activation, self.transposed, eps)
         problem = Problem(self.direction, geometry, device, *fields)
         # The extension checks no shapes, so this is the last place to catch a direct call of
         # the operator with tensors that don't fit together.
@@ -75,6 +75,7 @@ class Pass(NamedTuple):
             (one, other, result.shape) != (*geometry.shapes(self.direction).values(),)
             or (problem.bias and problem.bias.shape != result.shape[1:2])
             or (problem.residual and problem.residual.shape != result.shape)
+            or (problem.mean and not _can_measure(problem))
             or {tensor.device for tensor in inputs if tensor is not None} != {device}
             or input[1] != weight[1] * self.groups
         ):
@@ -82,13 +83,20 @@ class Pass(NamedTuple):
         return problem
 
 
+def _can_measure(problem: Problem) -> bool:
+    (batch, channels, *_), groups = problem.result.shape, problem.mean.shape[-1]
+    wanted = Operand.packed((batch, groups), "nchw", torch.float32)
+    return problem.mean == problem.rstd == wanted and channels % groups == 0
+
+
 class Site:
     """A pass on tensors of one description. It keeps its plan, so a warm call decides nothing."""
 
-    __slots__ = ("_final", "_interim", "_layer", "_posed", "derivative", "key", "spec")
+    __slots__ = ("_final", "_interim", "_layer", "_posed", "derivative", "eps", "key", "spec")
 
-    def __init__(self, spec: Pass) -> None:
+    def __init__(self, spec: Pass, eps: float = 0.0) -> None:
         self.spec = spec
+        self.eps = eps  # of its result's statistics, if it takes those
         self.key: Hashable = None  # under which `sites` keeps it
         self.derivative: Any = None  # the frontend's, once a gradient was wanted
         self._final: tuning.Choice | None = None
@@ -110,7 +118,7 @@ class Site:
         if not answer:
             return None
         (choice, calls, _), shape = answer
-        site = Site(self.spec._replace(result_shape=shape))
+        site = Site(self.spec._replace(result_shape=shape), self.eps)
         site._interim = tuning.Brief(choice, calls, self._layer.problem.on_gpu)
         return site
 
@@ -134,7 +142,7 @@ class Site:
         return result
 
     def problem(self, inputs: Inputs) -> Problem:
-        return self.spec.problem(inputs)
+        return self.spec.problem(inputs, self.eps)
 
     def _choose(self, inputs: Inputs) -> tuning.Choice:
         tape.postpone("its plan is not settled")

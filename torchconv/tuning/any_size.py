@@ -171,7 +171,8 @@ def _key(problem: Problem, policy: Policy) -> Hashable:
     # A transposed layer's output padding shows only in its sizes.
     axes = zip(geometry.input[2:], geometry.output[2:], geometry.stride, strict=True)
     rest = problem.transposed and tuple(input - output * step for input, output, step in axes)
-    return problem.direction, problem.device, problem.activation, policy, rest, *steps, *tensors
+    epilogue = problem.activation, problem.mean and (problem.mean.shape[1], problem.eps)
+    return problem.direction, problem.device, *epilogue, policy, rest, *steps, *tensors
 
 
 def _build(layer: Layer, way: _Way, problem: Problem, copies: Memo[Any] | None = None) -> Plan:

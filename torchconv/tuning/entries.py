@@ -6,7 +6,7 @@ import functools
 import math
 import platform
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,6 +58,10 @@ class Question:
                 problem[name] = operand | {"strides": None}
         return _frozen([self.device, self.cudnn, problem, self.options])
 
+    def unmeasured(self) -> Question:
+        """About the same layer without statistics."""
+        return replace(self, problem={n: v for n, v in self.problem.items() if n != "statistics"})
+
     def is_near(self, other: Question) -> bool:
         """For two questions about one layer."""
         pairs = zip(self.problem["input"], other.problem["input"], strict=True)
@@ -68,6 +72,11 @@ class Question:
 @dataclass(frozen=True)
 class Uneven(Question):
     on_copy: Question  # the same layer with its input padded first
+
+    def unmeasured(self) -> Question:
+        return replace(
+            self, problem=super().unmeasured().problem, on_copy=self.on_copy.unmeasured()
+        )
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,7 @@ def _describe(problem: Problem) -> dict[str, Any]:
         "groups": geometry.groups,
         **{name: _describe_operand(operand) for name, operand in operands.items() if operand},
         **{name: "tensor" if s.numel == 1 else "channel" for name, s in scales.items() if s},
+        **({"statistics": problem.mean.shape[1]} if problem.mean else {}),
         "activation": problem.activation.name,
         "slope": problem.activation.slope if math.isfinite(problem.activation.slope) else None,
     }

@@ -66,6 +66,8 @@ def resized(problem: Problem, input: Shape) -> Problem:
     geometry = replace(problem.geometry, input=input)
     shapes = geometry.shapes(problem.direction)
     shapes["residual"] = shapes["result"]
+    if problem.mean:
+        shapes["mean"] = shapes["rstd"] = (input[0], problem.mean.shape[1])
     operands: Any = {
         name: _like(operand, shape)
         for name, shape in shapes.items()

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from torchconv import kernels
+from torchconv.backends.measuring import SUFFIX
 from torchconv.jit import target, versions
 from torchconv.memory_problem import MemoryProblem
 from torchconv.policy import Policy
@@ -58,14 +59,24 @@ def knows(device: torch.device) -> bool:
 
 def ranked(problem: Problem, policy: Policy, offers: Sequence[Offer]) -> list[Offer]:
     """The likely winners first, and last those of a kind that the model has never met."""
+    offers, measuring = _apart(offers)
     slowness = _predict(problem, policy, offers)
-    return [offers[place] for place in sorted(range(len(offers)), key=slowness.__getitem__)]
+    order = sorted(range(len(offers)), key=slowness.__getitem__)
+    return [*(offers[place] for place in order), *measuring.values()]
+
+
+def _apart(offers: Sequence[Offer]) -> tuple[Sequence[Offer], dict[Name, Offer]]:
+    """The usual ones, and those whose epilogue takes statistics, by their usual one's name."""
+    named = {(offer.candidate.name, offer.candidate.layout): offer for offer in offers}
+    measuring = {(n, way): named[n + SUFFIX, way] for n, way in named if (n + SUFFIX, way) in named}
+    return [offer for offer in offers if offer not in measuring.values()], measuring
 
 
 def shortlist(
     problem: Problem, policy: Policy, offers: Sequence[Offer], is_minor: bool = False
 ) -> list[list[Offer]]:
     """Those to time, and then the rest, should all of those fail. A minor pass gets few."""
+    offers, measuring = _apart(offers)
     slowness = _predict(problem, policy, offers)
     order = sorted(range(len(offers)), key=slowness.__getitem__)
     chosen = pick([offer.candidate.name for offer in offers], slowness)
@@ -77,7 +88,11 @@ def shortlist(
             at for at in timed[_MOST_IF_MINOR:] if offers[at].backend == "aten"
         )
     rest = [place for place in order if place not in timed]
-    return [[offers[place] for place in places] for places in (timed, rest) if places]
+    rounds = [[offers[place] for place in places] for places in (timed, rest) if places]
+    if measuring and not is_minor:
+        names = [(offer.candidate.name, offer.candidate.layout) for offer in rounds[0]]
+        rounds[0] += [measuring[name] for name in names if name in measuring]
+    return rounds
 
 
 def pick(names: Sequence[str], slowness: Sequence[float]) -> set[int]:

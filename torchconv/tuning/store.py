@@ -34,7 +34,12 @@ def leads(question: Question, policy: Policy) -> Iterator[Lead]:
     """The entries that may spare a search, in the order in which to try them."""
     for entry in _serving(_loaded, question, policy):
         yield Lead(entry, checked=False, loaded=entry.key == question.key)
-    for earlier in _in_release_0_1(question, policy):
+    plain = question
+    if "statistics" in question.problem:
+        # Any plan can be followed by a pass that takes them.
+        for entry in _serving(_loaded, plain := question.unmeasured(), policy):
+            yield Lead(entry, checked=False, loaded=entry.key == plain.key)
+    for earlier in _in_release_0_1(plain, policy):
         for entry in _serving(_loaded, earlier, policy):
             if entry.software.startswith("torchconv 0.1."):
                 yield Lead(entry, checked=False, loaded=entry.key == earlier.key)

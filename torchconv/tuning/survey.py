@@ -23,6 +23,7 @@ from torchconv.backends import (
     rules,
     uneven,
 )
+from torchconv.backends.measuring import Measuring
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan, backend_name
 from torchconv.errors import OverLimit, Refusal, cudnn_refusal
 from torchconv.jit import extension
@@ -199,6 +200,8 @@ def backends_for(problem: Problem) -> Sequence[Backend]:
         return MEMORY_BACKENDS
     if problem.quantized:
         return EIGHT_BIT_BACKENDS
+    if problem.mean:
+        return [*map(Measuring, backends_for(problem.unmeasured()))]
     if problem.geometry.uneven:
         return [*(uneven.adapted(backend, problem) for backend in BACKENDS), *UNEVEN_BACKENDS]
     return BACKENDS

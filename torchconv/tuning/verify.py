@@ -28,6 +28,7 @@ from torchconv.tuning import (
     oracle,
     precision,
     quantized_data,
+    statistics_check,
     trials,
 )
 from torchconv.tuning.bounds import Error
@@ -64,9 +65,18 @@ def _check_memory(problem: MemoryProblem, choice: Choice) -> None:
         excess = chain_check.excess(problem, choice.plan, choice.name)
     else:
         excess = memory_check.excess(problem, choice.plan, choice.name)
+    _require_within(problem, choice.name, excess, "its error on test data")
+
+
+def _check_statistics(problem: Problem, name: str, inputs: Inputs, result: Tensor) -> None:
+    excess = statistics_check.excess(problem, inputs, result)
+    _require_within(problem, name, excess, "the error of its statistics")
+
+
+def _require_within(problem: Problem | MemoryProblem, name: str, excess: float, what: str) -> None:
     if not excess <= 1:
-        words = f"its error on test data is {excess:.3g} times what is allowed"
-        message = f"torchconv will not use {choice.name} for {problem}: {words}"
+        words = f"{what} is {excess:.3g} times what is allowed"
+        message = f"torchconv will not use {name} for {problem}: {words}"
         warnings.warn(message, WrongResultWarning, stacklevel=2)
         raise Refusal(f"it gave a wrong result: {words}")
 
@@ -79,13 +89,19 @@ def check_on(inputs: Inputs, problem: Problem, policy: Policy, choice: Choice) -
     with trials.apart(problem):
         positions = _positions(problem, _SPOT, 0)
         exact, terms = oracle.values(problem, inputs, positions)
-        found = choice.plan.run(inputs).result[tuple(positions)].double()
+        result = choice.plan.run(inputs).result
+        found = result[tuple(positions)].double()
     # Real data can cancel, so the error is set against the size that the terms have.
     scale = max(exact.norm().item(), 0 if problem.quantized else terms.norm().item())
     if not (0 < scale < math.inf and terms.any()) or found.isinf().any():
         return False
     size = _beyond_rounding(found, exact, problem).norm().item() / scale
     _judge_roughly(problem, policy, choice, Error(None, size, 1.0, len(exact)))
+    if choice.plan.measures:
+        with trials.apart(problem):
+            if not (result.amax() - result.amin()).isfinite():
+                return False
+            _check_statistics(problem, choice.name, inputs, result)
     return True
 
 
@@ -103,6 +119,9 @@ def _check(
 ) -> None:
     if choice.plan.is_pytorchs:
         _check_pytorchs(problem, policy, choice)
+        if choice.plan.measures:
+            with trials.apart(problem):
+                _Trial(problem, policy, choice, Kind.ONE_SIGN, _SPOT).error(choice.plan)
         return
     comparable = _is_held_to_pytorch(problem, policy)
     for kind in kinds:
@@ -194,7 +213,7 @@ class _Trial:
     ) -> None:
         # Each plan gets data of its own, so that no memory still holds the right answer.
         seed = zlib.crc32(f"{choice.name} {choice.layout} {kind.name}".encode())
-        self._problem, self._kind = problem, kind
+        self._problem, self._kind, self._name = problem, kind, choice.name
         self._inputs = (
             quantized_data.operands(problem, seed, kind is Kind.ONE_SIGN)
             if problem.quantized
@@ -208,6 +227,7 @@ class _Trial:
         )
 
     def error(self, plan: Plan) -> Error:
+        """Of its result. Raises Refusal if that is finite, and its statistics are wrong."""
         problem, exact = self._problem, self._exact
         if problem.result.dtype in EIGHT_BIT:
             # int8 has no NaN, so an unwritten element shows by keeping whatever it held.
@@ -216,6 +236,8 @@ class _Trial:
         else:
             result = self._run_over(math.nan, plan)
             whole = math.isfinite(result.amax().item())
+        if whole and plan.measures:
+            _check_statistics(problem, self._name, self._inputs, result)
         found = result[self._index].cpu().double()
         if problem.quantized:
             errors, weights = _beyond_rounding(found, exact, problem), torch.ones_like(exact)
@@ -237,6 +259,8 @@ class _Trial:
         """The plan's result, in memory that held `value`."""
         device = self._problem.device
         result = self._problem.result.empty(device).fill_(value)
+        for moment in (self._inputs.mean, self._inputs.rstd) if plan.measures else ():
+            moment.fill_(value)
         # Some engines read scratch memory that they never wrote. These bytes are NaN in any format.
         torch.full((plan.workspace_bytes or 0,), 0xFF, dtype=torch.uint8, device=device)
         if plan.write:

@@ -139,7 +139,7 @@ def test_cached_frames_are_read_from_the_concatenation():
     with torch.no_grad():
         for _ in range(2):
             assert_same((fused(x, mine), mine), (model(x, theirs), theirs))
-    assert lines(fused) == ["fused: a", "fused: group + silu + cat", "fused: b"]
+    assert lines(fused) == ["fused: a + statistics", "fused: group + silu + cat", "fused: b"]
     assert mine[0].untyped_storage().nbytes() == frames.nbytes
 
 

@@ -32,7 +32,8 @@ def generated(problem: ChainProblem) -> tuple[str, Callable[[], Plan]]:
     from torchconv.kernels.norm.tiles import Walk
 
     pieces = [Piece(problem, launch) for launch in launches.of(problem)]
-    walks = {value: Walk(norm) for value, norm in problem.norms.items()}
+    norms, given = problem.norms, problem.chain.measured
+    walks = {value: Walk(norm) for value, norm in norms.items() if value not in given}
     code = [piece.digest for piece in pieces], [(w.tile, w.divisors) for w in walks.values()]
     return f"chain_{zlib.crc32(str(code).encode()):08x}", partial(_plan, problem, pieces, walks)
 
@@ -43,11 +44,11 @@ def _plan(problem: ChainProblem, pieces: Sequence[Any], walks: Mapping[int, Any]
     sources = {value: problem.chain.op(value)[1] for value in measures}
 
     def write(inputs: Any, outputs: Any) -> None:
-        moments = {
-            value: measure(inputs[sources[value]]) for value, (measure, _) in measures.items()
-        }
+        found = {value: problem.given(value, inputs) for value in problem.chain.measured}
+        for value, (measure, _) in measures.items():
+            found[value] = measure(inputs[sources[value]])
         for launch, tensors, norms in steps:
-            statistics = (tensor for value in norms for tensor in moments[value])
+            statistics = (tensor for value in norms for tensor in found[value])
             launch(*(inputs[at] for at in tensors), *statistics, outputs.result)
 
     def run(inputs: Any) -> Any:
@@ -67,9 +68,9 @@ def _measuring(norm: MemoryProblem, walk: Any) -> tuple[Callable[[Tensor], Any],
     routine, scratch = forward.measuring(replace(norm, inputs=MemoryInputs(norm.result)), walk)
 
     def measure(source: Tensor) -> Any:
-        moments = [norm.outputs.mean.empty(norm.device) for _ in range(2)]
-        routine(MemoryInputs(copy(source) if copy else source), MemoryOutputs(None, *moments))
-        return moments
+        found = [norm.outputs.mean.empty(norm.device) for _ in range(2)]
+        routine(MemoryInputs(copy(source) if copy else source), MemoryOutputs(None, *found))
+        return found
 
     return measure, scratch + 2 * norm.outputs.mean.nbytes + (norm.result.nbytes if copy else 0)
 
@@ -82,12 +83,16 @@ class Parts:
     ) -> None:
         self._chain, self._dtype = problem.chain, dtype
         self._tensors = [
-            t.view(its.shape) for t, its in zip(tensors, problem.operands, strict=True)
+            t.view(its.shape) for t, its in zip(tensors, problem.operands, strict=False)
         ]
-        self._moments = {
-            value: _moments(norm, tensors[self._chain.op(value)[1]], dtype)
-            for value, norm in problem.norms.items()
-        }
+        self._moments = {}  # by sample and channel
+        for value, norm in problem.norms.items():
+            source = tensors[self._chain.op(value)[1]]
+            pair = problem.given(value, tensors) or moments(norm, source, dtype)
+            shape = *source.shape[:2], *[1] * (source.dim() - 2)
+            self._moments[value] = [
+                t.to(dtype)[..., None].expand(-1, -1, norm.group).reshape(shape) for t in pair
+            ]
 
     def of(self, piece: int, cut: Callable[[Tensor], Tensor]) -> Tensor:
         """`cut` takes the part from a tensor of the result's rank, and leaves all its channels."""
@@ -100,16 +105,15 @@ class Parts:
         return value_of(chain, piece, known, self._tensors[0].dim(), self._dtype)
 
 
-def _moments(norm: MemoryProblem, source: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The mean and rstd, by sample and channel."""
+def moments(norm: MemoryProblem, source: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mean and rstd, by sample and group."""
     grouped, axes = source.unflatten(1, (norm.settings.groups, -1)), [*range(2, source.dim() + 1)]
     found = [
-        torch.var_mean(slab.to(dtype), axes, correction=0, keepdim=True)
+        torch.var_mean(slab.to(dtype), axes, correction=0)
         for slab in grouped.chunk(_slabs(source.numel()), 1)
     ]
-    variance, mean = (torch.cat(moments, 1) for moments in zip(*found, strict=True))
-    pair = mean, (variance + norm.settings.eps).rsqrt()
-    return [t.expand(-1, -1, norm.group, *t.shape[3:]).flatten(1, 2) for t in pair]
+    variance, mean = (torch.cat(slabs, 1) for slabs in zip(*found, strict=True))
+    return mean, (variance + norm.settings.eps).rsqrt()
 
 
 def _slabs(elements: int) -> int:

@@ -46,8 +46,8 @@ def deliver(
     index: tl.tensor,
     mask: tl.tensor,
     EPILOGUE: tl.constexpr,
-) -> None:
-    """Stores activation(total + bias + residual), rounded to the target's dtype.
+) -> tl.tensor:
+    """Stores and returns activation(total + bias + residual), rounded to the target's dtype.
 
     `bias` holds values, which a loop loads only once. `residual` is laid out as the target.
     """
@@ -55,4 +55,7 @@ def deliver(
         total += bias.to(tl.float32)
     if residual is not None:
         total += tl.load(residual + index, mask).to(tl.float32)
-    tl.store(target + index, activate(total, EPILOGUE), mask)
+    target += index
+    stored = activate(total, EPILOGUE).to(target.dtype.element_ty)
+    tl.store(target, stored, mask)
+    return stored

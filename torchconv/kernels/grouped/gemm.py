@@ -11,6 +11,7 @@ flattened filter window. Traffic from L2 bounds a narrow tile, and the tensor co
 - Splitting shares the window among blocks when there are too few tiles.
 - Under a split or much padding the tiles run along the batch before the height, and skip the rows
   of taps that see only padding.
+- A kernel that measures its result tiles each sample apart. Each tile, phase and fold is a run.
 """
 
 import math
@@ -20,7 +21,7 @@ import triton
 import triton.language as tl
 
 from torchconv.jit import launch, target
-from torchconv.kernels.common import products, reduce, routines
+from torchconv.kernels.common import moments, products, reduce, routines
 from torchconv.kernels.common.arithmetic import within
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import Loop
@@ -84,6 +85,8 @@ def _write(
     bias: tl.tensor,
     residual: tl.tensor,
     target: tl.tensor,
+    partials: tl.tensor,
+    runs: tl.tensor,
     place: tl.tensor,
     room: tl.tensor,
     channel_stride: tl.tensor,
@@ -91,6 +94,7 @@ def _write(
     bundle: tl.tensor,
     BUNDLES: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    FOLD: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
     """`place` is each row's index in channel 0, and `room` how many of its positions exist."""
@@ -101,7 +105,15 @@ def _write(
     index = place[:, None] + offset[None, :]
     if bias is not None:
         bias = tl.load(bias + channel)[None, :]
-    deliver(total, bias, residual, target, index, shift[None, :] < room[:, None], EPILOGUE)
+    mask = shift[None, :] < room[:, None]
+    deliver(total, bias, residual, target, index, mask, EPILOGUE)
+    if partials is not None:
+        # Read back from L2, a thread has more rows of fewer columns, and far less to exchange.
+        tl.debug_barrier()
+        stored, count = tl.load(target + index, mask, 0.0), tl.zeros(shift.shape, tl.float32)
+        for fold in tl.static_range(FOLD):
+            count = tl.where(shift == fold, tl.sum((room > fold).to(tl.float32)), count)
+        moments.of_tile(stored, mask, count, partials + (channel * runs + shift) * 4, shift < FOLD)
 
 
 @triton.jit
@@ -111,6 +123,7 @@ def _multiply(
     bias: tl.tensor,
     residual: tl.tensor,
     target: tl.tensor,
+    partials: tl.tensor,
     batch: tl.tensor,
     depth: tl.tensor,
     height: tl.tensor,
@@ -154,6 +167,13 @@ def _multiply(
     across = tl.cdiv(out_width, SPREAD[2] * FOLD)
     IN_ORDER: tl.constexpr = FOLD * PHASES == 1
     rows = batch * volume if IN_ORDER else batch * planes * lines * across
+    runs = 0
+    if partials is not None:
+        each = planes * lines * across
+        tile, tiles = block // (TILES * PHASES * BUNDLES), tl.cdiv(each, ROWS)
+        own, runs = tile // tiles, tiles * (PHASES * FOLD)
+        row, rows = row - own * (tiles * ROWS - each), (own + 1) * each
+        partials += (own * (BUNDLES * OUTPUTS) * runs + (tile % tiles * PHASES + phase) * FOLD) * 4
     exists = row < rows
     # Rows past the last repeat it, which spares them a mask.
     line, w = tl.minimum(row, rows - 1) // across, tl.minimum(row, rows - 1) % across * FOLD
@@ -253,13 +273,13 @@ def _multiply(
         exists &= (d < out_depth) & (h < out_height)
         room = tl.where(exists, tl.minimum(out_width - w, FOLD), 0)
     _write(
-        total, bias, residual, target, place, room, channel_stride, column, bundle,
-        BUNDLES, OUTPUTS, EPILOGUE,
+        total, bias, residual, target, partials, runs, place, room, channel_stride,
+        column, bundle, BUNDLES, OUTPUTS, FOLD, EPILOGUE,
     )  # fmt: skip
     if TAIL > 0:
         _write(
-            tail, bias, residual, target, place, room, channel_stride, tail_column, bundle,
-            BUNDLES, OUTPUTS, EPILOGUE,
+            tail, bias, residual, target, partials, runs, place, room, channel_stride,
+            tail_column, bundle, BUNDLES, OUTPUTS, FOLD, EPILOGUE,
         )  # fmt: skip
 
 
@@ -279,8 +299,16 @@ def blocks(sweep: Sweep, tiling: Tiling) -> int:
     return cdiv(rows, tiling.rows) * tiles * sweep.bundles * math.prod(sweep.spread)
 
 
-def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form) -> Routine:
-    """A routine that takes the bundled weight.
+def runs(sweep: Sweep, tiling: Tiling) -> int:
+    """Of one sample's channel, in a kernel that measures."""
+    apart = (*sweep.spread[:2], sweep.spread[2] * tiling.fold)
+    return cdiv(math.prod(map(cdiv, sweep.target, apart)), tiling.rows) * math.prod(apart)
+
+
+def prepare(
+    problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: Form, measures: bool = False
+) -> Routine:
+    """A routine that takes the bundled weight. One that `measures` is channels-last and unsplit.
 
     Several splits, which take no fold or spread, write float32 partial sums without an epilogue, in
     the order of the tiles: lines, samples, columns, channels.
@@ -302,10 +330,11 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
     if vector < 8 and problem.geometry.rank == 1:
         vector = 1  # Lengths vary from call to call, and each class of them is compiled.
     padded = sweep.padding[1] >= _MUCH_PADDING and max(tiling.fold, *sweep.spread) == 1
+    apart = sweep.batch * blocks(sweep._replace(batch=1), tiling) if measures else 0
     return routines.prepare(
         _multiply,
         problem if splits == 1 else reduce.first_pass(problem),
-        [blocks(sweep, tiling), splits],
+        [apart if measures else blocks(sweep, tiling), splits],
         {**sweep.sizes(), "volume": volume},
         {
             **sweep.constants(),
@@ -313,7 +342,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
             "SPREAD": sweep.spread,
             "FOLD": tiling.fold,
             "SPLIT": splits > 1,
-            "SKIP": splits > 1 or (padded and not planar_target),
+            "SKIP": splits > 1 or (padded and not planar_target and not measures),
             "PLANAR_SOURCE": planar_source,
             "PLANAR_TARGET": planar_target,
             "ROWS": tiling.rows,
@@ -322,6 +351,7 @@ def prepare(problem: Problem, sweep: Sweep, tiling: Tiling, splits: int, form: F
             "STEP": loop.depth,
             "FORM": form,
         },
+        measures=measures,
         divisors={"volume": vector},
         warps=8 if sums > 128 * 96 else 4,
         stages=loop.stages,

@@ -205,27 +205,11 @@ def measuring(
     problem: MemoryProblem, walk: tiles.Walk
 ) -> tuple[Callable[[MemoryInputs, MemoryOutputs], None], int]:
     """As `prepare`, for a routine that writes only the statistics."""
-    settings, given, made = problem.settings, problem.inputs, problem.outputs
-    runs, groups = walk.runs_to_sum(_UNROLL), walk.sets * settings.groups
+    runs = walk.runs_to_sum(_UNROLL)
     scratch = Operand.packed((walk.sets * walk.channels * runs * 4,), "nchw", torch.float32)
-    tensors = {"source": given.source, "partials": scratch}
+    tensors = {"source": problem.source, "partials": scratch}
     measure = walk.prepare(_measure, runs, tensors, {}, {"UNROLL": _UNROLL})
-    tensors = {"partials": scratch, "mean": made.mean, "rstd": made.rstd}
-    tensors |= {name: getattr(given, name) for name in ("running_mean", "running_var", "batches")}
-    combine = launch.prepare(
-        _combine,
-        problem.device,
-        [cdiv(groups, tiles.GROUPS)],
-        {name: operand and operand.dtype for name, operand in tensors.items()},
-        {
-            "groups": groups,
-            "parts": runs * problem.group,
-            "population": float(problem.population),
-            "eps": settings.eps,
-            "momentum": settings.momentum,
-        },
-        {"GROUPS": tiles.GROUPS, "CHUNK": tiles.CHUNK},
-    )
+    combine = combining(problem, scratch, runs)
 
     def routine(inputs: MemoryInputs, outputs: MemoryOutputs) -> None:
         partials, found = scratch.empty(problem.device), (outputs.mean, outputs.rstd)
@@ -233,3 +217,29 @@ def measuring(
         combine(partials, *found, inputs.running_mean, inputs.running_var, inputs.batches)
 
     return routine, scratch.nbytes
+
+
+def combining(
+    problem: MemoryProblem, partials: Operand, runs: int, are_many: bool = False
+) -> Callable[..., None]:
+    """The launch of `_combine`. An epilogue's runs `are_many`, so each group gets a block."""
+    settings, given, made = problem.settings, problem.inputs, problem.outputs
+    groups = (1 if settings.spans_batch else problem.sizes[0]) * settings.groups
+    together, chunk, warps = (1, 2048, 8) if are_many else (tiles.GROUPS, tiles.CHUNK, 4)
+    tensors = {"partials": partials, "mean": made.mean, "rstd": made.rstd}
+    tensors |= {name: getattr(given, name) for name in ("running_mean", "running_var", "batches")}
+    return launch.prepare(
+        _combine,
+        problem.device,
+        [cdiv(groups, together)],
+        {name: operand and operand.dtype for name, operand in tensors.items()},
+        {
+            "groups": groups,
+            "parts": runs * problem.group,
+            "population": problem.population * 1.0,
+            "eps": settings.eps,
+            "momentum": settings.momentum,
+        },
+        {"GROUPS": together, "CHUNK": chunk},
+        warps=warps,
+    )

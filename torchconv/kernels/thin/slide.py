@@ -8,6 +8,9 @@ multiprocessor, so the latency of loads bounds it, before memory bandwidth or th
 
 With kept sums, and a stride that doesn't divide the filter, the rows just above a window meet zero
 weights. A NaN or an infinity there reaches that window too.
+
+A kernel that measures its result ends its strips with each sample. What one block takes of a strip
+is a run, whose moments stay in registers until its end.
 """
 
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ import triton.language as tl
 
 from torchconv import kernels
 from torchconv.jit import launch
-from torchconv.kernels.common import routines
+from torchconv.kernels.common import moments, routines
 from torchconv.kernels.common.epilogue import deliver
 from torchconv.kernels.common.pipeline import prefetch
 from torchconv.kernels.common.products import operand, product, rounded
@@ -28,6 +31,8 @@ from torchconv.kernels.thin.layer import Layer
 from torchconv.kernels.thin.slab import Slab
 from torchconv.kernels.thin.window import as_matrix
 from torchconv.problem import Operand, Problem, Routine
+
+_LANES = tl.constexpr(32)  # threads that hold different positions of one channel
 
 
 @dataclass(frozen=True)
@@ -173,11 +178,29 @@ def _deliver(
     exists: tl.tensor,
     F: tl.constexpr,
     EPILOGUE: tl.constexpr,
-) -> None:
+) -> tuple:
+    stored = ()  # type: tuple
     for part in tl.static_range(len(results)):
         index = place + channels[part] * (1 if F.channels_last else step)
         mask, bias = exists & (channels[part] < F.wide), shifts[part] if len(shifts) > 0 else None
-        deliver(results[part], bias, residual, wide, index, mask, EPILOGUE)
+        stored += (deliver(results[part], bias, residual, wide, index, mask, EPILOGUE),)
+    return stored
+
+
+@triton.jit
+def _accumulate(running: tl.tuple, stored: tl.tuple, count: tl.tensor) -> tuple:
+    """Adds the first `count` positions. Those that one thread holds share their moments."""
+    BLOCK: tl.constexpr = stored[0].shape[0]
+    updated = ()  # type: tuple
+    for part in tl.static_range(len(stored)):
+        found, x = running[part], stored[part]
+        x = x.reshape(BLOCK // 16, 2, 8, x.shape[1]).permute(1, 0, 2, 3).reshape(x.shape)
+        for start in tl.static_range(0, BLOCK, _LANES):
+            row = start + tl.arange(0, _LANES)[:, None]
+            position = row % (BLOCK // 2) // 8 * 16 + row // (BLOCK // 2) * 8 + row % 8
+            found = moments.add(found, pieces.rows((x,), start, _LANES), position < count)
+        updated += (found,)
+    return updated
 
 
 @triton.jit
@@ -187,6 +210,7 @@ def _slide(
     bias: tl.tensor,
     residual: tl.tensor,
     wide: tl.tensor,
+    partials: tl.tensor,
     numel: tl.tensor,
     size: tl.tuple,
     strides: tl.tuple,
@@ -218,16 +242,28 @@ def _slide(
             shifts += (tl.load(bias + channels[part], channels[part] < F.wide).to(tl.float32),)
 
     # A strip runs on into the next plane and sample, so that no width wastes part of it.
-    strips = tl.minimum((start + span - 1) // period, (total - 1) // BLOCK) + 1
+    reached, last = (start + span - 1) // period, (total - 1) // BLOCK
+    if partials is not None:
+        across = tl.cdiv(planes * width, BLOCK)
+        last = total // (planes * width) * across - 1
+    strips = tl.minimum(reached, last) + 1
     for strip in range(start // period, strips):
         top = tl.maximum(start - strip * period, 0)
         bottom = tl.minimum(start + span - strip * period, height)
-        found = slab.find(tl.minimum(strip * BLOCK + window.slots(BLOCK), total - 1), geometry, S)
+        first, end, running = strip * BLOCK, total, ()  # type: tl.tensor, tl.tensor, tuple
+        if partials is not None:
+            sample = strip // across
+            first = sample * planes * width + strip % across * BLOCK
+            end = (sample + 1) * planes * width
+            for part in tl.static_range(len(channels)):
+                zeros = tl.full((_LANES, channels[part].shape[1]), 0, tl.float32)
+                running += ((tl.full((_LANES, 1), 0, tl.float32), zeros, zeros),)
+        found = slab.find(tl.minimum(first + window.slots(BLOCK), end - 1), geometry, S)
         if AHEAD > 0:
-            samples = slab.samples(strip * BLOCK, total, geometry, BLOCK, S)
+            samples = slab.samples(first, end, geometry, BLOCK, S)
 
         # The result has `line` positions between one step and the next.
-        position = strip * BLOCK + tl.arange(0, BLOCK)[:, None]
+        position = first + tl.arange(0, BLOCK)[:, None]
         if F.channels_last:
             place = (position // line * height * line + position % line) * F.wide
         else:
@@ -261,12 +297,25 @@ def _slide(
                 results = _multiply(inputs, matrix, sums, S, T)
                 if T.keeps_sums:
                     results, sums = _advance(results, S, T)
-                _deliver(
+                stored = _deliver(
                     results, channels, shifts, residual, wide,
-                    place + row * pitch, height * planes * width, (position < total) & (row >= top),
+                    place + row * pitch, height * planes * width, (position < end) & (row >= top),
                     F, EPILOGUE,
                 )  # fmt: skip
+                if partials is not None:
+                    running = _accumulate(running, stored, tl.where(row >= top, end - first, 0))
             words = slab.as_words(loaded, BLOCK, FORM, S)
+
+        if partials is not None:
+            # A strip has room for one block more than the fewest that can share it.
+            room, turn = tl.cdiv(period, span) + 1, start // span - strip * period // span
+            for part in tl.static_range(len(channels)):
+                channel = group * T.channels + pieces.indexes(T.channels, part)
+                run = ((sample * F.wide + channel) * across + strip % across) * room + turn
+                moments.of_steps(running[part], partials + run * 4, channel < F.wide)
+                is_spare = (channel < F.wide) & (bottom == height) & (turn + 1 < room)
+                for field in tl.static_range(3):
+                    tl.store(partials + (run + 1) * 4 + field, 0.0, is_spare)
 
 
 class Tiling(NamedTuple):
@@ -289,15 +338,18 @@ def _share(strips: int, height: int, blocks: int, slack: float) -> tuple[int, in
     return (span, period) if span <= slack * even + 1 else (even, height)
 
 
-def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, int]:
-    """A routine, and the bytes that it allocates."""
+def prepare(
+    layer: Layer, problem: Problem, tiling: Tiling, measures: bool = False
+) -> tuple[Routine, int, int]:
+    """A routine, the bytes that it allocates, and its runs. One that `measures` writes NHWC."""
     filter, tile, shape, dtype = layer.filter, tiling.tile, tiling.tile.slab, layer.dtype
     size, padding, (height, planes, width), strides = (
         tuple(values[axis] for axis in shape.axes)
         for values in (layer.thin_size, layer.padding, layer.wide_size, layer.thin_strides[2:])
     )
     total, groups = layer.batch * planes * width, cdiv(filter.wide, tile.channels)
-    strips = cdiv(total, tile.positions)
+    across = cdiv(planes * width, tile.positions) if measures else 0
+    strips = layer.batch * across if measures else cdiv(total, tile.positions)
     blocks = max(layer.gpu.multiprocessors * tiling.blocks // groups, 1)
     # In NCHW, neighbours also share the cache lines that they write.
     span, period = _share(strips, height, blocks, 1.25 if filter.channels_last else 2)
@@ -321,15 +373,17 @@ def prepare(layer: Layer, problem: Problem, tiling: Tiling) -> tuple[Routine, in
             "period": period,
         },
         {**constants, "AHEAD": 0 if kernels.interpreted() else tiling.ahead},
+        measures=measures,
         divisors=dict.fromkeys(("width", "line", "total"), aligned),
         warps=window.WARPS,
         stages=1,
         registers=min(512 // tiling.blocks // 8 * 8, 255),
     )
+    runs = across * (cdiv(period, span) + 1) if measures else 0
     if not tile.arranged:
-        return routine, 0
+        return routine, 0, runs
 
     arranged = Operand.packed((groups * tile.breadth, tile.depth), "nchw", dtype)
     tensors, device = {"weight": dtype, "arranged": dtype}, layer.device
     arrange = launch.prepare(_arrange, device, [arranged.numel // 256], tensors, {}, constants)
-    return routines.on_copy(routine, "weight", arrange, arranged, device), arranged.nbytes
+    return routines.on_copy(routine, "weight", arrange, arranged, device), arranged.nbytes, runs

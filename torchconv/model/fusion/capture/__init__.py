@@ -11,5 +11,6 @@ watching              all else that the Python does, which a graph would leave o
 aliasing              frees the graph of in-place operations and of layouts, where that can't show
 shapes, simplifying   remove what would keep two operations from being fused
 vocabulary, chains    fuse what lies between the convolutions
+statistics            has a convolution take the statistics for the norm after it
 program               the order of the rewrites, the guards, and the code that runs
 """

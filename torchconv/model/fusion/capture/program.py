@@ -33,6 +33,7 @@ from torchconv.model.fusion.capture import (
     nodes,
     shapes,
     simplifying,
+    statistics,
     steps,
     watching,
 )
@@ -233,6 +234,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
     prologues.absorb(trace)
     epilogues.absorb(trace)
     chains.absorb(graph, origin, lambda value: value.is_cuda or memory_calls.ON_CPU)
+    statistics.absorb(graph)
 
 
 def _summary(graph: fx.Graph) -> Iterator[str]:
