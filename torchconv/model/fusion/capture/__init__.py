@@ -17,6 +17,7 @@ readings              remembers the numbers that come of constant tensors
 shapes, simplifying   remove what would keep two operations from being fused
 vocabulary, chains    fuse what lies between the convolutions
 trimming              leaves out the taps that meet only padding
+statistics            has a convolution take the statistics for the norm after it
 code                  the function that a graph becomes
 steps, recurrent      what that function calls
 """

@@ -22,6 +22,7 @@ from torchconv.model.fusion.capture import (
     recurrent,
     shapes,
     simplifying,
+    statistics,
     steps,
     trimming,
 )
@@ -82,6 +83,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
     epilogues.absorb(trace)
     chains.absorb(graph, origin, lambda value: value.is_cuda or memory_calls.ON_CPU)
     trimming.trim(graph)
+    statistics.absorb(graph)
 
 
 def _summary(graph: fx.Graph) -> Iterator[str]:

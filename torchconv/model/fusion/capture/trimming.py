@@ -31,7 +31,7 @@ class Trimmed(Convolution):
 
 
 def trim(graph: fx.Graph) -> None:
-    """Those that had such taps in the captured call. It is the last rewrite."""
+    """Those that had such taps in the captured call. No later rewrite may change them."""
     for node in graph.nodes:
         if type(step := node.target) is Convolution:
             input, weight = nodes.value(node.args[:2])
