@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     measures: bool = False  # whether a norm's statistics are its input's, and not the running ones
     momentum: float = 0.0
     eps: float = 0.0
-    activation: Activation = Activation()  # follows a norm. Only a batch norm's has a gradient.
+    activation: Activation = Activation()  # follows a norm
     scales: Shape = ()  # of an upsampling, for each spatial axis
 
     @property

@@ -39,6 +39,8 @@ def plan(problem: MemoryProblem) -> Plan:
 
     def run(inputs: Any) -> Any:
         with _torch.without_autocast():
+            if not forward and settings.operation in ("instance_norm", "group_norm"):
+                inputs = _before_activation(problem, inputs)
             found = compute(problem, inputs)
             if inputs.residual is not None:
                 found.result.add_(inputs.residual)
@@ -48,6 +50,19 @@ def plan(problem: MemoryProblem) -> Plan:
             return MemoryOutputs._make([want and aten.conformed(t, want) for t, want in pairs])
 
     return Plan(run, None, is_pytorchs=True)
+
+
+def _before_activation(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryInputs:
+    """With the gradient of the activation's input, for a norm that measures each sample."""
+    if (activation := problem.settings.activation).name == "none":
+        return inputs
+    mean, scale = (t.repeat_interleave(problem.group, 1) for t in (inputs.mean, inputs.rstd))
+    scale = scale if inputs.weight is None else scale * inputs.weight
+    by_channel = (..., *[None] * (inputs.source.dim() - 2))
+    x = (inputs.source - mean[by_channel]).mul_(scale[by_channel])
+    x = x if inputs.bias is None else x.add_(inputs.bias[by_channel])
+    grad = activations.gradient(activation, inputs.grad, x.to(inputs.grad.dtype))
+    return inputs._replace(grad=grad)
 
 
 def _copy(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
@@ -62,7 +77,8 @@ def _upsample(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
 
 
 def _group_norm(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
-    tensors = _cast(problem.result.dtype, inputs.source.contiguous(), inputs.weight, inputs.bias)
+    dtype = _widest(problem.result, inputs.weight)
+    tensors = _cast(dtype, inputs.source.contiguous(), inputs.weight, inputs.bias)
     return MemoryOutputs(
         *_ops.native_group_norm(*tensors, *_extents(problem), problem.settings.eps)
     )
@@ -70,9 +86,14 @@ def _group_norm(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
 
 def _group_norm_backward(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
     large = inputs.grad.contiguous(), inputs.source.contiguous()
-    tensors = _cast(inputs.grad.dtype, *large, inputs.mean, inputs.rstd, inputs.weight)
+    dtype = _widest(inputs.grad, inputs.weight)
+    tensors = _cast(dtype, *large, inputs.mean, inputs.rstd, inputs.weight)
     result, *rest = _ops.native_group_norm_backward(*tensors, *_extents(problem), _wanted(problem))
     return MemoryOutputs(result, None, None, *rest)
+
+
+def _widest(large: Any, weight: Tensor | None) -> torch.dtype:
+    return torch.float32 if weight is not None and weight.dtype == torch.float32 else large.dtype
 
 
 def _extents(problem: MemoryProblem) -> tuple[int, ...]:
@@ -96,7 +117,7 @@ def _batch_norm_backward(problem: MemoryProblem, inputs: MemoryInputs) -> Memory
     source, weight, *running = _as_batch(problem, inputs.source, *vectors)
     (grad,), eps = _as_batch(problem, inputs.grad), settings.eps
     measured = [t if t is None else t.view(-1) for t in (inputs.mean, inputs.rstd)]
-    if settings.activation.name != "none":
+    if settings.activation.name != "none" and settings.operation == "batch_norm":
         grad = activations.gradient(settings.activation, grad, _normalised_again(problem, inputs))
     if not source.is_cuda:
         measured = _cast((source if weight is None else weight).dtype, *measured)
