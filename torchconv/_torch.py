@@ -69,6 +69,7 @@ PATHS = {
     "spin_gpu": "torch.cuda:_sleep",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    "copy_each": "torch:_foreach_copy_",
     "pad": "torch._C:_nn.pad",
     "assertion": "torch:_assert",
     # CUDA graphs
@@ -91,6 +92,7 @@ PATHS = {
     "TracingContext": "torch._guards:TracingContext",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "Inductor": "torch:_TorchCompileInductorWrapper",
+    "partitioner_config": "torch._functorch.config",
     "inductor_config": "torch._inductor.config",
     "inductor_decompositions": "torch._inductor.decomposition:select_decomp_table",
     "force_stride_order": "torch._inductor.inductor_prims:force_stride_order",

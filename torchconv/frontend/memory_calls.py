@@ -94,7 +94,7 @@ def _run_chain(*arguments: Any) -> Tensor | None:
     if torch.is_grad_enabled() and _torch.any_requires_grad(*tensors):
         return None
     facts = text, config.inherit(options)
-    site = sites.find(facts, tensors, _chain_site, tensors, *facts)
+    site = sites.find(facts, tensors, chain_site, tensors, *facts)
     if not site:
         return None
     if site.is_generated and (lesson := _chain_call(len(tensors)).lesson(*arguments)):
@@ -105,7 +105,7 @@ def _run_chain(*arguments: Any) -> Tensor | None:
 _read_chain = functools.lru_cache(maxsize=1024)(Chain.read)
 
 
-def _chain_site(tensors: Any, text: str, options: str) -> ChainSite | bool:
+def chain_site(tensors: Any, text: str, options: str) -> ChainSite | bool:
     """False for a call that is left to the model's own operations."""
     chain, device = _read_chain(text), tensors[0].device
     if len(tensors) != chain.count or chain.dtype not in kernels.DTYPES:

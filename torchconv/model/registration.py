@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchconv import _torch
+from torchconv.frontend import memory_ops  # noqa: F401 (a graph from Inductor's cache calls them)
 
 _logger = logging.getLogger("torchconv")
 
@@ -27,7 +28,9 @@ class _JointPass:
 
     def apply(self, graph: Any) -> int:
         # Every graph in the process comes here, and most are none of our business.
-        if not any(getattr(node.target, "namespace", None) == "torchconv" for node in graph.nodes):
+        # An operator that writes to a tensor is the first argument of a wrapper.
+        targets = (target for node in graph.nodes for target in (node.target, *node.args[:1]))
+        if not any(getattr(target, "namespace", None) == "torchconv" for target in targets):
             return 0
         try:
             from torchconv.model import compiler

@@ -1,6 +1,6 @@
-"""torch.compile: a backend that routes convolutions to us, and a pass over Inductor's graphs.
+"""torch.compile: a backend that takes convolutions and norms, and a pass over Inductor's graphs.
 
-The pass serves every graph with our operator in it, whichever backend was named. It sees forward
+The pass serves every graph with an operator of ours, whichever backend was named. It sees forward
 and backward together, with nothing done in place, before they are split and before freezing.
 """
 
@@ -15,8 +15,18 @@ from torch import Tensor, fx
 from torchconv import _torch
 from torchconv.frontend import calls
 from torchconv.frontend.dispatch import convolve
-from torchconv.model.compiler import epilogues, gradients, layouts, prologues, reshapes
-from torchconv.model.compiler.nodes import RUN_PASS
+from torchconv.model.compiler import (
+    casts,
+    chains,
+    epilogues,
+    gradients,
+    layouts,
+    norm_epilogues,
+    norms,
+    prologues,
+    reshapes,
+)
+from torchconv.model.compiler.nodes import NORMS, RUN_PASS, operator_of
 
 # What a decomposed program calls. Left to Inductor, it gets any scale folded into it when frozen.
 _GENERAL = (torch.convolution, torch.ops.aten.convolution, torch.ops.aten.convolution.default)
@@ -31,18 +41,28 @@ def backend(
     """`mode` and `options` are Inductor's."""
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
-            for node in inner.graph.nodes:
-                if node.op == "call_function" and node.target in calls.CONVOLUTIONS:
-                    node.args = calls.read(node.target, node.args, node.kwargs)
-                    node.target, node.kwargs = routed, {}
-                    prologues.absorb(node, (*node.args[:3], None), node.args[3], ("none", 0.0), "")
-                elif node.target is torch.ops.torchconv.convolution:
-                    prologues.absorb_into_ours(node)
-                elif node.op == "call_function" and node.target in _GENERAL:
-                    node.target = calls.general
+            convolutions = {node for node in inner.graph.nodes if _route(node)}
+            # A checkpoint, or a budget for memory, has the backward pass run a norm again.
+            runs_once = inner is module and _torch.partitioner_config.activation_memory_budget >= 1
+            norms.absorb(inner.graph, convolutions, may_track=runs_once)
             inner.recompile()
     _guard_on_options()
     return _torch.Inductor(mode, options, None)(module, example_inputs)
+
+
+def _route(node: fx.Node) -> bool:
+    """Returns whether it is a convolution."""
+    if node.op == "call_function" and node.target in calls.CONVOLUTIONS:
+        node.args = calls.read(node.target, node.args, node.kwargs)
+        node.target, node.kwargs = routed, {}
+        prologues.absorb(node, (*node.args[:3], None), node.args[3], ("none", 0.0), "")
+    elif node.target is torch.ops.torchconv.convolution:
+        prologues.absorb_into_ours(node)
+    elif node.op == "call_function" and node.target in _GENERAL:
+        node.target = calls.general
+    else:
+        return False
+    return True
 
 
 def routed(input: Tensor, weight: Tensor, bias: Tensor | None, spelled: Any) -> Tensor:
@@ -58,13 +78,21 @@ def _guard_on_options() -> None:
 
 
 def optimise(graph: fx.Graph) -> int:
-    """Returns how many convolution passes the graph has."""
+    """Returns how many convolution passes and norms the graph has."""
     passes = graph.find_nodes(op="call_function", target=RUN_PASS)
-    if passes:
+    normalising = [node for node in graph.nodes if operator_of(node) in NORMS]
+    if passes or normalising:
+        epilogues.drop_units(graph)
+        for node in normalising:
+            norm_epilogues.absorb(node)
         for node in passes:
             epilogues.absorb(node)
+        trains = any(node.meta.get("partitioner_tag") == "is_backward" for node in graph.nodes)
         if not any(map(layouts.needs_the_original, graph.nodes)):
             reshapes.unflatten(graph)
             layouts.keep_channels_last(graph)
             gradients.share(graph)
-    return len(passes)
+            chains.absorb(graph, trains)
+            if trains:
+                casts.gather(graph)
+    return len(passes) + len(normalising)

@@ -11,11 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchconv.model import scaling
 from torchconv.model.compiler import activations, frozen
-from torchconv.model.compiler.nodes import CAST, RUN_PASS, has_strides, insert, spec_of, value
+from torchconv.model.compiler.nodes import (
+    CAST,
+    RUN_PASS,
+    has_shape,
+    has_strides,
+    insert,
+    spec_of,
+    value,
+)
 from torchconv.problem import Activation, user_direction
 
 aten = torch.ops.aten
@@ -28,6 +36,19 @@ class _Chain:
     affine: list[tuple[Any, fx.Node]] = field(default_factory=list)  # operator, per-channel operand
     residual: fx.Node | None = None
     activation: Activation | None = None
+
+
+def drop_units(graph: fx.Graph) -> None:
+    """Removes factors of 1, as in diffusers' blocks. Between our operators each would be a pass."""
+    for target in (MUL, aten.div.Tensor):
+        for node in graph.find_nodes(op="call_function", target=target):
+            source, factor = node.args
+            if type(factor) not in (int, float) or factor != 1 or not isinstance(source, fx.Node):
+                continue
+            is_fresh = source.target in (RUN_PASS, ADD) and len(source.users) == 1
+            if is_fresh and value(source).dtype == value(node).dtype:
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
 
 
 def absorb(node: fx.Node) -> None:
@@ -82,18 +103,14 @@ def _extend(chain: _Chain, user: fx.Node, scales: bool) -> _Chain | None:
         return None
     if operand.device != result.device or value(user).dtype not in (result.dtype, torch.float32):
         return None
-    if user.target is ADD and operand.dtype == result.dtype and _same(operand.shape, result.shape):
+    if user.target is ADD and operand.dtype == result.dtype and has_shape(operand, result.shape):
         return _Chain(nodes, chain.affine, other)
     per_channel = (1, result.shape[1], *[1] * (result.dim() - 2))
-    if not any(_same(operand.shape, shape) for shape in (per_channel, per_channel[1:])):
+    if not any(has_shape(operand, shape) for shape in (per_channel, per_channel[1:])):
         return None
     if (user.target is SUB and user.args[0] is other) or (user.target is MUL and not scales):
         return None
     return _Chain(nodes, [*chain.affine, (user.target, other)])
-
-
-def _same(shape: Any, other: Any) -> bool:
-    return len(shape) == len(other) and statically_known_true(sym_eq(tuple(shape), tuple(other)))
 
 
 def _could_scale(node: fx.Node) -> bool:

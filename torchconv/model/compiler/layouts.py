@@ -14,13 +14,18 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from torchconv import _torch, config
+from torchconv.model.compiler import norm_nodes
 from torchconv.model.compiler.nodes import (
     CAST,
+    NORMS,
     RUN_PASS,
     evaluate,
     has_strides,
     inherit,
     insert,
+    is_ours,
+    name_of,
+    operator_of,
     spec_of,
     value,
 )
@@ -44,7 +49,7 @@ def needs_the_original(node: fx.Node) -> bool:
         source = value(node.args[0])
         resizes = source.dtype.itemsize != value(node).dtype.itemsize
         return resizes and any(statically_known_true(size == 1) for size in source.shape)
-    if _name(node) in _READ_MEMORY:
+    if name_of(node) in _READ_MEMORY:
         # Inductor keeps the operand's strides, but not those of a tensor that it is a view of.
         base = _base(node.args[0])
         return base is not node.args[0] and base.op == "call_function"
@@ -59,31 +64,29 @@ def _base(node: Any) -> fx.Node:
 def keep_channels_last(graph: fx.Graph) -> None:
     passes = graph.find_nodes(op="call_function", target=RUN_PASS)
     # Depthwise layers alone are as fast in the layout that they are given.
-    if all(map(_is_depthwise, passes)):
-        return
+    moves = not all(map(_is_depthwise, passes))
     before: dict[fx.Node, Any] = {}  # the old value of each node whose strides have changed
     restored: dict[fx.Node, fx.Node] = {}
     copies: dict[fx.Node, fx.Node] = {}  # channels-last, of operands
     for node in list(graph.nodes):
         old, moved = value(node), [x for x in node.all_input_nodes if x in before]
-        if node.target is RUN_PASS:
+        if node.target is RUN_PASS and moves:
             _move(node, copies)
+        elif node.target is RUN_PASS:
+            evaluate(node)
+        elif operator_of(node) in NORMS:
+            _move_norm(node, copies, moves)
         elif not moved:
             continue
         elif not _follows(node):
             for operand in moved:
                 if operand not in restored:
-                    restored[operand] = _restore(operand, before[operand])
+                    restored[operand] = restore(operand, before[operand])
                 node.replace_input_with(operand, restored[operand])
             continue
         pairs = zip(_torch.tree_leaves(old), _torch.tree_leaves(value(node)), strict=True)
         if any(isinstance(a, Tensor) and not has_strides(b, a.stride()) for a, b in pairs):
             before[node] = old
-
-
-def _name(node: fx.Node) -> str | None:
-    is_builtin = getattr(node.target, "namespace", None) in ("aten", "prims")
-    return node.target._opname if is_builtin else None  # type: ignore[union-attr]
 
 
 def _is_depthwise(node: fx.Node) -> bool:
@@ -94,7 +97,7 @@ def _is_depthwise(node: fx.Node) -> bool:
 
 def _move(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
     spec = spec_of(node)
-    if config.decode(spec.options).get("layout") != "nchw":
+    if _wants_channels_last(node):
         # At the graph's edges there is no kernel to fold a copy into, and a plan may need none.
         if any(user.op != "output" for user in node.users):
             spec = spec._replace(result_layout="nhwc")
@@ -109,9 +112,32 @@ def _move(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
     evaluate(node)
 
 
+def _move_norm(node: fx.Node, copies: dict[fx.Node, fx.Node], moves: bool) -> None:
+    """Its large tensors become channels-last if its source is, or a convolution wants that."""
+    given, spec = norm_nodes.arguments(node), norm_nodes.spec_of(node)
+    source, result = given["source"], norm_nodes.result_of(node)
+    is_wanted = moves and result and any(map(_wants_channels_last, result.users))
+    if not (is_wanted or source in copies or is_channels_last(value(source))):
+        return evaluate(node)
+    large = {name: given[name] for name in ("source", "residual", "grad") if given.get(name)}
+    for operand in large.values():
+        if operand not in copies:
+            copies[operand] = _channels_last(operand, node)
+    moved = {name: copies[operand] for name, operand in large.items()}
+    norm_nodes.change(node, spec._replace(layout="nhwc"), **moved)
+
+
+def _wants_channels_last(node: fx.Node) -> bool:
+    return node.target is RUN_PASS and config.decode(spec_of(node).options).get("layout") != "nchw"
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return has_strides(tensor, packed_strides(tensor.shape, "nhwc"))
+
+
 def _channels_last(node: fx.Node, user: fx.Node) -> fx.Node:
     tensor = value(node)
-    if has_strides(tensor, packed_strides(tensor.shape, "nhwc")):
+    if is_channels_last(tensor):
         return node
     return _copy(node, [0, *range(2, tensor.dim()), 1], user)
 
@@ -126,7 +152,7 @@ def _copy(node: fx.Node, order: list[int], before: fx.Node) -> fx.Node:
 
 def _follows(node: fx.Node) -> bool:
     """Gives it the strides that its operands' new ones lead to, if it is safe to."""
-    name = _name(node)
+    name = name_of(node)
     elementwise = name and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
     if node.target is operator.getitem or node.target is CAST or name in _TAKE_ANY:
         safe = True
@@ -160,17 +186,17 @@ def is_exposed(view: fx.Node) -> bool:
     A packed copy of it would not do, so the tensor that it is a view of is restored instead.
     """
     for user in view.users:
-        if _name(user) in _READ_STRIDES:
+        if name_of(user) in _READ_STRIDES:
             return True
         if user.target is operator.getitem or getattr(user.target, "is_view", False):
             if is_exposed(user):
                 return True
-        elif _name(user) is None and user.target is not RUN_PASS:  # an output, or not ATen's
+        elif name_of(user) is None and not is_ours(user):  # an output, or not ATen's
             return True
     return False
 
 
-def _restore(node: fx.Node, old: Tensor) -> fx.Node:
+def restore(node: fx.Node, old: Tensor) -> fx.Node:
     """Placed right after `node`, so that every later user can share it."""
     following = node.next
     copy = _copy(node, list(old.dim_order()), following)

@@ -16,6 +16,7 @@ from torchconv.frontend.arguments import Arguments, hashable
 from torchconv.frontend.dispatch import Spelled, convolve
 from torchconv.frontend.gradients import layout_of
 from torchconv.model import upsampling, zero_padding
+from torchconv.model.compiler.nodes import example, hints
 from torchconv.problem import Activation, Layout, Shape
 
 # It makes no difference whether these come before or after a padding or an upsampling.
@@ -34,7 +35,7 @@ def absorb_into_ours(node: fx.Node) -> None:
 
 def absorb(node: fx.Node, tensors: Any, spelled: Any, activation: Any, options: str) -> None:
     """`node` computes the convolution that the other arguments describe."""
-    result, rank, inherited = _value(node), spelled[0], config.inherit(options)
+    result, rank, inherited = example(node), spelled[0], config.inherit(options)
     is_constant = not any(isinstance(leaf, fx.Node) for leaf in _torch.tree_leaves(spelled))
     if not (is_constant and _is_plain(result) and result.dim() == rank + 2):
         return
@@ -46,7 +47,7 @@ def absorb(node: fx.Node, tensors: Any, spelled: Any, activation: Any, options: 
             spelled = merged
             absorbed.append(source)
         elif source.target is F.interpolate:
-            if not (folded := _folded(source, _value(tensors[1]), spelled, inherited)):
+            if not (folded := _folded(source, example(tensors[1]), spelled, inherited)):
                 break
             spelled, factors = folded
             absorbed.append(source)
@@ -57,7 +58,7 @@ def absorb(node: fx.Node, tensors: Any, spelled: Any, activation: Any, options: 
         return
     for step in absorbed:
         step.op, step.target = "call_method", "to"
-        step.args, step.kwargs = (step.args[0], _value(step).dtype), {"copy": True}
+        step.args, step.kwargs = (step.args[0], example(step).dtype), {"copy": True}
     chosen = config.decode(inherited).get("layout", "auto")
     layout = layout_of(result) if chosen == "auto" else chosen
     node.target, node.kwargs = absorbing, {}
@@ -87,19 +88,15 @@ def absorbing(
 def _folded(node: fx.Node, weight: Any, spelled: Spelled, options: str) -> Any:
     """The transposed call and its factors, or None."""
     factors = upsampling.factors_of(node.args, node.kwargs, spelled[0])
-    if not (factors and _has_elements(node.args[0]) and _value(node).is_floating_point()):
+    if not (factors and _has_elements(node.args[0]) and example(node).is_floating_point()):
         return None
     if not (_is_plain(weight) and all(type(size) is int for size in weight.shape)):
         return None
     # Either way is right, so the sizes of this call decide, without a guard.
-    shape = [n if type(n) is int else n.node.hint for n in _value(node).shape]
+    shape = hints(example(node).shape)
     shape[2:] = (size // factor for size, factor in zip(shape[2:], factors, strict=True))
     call = upsampling.transposed(spelled, weight, factors, options)
     return (call, factors) if call and upsampling.pays(shape, weight, factors, _PASSES) else None
-
-
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value")
 
 
 def _is_plain(value: Any) -> bool:
@@ -108,5 +105,5 @@ def _is_plain(value: Any) -> bool:
 
 def _has_elements(node: Any) -> bool:
     """Whether it is sure to. Dynamo gives an empty tensor a graph of its own."""
-    value = _value(node)
-    return _is_plain(value) and all(n if type(n) is int else n.node.hint for n in value.shape)
+    value = example(node)
+    return _is_plain(value) and all(hints(value.shape))
