@@ -264,16 +264,6 @@ def test_parameters_without_gradients(graphs, passes, frozen):
     assert bool(passes[1].outputs.grad_weight) == (frozen != "both")
 
 
-@pytest.mark.parametrize("changes", [False, True])
-def test_a_norm_of_an_input_that_the_graph_changes_is_left_to_inductor(graphs, passes, changes):
-    def function(s, x):
-        y = s.instance(x[1:])
-        return (y, x.mul_(x)) if changes else (y, x * x)
-
-    compiled(Net(function))(in_layout(images(), "nhwc"))
-    assert len(passes) == (not changes)
-
-
 def test_a_norm_without_convolutions_keeps_its_layout(graphs, passes):
     model = Net(lambda s, x: s.m(x).relu())
     for layout in LAYOUTS:
@@ -456,6 +446,18 @@ def test_the_operators_keep_to_their_registrations(layout, operation, activation
     check(memory_ops.NORM_BACKWARD, (x, weight, bias, x.cos(), *moments, spec.text()))
 
 
+def test_a_warm_backward_may_give_no_gradients_of_parameters(path):
+    spec = MemoryPass("forward", Settings("instance_norm", 8, True, 0, 1e-5), "nchw", "float32", "")
+    x, grad = images().requires_grad_(), images()
+    (wanted,) = torch.autograd.grad(F.instance_norm(x), x, grad)
+    with torch.no_grad():
+        _, *moments = memory_ops.NORM(x, None, None, None, spec.text())
+        text = spec._replace(direction="grad_input").text()
+        for _ in range(4):
+            found = memory_ops.NORM_BACKWARD(x, None, None, grad, *moments, text)
+            assert_same(found, (wanted, None, None))
+
+
 def mixed(s, x):
     y = s.c(F.silu(s.group(block(s, x))))
     return s.wide(torch.cat([F.leaky_relu(s.instance(y), 0.2), y], 1))
@@ -486,6 +488,20 @@ def test_our_kernels_compute_a_chain(kernel_device, only, graphs, passes, name):
     assert [*map(describe, passes)] == expected
 
 
+def test_inductor_saves_a_copy_of_an_input_that_the_graph_changes(passes):
+    def function(s, x):
+        y = s.instance(x[1:])
+        x.mul_(x)
+        return y
+
+    model, x = Net(function), in_layout(images(), "nhwc")
+    ours, grad = compiled(model), images()[1:]
+    for net in (ours, model):
+        net(x.clone()).backward(grad)
+    assert_same(ours.instance.weight.grad, model.instance.weight.grad, 1e-4)
+    assert [*map(describe, passes)] == both("instance_norm")
+
+
 def test_inductor_trains_without_python_once_warm(device, monkeypatch, path):
     model = Net(mixed).to(device, memory_format=torch.channels_last)
     dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
@@ -506,7 +522,7 @@ def test_inductor_trains_without_python_once_warm(device, monkeypatch, path):
 
 
 @torch._inductor.config.patch(freezing=True)
-@torch.no_grad()
+@torch.inference_mode()
 def test_inductor_infers_with_our_kernels(device, passes):
     def function(s, x):
         y, cache = causal(s, s.c(F.silu(s.group(s.c(x)))))

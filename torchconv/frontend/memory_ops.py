@@ -27,12 +27,16 @@ _read = functools.lru_cache(maxsize=1024)(MemoryPass.read)
 _read_chain = functools.lru_cache(maxsize=1024)(chain.Chain.read)
 
 
+def _operator(name: str) -> Any:
+    return getattr(torch.ops.torchconv, name).default
+
+
 def _define(
     name: str, tensors: Sequence[str], rest: str, run: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
     """`run` takes the call's lesson, if one is due, and then its arguments."""
     library.define(f"{name}({', '.join(tensors)}, {rest}", tags=[torch.Tag.pt2_compliant_tag])
-    operator = getattr(torch.ops.torchconv, name).default
+    operator = _operator(name)
 
     def compute(*arguments: Any) -> Any:
         is_plain = eager.is_plain(*arguments[: len(tensors)])
@@ -145,4 +149,4 @@ library.define(
 )
 library.impl("_cast_all", _cast_all, "CompositeExplicitAutograd")
 torch.library.register_fake("torchconv::_cast_all", _empty_casts, lib=library)
-CAST_ALL = torch.ops.torchconv._cast_all.default
+CAST_ALL = _operator("_cast_all")

@@ -112,8 +112,9 @@ class _Group:
         self._names = {term[0] for term in terms if isinstance(term, tuple)}
         operands = (x for x in terms if isinstance(x, fx.Node) and x not in self._terms)
         self._leaves = [*dict.fromkeys(operands)]
-        users = self._shared.users if self._shared and self._shared in self._terms else {}
-        self._readers: list[fx.Node] = [user for user in users if user not in self._members]
+        shared: Any = self._shared
+        users = shared.users if shared in self._terms else ()
+        self._readers = [user for user in users if user not in self._members]
         self._waiting = _dependents(self._readers, last)
 
     def _take_end(self, node: Any, shares: bool) -> None:

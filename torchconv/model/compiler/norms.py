@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from torchconv import _torch, config, kernels
 from torchconv.frontend import memory_calls
-from torchconv.frontend.memory_ops import NORM, NORM_BACKWARD, TRACKING_NORM
+from torchconv.frontend.memory_ops import CAST_ALL, NORM, NORM_BACKWARD, TRACKING_NORM
 from torchconv.memory_problem import Settings
 from torchconv.model.compiler.nodes import example, has_strides, hints
 from torchconv.model.fusion import operations
@@ -65,7 +65,7 @@ def _absorb(node: fx.Node, convolutions: set[fx.Node], may_track: bool) -> None:
     # Anything in between might switch gradients or autocast.
     if [*node.users] == [node.next] and (activation := operations.activation(node.next)):
         last, settings = node.next, settings._replace(activation=activation)
-    if result.requires_grad and (_is_a_changed_input(source) or not _is_stored(last, convolutions)):
+    if result.requires_grad and not _is_stored(last, convolutions):
         return
 
     if last is not node:
@@ -74,7 +74,9 @@ def _absorb(node: fx.Node, convolutions: set[fx.Node], may_track: bool) -> None:
     count = _take_count(node) if tracks else None
     dtype = str(result.dtype).removeprefix("torch.")
     spec = MemoryPass("forward", settings, layout, dtype, config.inherit(""))
-    node.target, node.args, node.kwargs = normalise, (source, *vectors, count, spec.text()), {}
+    copies = result.requires_grad and _is_a_changed_input(source)
+    node.target, node.kwargs = normalise, {}
+    node.args = (source, *vectors, count, spec.text(), copies)
 
 
 def _are_taken(source: fx.Node, vectors: list[Any]) -> bool:
@@ -128,7 +130,7 @@ def _is_stored(node: fx.Node, convolutions: set[fx.Node]) -> bool:
 
 
 def _is_a_changed_input(node: fx.Node) -> bool:
-    """Inductor would drop our copy of it, and save the memory that the graph writes to."""
+    """Inductor would drop a plain copy of it, and save the memory that the graph writes to."""
     tensor, inputs = example(node), map(example, node.graph.find_nodes(op="placeholder"))
     plain = (x for x in inputs if isinstance(x, _torch.FakeTensor) and x.layout == torch.strided)
     return tensor._version > 0 and any(
@@ -173,7 +175,9 @@ def normalise(source: Tensor, *rest: Any) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
-        *running, text = rest
+        *running, text, copies = rest
+        if copies:
+            (source,) = CAST_ALL([source], source.dtype)
         if running[0] is None:
             result, *moments = NORM(source, weight, bias, None, text)
         else:
