@@ -13,8 +13,9 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def main() -> int:
         "--parallel",
         type=int,
         default=min(10, os.cpu_count() or 1),
-        help="how many eager rows, or compiled contenders, are prepared at once",
+        help="how many rows are prepared at once",
     )
     parser.add_argument("--mode", choices=["default", "max-autotune"], default="default")
     parser.add_argument(
@@ -128,16 +129,21 @@ def run(jobs: Sequence[Job], parallel: int) -> Iterator[Result]:
         with ProcessPoolExecutor(1, context, contenders.set_up, (job, gpu)) as pool:
             yield Contender(job, pool)
 
-    eager = (job for job in jobs if not job.compiles)
-    rows = [list(row) for _, row in itertools.groupby(eager, lambda job: (job.model, job.row))]
-    for first in range(0, len(rows), parallel):
-        with contextlib.ExitStack() as stack:
-            some = rows[first : first + parallel]
-            yield from run_eager([[stack.enter_context(start(job)) for job in row] for row in some])
-    yield from run_compiled([job for job in jobs if job.compiles], start, parallel)
+    for compiles, tune in ((False, tune_eager), (True, partial(tune_compiled, start=start))):
+        some = (job for job in jobs if job.compiles == compiles)
+        rows = [list(row) for _, row in itertools.groupby(some, lambda job: (job.model, job.row))]
+        for first in range(0, len(rows), parallel):
+            with contextlib.ExitStack() as stack:
+                chosen = rows[first : first + parallel]
+                started = [[stack.enter_context(start(job)) for job in row] for row in chosen]
+                tune(started)
+                for row in started:
+                    yield from race(row)
+                for one in itertools.chain(*started):
+                    one.pool.shutdown(wait=False)
 
 
-def run_eager(rows: Sequence[Sequence[Contender]]) -> Iterator[Result]:
+def tune_eager(rows: Sequence[Sequence[Contender]]) -> None:
     """Processes load and compile side by side. All that times anything has the GPU to itself."""
     everyone = [one for row in rows for one in row]
 
@@ -157,35 +163,26 @@ def run_eager(rows: Sequence[Sequence[Contender]]) -> Iterator[Result]:
         if one.job.contender == OURS:
             one.call(contenders.tune)
             _log(f"{one.job} has tuned")
-    for row in rows:
-        yield from race(row)
-    for one in everyone:
-        one.pool.shutdown(wait=False)
 
 
-def run_compiled(
-    jobs: Sequence[Job], start: Callable[[Job], Any], parallel: int
-) -> Iterator[Result]:
-    """They run side by side, and take turns on the GPU to time anything."""
+def tune_compiled(rows: Sequence[Sequence[Contender]], start: Callable[[Job], Any]) -> None:
+    """They compile side by side, and take turns on the GPU to time anything."""
 
     def prepare(job: Job) -> None:
-        with start(job) as one:
-            one.call(contenders.prepare, job)
+        # PyTorch would keep the plans that it finds here without `cudnn.benchmark`.
+        with start(replace(job, row=job.eager_row, contender=PLAIN)) as one:
+            one.call(contenders.prepare, one.job)
 
-    def alone(job: Job) -> list[Result]:
-        with start(job) as one:
-            one.call(contenders.load, job)
-            one.call(contenders.warm_up)
-            one.call(contenders.tune)
-            return race([one])
+    def tune(one: Contender) -> None:
+        one.call(contenders.load, one.job)
+        one.call(contenders.warm_up)
+        one.call(contenders.tune)
+        _log(f"{one.job} has compiled")
 
-    stock = dict.fromkeys(replace(job, row=job.eager_row, contender=PLAIN) for job in jobs)
-    # Training takes longest to compile. Ours goes last, and finds many of stock's kernels.
-    jobs = sorted(jobs, key=lambda job: job.trains * (1 if job.contender == OURS else -1))
-    with ThreadPoolExecutor(parallel) as threads:
-        list(threads.map(prepare, (job for job in stock if not job.reference.exists())))
-        for future in as_completed([threads.submit(alone, job) for job in jobs]):
-            yield from future.result()
+    tasks = [partial(tune, one) for row in rows for one in row]
+    tasks += [partial(prepare, row[0].job) for row in rows if not row[0].job.reference.exists()]
+    with ThreadPoolExecutor(len(tasks)) as threads:
+        list(threads.map(lambda task: task(), tasks))
 
 
 def race(rivals: Sequence[Contender]) -> list[Result]:

@@ -15,6 +15,8 @@ from torchconv.problem import LAYOUTS, Layout, Problem, user_direction
 
 # The kinds of device on which search="auto" tunes in the background. A CPU compiles nothing.
 TUNED_IN_BACKGROUND = {"cuda"}
+# Ends the name of a plan whose epilogue takes statistics. A pin of it also serves a call without.
+WITH_STATISTICS = "_statistics"
 
 
 class TorchFlags(NamedTuple):
@@ -91,6 +93,8 @@ class Policy:
         )
         deterministic = flags.deterministic if deterministic is None else deterministic
         algorithm, search = chosen("algorithm"), options.get("search", "auto")
+        if algorithm and not problem.mean:
+            algorithm = algorithm.removesuffix(WITH_STATISTICS)
         waits = algorithm or deterministic or problem.device.type not in TUNED_IN_BACKGROUND
         return Policy(
             algorithm=algorithm,

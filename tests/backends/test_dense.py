@@ -82,7 +82,9 @@ class Pass:
         geometry, direction = self.problem.geometry, self.problem.direction
         x, w = (first.new_zeros(s, requires_grad=True) for s in (geometry.input, geometry.weight))
         x, w = {"forward": (first, second), "grad_input": (x, second)}.get(direction, (second, w))
-        sides = itertools.chain(*zip(geometry.padding[::-1], geometry.padding_after[::-1]))
+        sides = itertools.chain(
+            *zip(geometry.padding[::-1], geometry.padding_after[::-1], strict=True)
+        )
         with torch.backends.cudnn.flags(enabled=False):
             convolve = getattr(F, f"conv{geometry.rank}d")
             y = convolve(F.pad(x, [*sides]), w, dilation=geometry.dilation)
@@ -155,7 +157,6 @@ def on_gpu_but(interpreted, passes, *axes):
     on_gpu_but(
         {
             "winograd6 forward causal_video",
-            "winograd6 grad_weight image",
             "winograd4 grad_input unpadded_dilated",
             "half forward image",
             "half grad_input causal_video",
@@ -163,13 +164,19 @@ def on_gpu_but(interpreted, passes, *axes):
             "split forward unpadded_dilated",
             "split grad_weight image",
         },
-        [*DEFAULTS, *ON_REQUEST, ("winograd4", "forward")],
+        [*DEFAULTS, ("winograd4", "forward")],
         LAYERS,
     ),
 )
 def test_ordinary_data_needs_no_repair(kernel_device, unrepaired, method, direction, name):
     layout = "nchw" if name == "image" else "nhwc"
     one = Pass(method, LAYERS[name], direction, kernel_device, layout)
+    assert one.excess(*one.factors()) <= 1.6
+
+
+@pytest.mark.parametrize(("method", "direction"), on_gpu_but({"winograd6 grad_weight"}, ON_REQUEST))
+def test_a_transformed_weight_gradient(kernel_device, unrepaired, method, direction):
+    one = Pass(method, IMAGE, direction, kernel_device)
     assert one.excess(*one.factors()) <= 1.6
 
 
@@ -181,7 +188,8 @@ def test_every_tiling_on_a_full_gpu(kernel_device, unrepaired, channels, precisi
     geometry = layer((2, channels[0], 3, 50, 77), channels[1], (3, 3, 3), (1, 1, 1))
     one = Pass("", geometry, direction, kernel_device, precision=precision)
     factors = one.factors()
-    for one.name in [candidate.name for candidate in one.candidates()]:
+    for candidate in one.candidates():
+        one.name = candidate.name
         lossy = precision == "tf32" and "winograd" in one.name
         assert one.excess(*factors) <= (2.6 if lossy else 1.6), one.name
         assert torch.equal(one.run(*factors), one.run(*factors)), one.name

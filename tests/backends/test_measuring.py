@@ -18,7 +18,7 @@ from torchconv.backends import grouped, measuring, thin
 from torchconv.backends.protocol import Effort
 from torchconv.errors import WrongResultWarning
 from torchconv.frontend import measured
-from torchconv.policy import Policy, TorchFlags
+from torchconv.policy import WITH_STATISTICS, Policy, TorchFlags
 from torchconv.problem import Activation, Geometry, Operand
 from torchconv.runtime import native
 from torchconv.runtime.passes import Site
@@ -73,7 +73,7 @@ def unchecked_when_interpreted(kernel_device, monkeypatch):
 @pytest.mark.usefixtures("poisoned", "unchecked_when_interpreted", "in_python")
 def test_an_epilogue_measures_what_it_stores(name, kernel_device):
     layer = Layer(name, kernel_device)
-    fused = layer.algorithm + measuring.SUFFIX
+    fused = layer.algorithm + WITH_STATISTICS
     with torchconv.record() as calls:
         found, plain = layer(algorithm=fused), layer(algorithm=layer.algorithm)
     assert [call.algorithm for call in calls] == [fused, layer.algorithm]
@@ -87,7 +87,7 @@ def test_it_sees_the_whole_epilogue_and_keeps_samples_apart(name, kernel_device)
     layer = Layer(name, kernel_device, torch.float32, offset=0)
     layer.x[1, 0, ..., -1, -1] = torch.inf
     residual = in_layout(torch.randn(3, len(layer.w), *layer.x.shape[2:]), "nhwc").to(kernel_device)
-    fused = layer.algorithm + measuring.SUFFIX
+    fused = layer.algorithm + WITH_STATISTICS
     with torchconv.record() as calls:
         found = layer(None, residual, "relu", algorithm=fused)
     assert [call.algorithm for call in calls] == [fused]
@@ -115,7 +115,7 @@ def test_blocks_share_strips_in_any_way(blocks, kernel_device, monkeypatch):
 def test_it_is_checked_and_then_replayed(fused, kernel_device):
     assert native.load()
     layer = Layer("tail", kernel_device)
-    name = layer.algorithm + measuring.SUFFIX if fused else "aten"
+    name = layer.algorithm + WITH_STATISTICS if fused else "aten"
     for _ in range(4):
         layer(algorithm=name)
     with mock.patch.object(Site, "run", side_effect=AssertionError("in Python")):
@@ -184,7 +184,7 @@ def test_an_epilogue_is_timed_beside_its_kernel_and_never_taken_untimed(inputs, 
         assert names(problem, predictor.ranked)[: len(ranked)] == ranked
     added = timed[len(usual) :]
     assert timed[: len(usual)] == usual and added
-    assert all(name.removesuffix(measuring.SUFFIX) in usual for name in added)
+    assert all(name.removesuffix(WITH_STATISTICS) in usual for name in added)
 
 
 def resources(kernel):

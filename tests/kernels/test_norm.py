@@ -150,7 +150,7 @@ def test_a_batch_norm_and_its_activation_match_float64(kernel_device, only, make
         ((3, 5, 30, 30), "nchw", torch.float32, "x4"),
         pytest.param((128, 672, 14, 14), "nhwc", torch.bfloat16, "_small", marks=LARGE),
         pytest.param((16, 64, 40, 40), "nhwc", torch.bfloat16, "_small", marks=LARGE),
-        pytest.param((32, 144, 56, 56), "nhwc", torch.bfloat16, "x32", marks=LARGE),
+        pytest.param((32, 144, 56, 56), "nhwc", torch.bfloat16, "x64", marks=LARGE),
     ],
 )
 def test_several_runs_in_two_launches_and_in_three(

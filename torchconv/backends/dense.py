@@ -7,6 +7,7 @@ winogradN   Winograd's F(N, 3) along the height, which in a video is not its tim
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,9 +29,9 @@ NAME = "dense"
 # By precision, the results that a row stands for: 1 without a transform.
 _STEPS = {"bfloat16": (6, 4), "float16": (4,), "tf32": (1, 4), "float32": (1,)}
 # An H100's, for guessing what is worth compiling. Only their ratios matter.
-_FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.5e12, 15e-6
-_LIBRARY_FLOPS = {"bfloat16": 7e14, "float16": 7e14, "tf32": 3.5e14, "float32": 1.2e14}
-_MOST_TIMED = 2
+_FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.8e12, 12e-6
+_LIBRARY_FLOPS = {"bfloat16": 7.5e14, "float16": 7.5e14, "tf32": 3.5e14, "float32": 1.2e14}
+_MOST_TIMED, _REACH = 2, 1.1  # of the likeliest one's time
 
 
 def takes_uneven(geometry: Geometry) -> bool:
@@ -40,24 +41,15 @@ def takes_uneven(geometry: Geometry) -> bool:
 def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
     _check(problem, policy)
     sweep, gpu = Sweep.of(problem.geometry, problem.direction, 1), target.of(problem.device)
-    split = policy.precision == "float32"
-    # Only bfloat16's own rounding hides a transform's. In a weight gradient an outlier's shows even so.
-    is_hidden = policy.precision == "bfloat16" and problem.direction != "grad_weight"
-    lossy = () if is_hidden else (4, 6)
-
-    def tiles(step: int) -> list[Tiling]:
-        if problem.direction == "grad_weight":
-            return [tilings.of_weight_gradients(gpu, sweep.inputs, split)]
-        return tilings.of_sweeps(gpu, sweep.inputs, split, stored=step > 1)
-
-    seconds = {
-        (step, tiling): _seconds(problem, policy, sweep, step, tiling)
-        for step in _steps(problem, policy, sweep)
-        for tiling in tiles(step)
-    }
+    split, summed = policy.precision == "float32", problem.direction == "grad_weight"
+    # Only bfloat16's own rounding hides a transform's. In a weight gradient an outlier's shows.
+    lossy = () if policy.precision == "bfloat16" and not summed else (4, 6)
+    tiles = (tilings.of_weight_gradients if summed else tilings.of_sweeps)(gpu, sweep.inputs, split)
+    ways = itertools.product(_steps(problem, policy, sweep), tiles)
+    seconds = {way: _seconds(problem, policy, sweep, *way) for way in ways}
     ranked = sorted(seconds, key=seconds.__getitem__)
     admitted = [way for way in ranked if policy.transforms or way[0] not in lossy]
-    to_beat = min(_library_seconds(problem, policy), 1.15 * seconds[(admitted or ranked)[0]])
+    to_beat = min(_library_seconds(problem, policy), _REACH * seconds[(admitted or ranked)[0]])
     likely = [way for way in admitted[:_MOST_TIMED] if seconds[way] < to_beat]
     layout = policy.layouts(problem)[0]
     for step, tiling in ranked:
@@ -100,24 +92,22 @@ def _steps(problem: Problem, policy: Policy, sweep: Sweep) -> list[int]:
 
 
 def _seconds(problem: Problem, policy: Policy, sweep: Sweep, step: int, tiling: Tiling) -> float:
-    products, itemsize = 1 if step == 1 else step + 2, policy.dtype.itemsize
+    products, taps = (1, sweep.taps) if step == 1 else (step + 2, sweep.taps // 3)
     depth, height, width = sweep.target
     rows = products * sweep.batch * depth * cdiv(height, step) * (width + sweep.filter[2] // 2)
-    taps, parts = sweep.taps // (3 if step > 1 else 1), 1 + tiling.split
-    moved = (problem.flops // 2 // sweep.taps) * (1 / sweep.inputs + 1 / sweep.outputs) * itemsize
-    moved += 2 * parts * rows * sweep.inputs + 4 * products * taps * sweep.inputs * sweep.outputs
+    # A factor is read, and its copy written.
+    packing = policy.dtype.itemsize + 2 * (1 + tiling.split) * products / step
+    moved = packing * sum(factor.numel for factor in problem.factors)
     if problem.direction == "grad_weight":
         area = _padded(sweep.outputs, tiling.rows) * _padded(sweep.inputs, tiling.columns)
-        terms, moved = rows * taps * area, 2 * moved
+        terms, moved = rows * taps * area, 1.7 * moved
     else:
         blocks = tiling.resident * target.of(problem.device).multiprocessors
-        tiles = _padded(cdiv(rows, tiling.rows) * cdiv(sweep.outputs, tiling.width), blocks)
+        tiles = cdiv(rows, tiling.rows) * cdiv(sweep.outputs, tiling.width)
+        tiles = tiles + blocks // 8 if tiling.specialised else _padded(tiles, blocks)
         terms = tiles * tiling.rows * tiling.width * taps * _padded(sweep.inputs, tiling.depth)
-        moved += rows * sweep.outputs * itemsize * (step > 1)
-        moved -= rows * sweep.outputs * itemsize * (step == 1)
-    flops = (
-        2 * terms * (3 if tiling.split else 1) * (1.1 if tiling.rows * tiling.width < 2**15 else 1)
-    )
+        moved += (step > 1) * (rows * sweep.outputs + problem.result.numel) * policy.dtype.itemsize
+    flops = 2 * terms * (3 if tiling.split else 1) * (0.9 if tiling.specialised else 1)
     return flops / _FLOPS + moved / _BYTES_PER_SECOND + _SMALL_LAUNCHES_SECONDS
 
 
@@ -150,7 +140,8 @@ def _build(problem: Problem, policy: Policy, layout: Layout, step: int, tiling: 
     routine, scratch = (grad_weight if summed else sweeping).prepare(inner, step, tiling, form)
     if any(operand.numel > rules.MOST_ELEMENTS for operand in scratch):
         raise Refusal("its indexes have 32 bits")
-    needed = sum(operand.nbytes for operand in scratch)
-    needed += multiply.descriptors(problem.device, tiling).nbytes
+    needed = sum(
+        operand.nbytes for operand in (*scratch, *multiply.scratch(problem.device, tiling))
+    )
     traits = {"tensor_cores": True, "deterministic": True, "own_kernels": True}
     return staging.plan(problem, inner, routine, needed, **traits)

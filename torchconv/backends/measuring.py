@@ -3,7 +3,7 @@
 A backend sees the problem without them, and a norm's measuring pass follows each of its plans. It
 may also have a function `measuring(problem, policy)`. That yields some of its candidates again,
 for plans that have `runs`, and whose `write` leaves partial moments in `Outputs.partials`. Those
-are further candidates, whose names end in `SUFFIX`.
+are further candidates, whose names end in `WITH_STATISTICS`.
 """
 
 from __future__ import annotations
@@ -23,10 +23,8 @@ from torchconv.backends.memory import chains
 from torchconv.backends.protocol import Backend, Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.memory_problem import MemoryInputs, MemoryOutputs, MemoryProblem, Settings
-from torchconv.policy import Policy
+from torchconv.policy import WITH_STATISTICS, Policy
 from torchconv.problem import Inputs, Operand, Outputs, Problem
-
-SUFFIX = "_statistics"
 
 Measure = Callable[[Tensor, Inputs], None]  # from the result, into `mean` and `rstd`
 
@@ -38,7 +36,7 @@ class Measuring:
     def candidates(self, problem: Problem, policy: Policy, effort: Effort) -> Iterator[Candidate]:
         plain = problem.unmeasured()
         if policy.algorithm:
-            policy = replace(policy, algorithm=policy.algorithm.removesuffix(SUFFIX))
+            policy = replace(policy, algorithm=policy.algorithm.removesuffix(WITH_STATISTICS))
         found = {}
         for candidate in self._backend.candidates(plain, policy, effort):
             found[candidate.name, candidate.layout] = candidate
@@ -49,7 +47,7 @@ class Measuring:
             for fused in measuring(plain, policy):
                 if fused.layout == "nhwc" and (like := found.get((fused.name, "nhwc"))):
                     build = partial(_in_epilogue, problem, fused)
-                    yield replace(like, name=like.name + SUFFIX, build=build)
+                    yield replace(like, name=like.name + WITH_STATISTICS, build=build)
 
 
 def _norm(problem: Problem) -> MemoryProblem:

@@ -91,7 +91,8 @@ class Specialisation:
             kind, place = signature[name], self.kernel.arg_names.index(name)
             paths = [(place,)] if isinstance(kind, str) else [(place, i) for i in range(len(kind))]
             attributes |= {path: [["tt.divisibility", divisor]] for path in paths}
-        source = ASTSource(self.kernel, signature, dict(self.constants), attributes)
+        kind = _gluon_source() if type(self.kernel).__name__.startswith("Gluon") else ASTSource
+        source = kind(self.kernel, signature, dict(self.constants), attributes)
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
@@ -124,6 +125,10 @@ class Specialisation:
         return cache.Binary(
             compiled.kernel, metadata.name, 32 * metadata.num_warps, metadata.shared
         )
+
+
+def _gluon_source() -> Any:
+    return pkgutil.resolve_name("triton.experimental.gluon._runtime.GluonASTSource")
 
 
 def _named(origin: tuple[str, str] | None, name: str, *rest: Any) -> Specialisation:

@@ -19,10 +19,9 @@ import torch
 
 from torchconv import kernels
 from torchconv.backends import fft
-from torchconv.backends.measuring import SUFFIX
 from torchconv.jit import target, versions
 from torchconv.memory_problem import MemoryProblem
-from torchconv.policy import Policy
+from torchconv.policy import WITH_STATISTICS, Policy
 from torchconv.problem import DIRECTIONS, LAYOUTS, Layout, Problem
 from torchconv.tuning.survey import Offer
 
@@ -76,7 +75,11 @@ def _order(
 def _apart(offers: Sequence[Offer]) -> tuple[Sequence[Offer], dict[Name, Offer]]:
     """The usual ones, and those whose epilogue takes statistics, by their usual one's name."""
     named = {(offer.candidate.name, offer.candidate.layout): offer for offer in offers}
-    measuring = {(n, way): named[n + SUFFIX, way] for n, way in named if (n + SUFFIX, way) in named}
+    measuring = {
+        (n, way): named[n + WITH_STATISTICS, way]
+        for n, way in named
+        if (n + WITH_STATISTICS, way) in named
+    }
     return [offer for offer in offers if offer not in measuring.values()], measuring
 
 

@@ -16,7 +16,7 @@ from torchconv.jit import launch
 from torchconv.kernels.common.epilogue import Epilogue
 from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.dense import repair, tilings
-from torchconv.kernels.dense.multiply import SHRINK
+from torchconv.kernels.dense.tiles import SHRINK
 from torchconv.kernels.dense.rows import (
     Rows,
     locate,

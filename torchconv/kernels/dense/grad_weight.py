@@ -21,11 +21,11 @@ from torchconv.kernels.dense.multiply import split_step, with_descriptors
 from torchconv.kernels.dense.pack import LOW
 from torchconv.kernels.dense.rows import Rows, by_axes, locate, mixed, offset_of, position, read
 from torchconv.kernels.dense.scales import inverse, of_channels
+from torchconv.kernels.dense.tiles import LEAST_SUM
 from torchconv.kernels.dense.tilings import Tiling
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Inputs, Operand, Outputs, Problem, Routine
 
-_LEAST_SUM = 4.0  # Below this, what its factors lost to underflow outweighs their rounding.
 _LONGEST_SUM = 2**14  # rows, unless the parts would take more than this memory
 _MOST_BYTES = 2**28
 _TILE = tl.constexpr(32)
@@ -60,7 +60,6 @@ def _correlate(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SPECIALISE: tl.constexpr,
 ) -> None:
     TAPS: tl.constexpr = FILTER[0] * FILTER[1] * FILTER[2]
     # With an axis for the matrices, rows past the end of one are zeros.
@@ -71,7 +70,7 @@ def _correlate(
         image, [matrices, rows, inputs], [rows * inputs, inputs, 1], [1, BLOCK_K, BLOCK_N]
     )
     down, across = tl.cdiv(outputs, BLOCK_M), tl.cdiv(inputs, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), warp_specialize=SPECIALISE):
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         n, m, sheet = (
             tile % across * BLOCK_N,
             tile // across % down * BLOCK_M,
@@ -259,8 +258,7 @@ def _correlation(
         {"rows": rows.total, "inputs": sweep.inputs, "outputs": sweep.outputs}
         | {"matrices": products * (1 + tiling.split), "products": products, "tiles": tiles * parts}
         | {"steps": steps, "share": share, "reach": rows.reach},
-        {"FILTER": rows.filter},
-        divisors={"inputs": 8, "outputs": 8},
+        {"FILTER": rows.filter, "SPLIT": tiling.split},
     )
     return run, Operand.packed((parts, *shape), "nchw", torch.float32)
 
@@ -288,7 +286,7 @@ def _gathering(
         | {"source_size": sweep.source, "size": sweep.target}
         | {"padding": sweep.padding, "dilation": sweep.dilation},
         {"MATRIX": transform.back(transform.filter), "GAINS": gains}
-        | {"LEAST": sum(gains) * _LEAST_SUM**2, "NOISE": noise, "FILTER": sweep.filter}
+        | {"LEAST": sum(gains) * LEAST_SUM.value**2, "NOISE": noise, "FILTER": sweep.filter}
         | {"PLANAR_GRAD": "nhwc" not in problem.grad.layouts}
         | {"PLANAR_SOURCE": "nhwc" not in problem.source.layouts, "FORM": form},
         divisors={"inputs": 8, "outputs": 8},

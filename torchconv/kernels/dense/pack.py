@@ -18,6 +18,7 @@ from torchconv.problem import Operand, Problem, Shape
 
 # What rounding leaves of a split value is kept this many times larger, so that it has the same range.
 LOW = tl.constexpr(2.0**11)
+FLAGS = tl.constexpr(256)  # for the blocks of the next launch, which finds them cleared
 _TRACE = tl.constexpr(2.0**-60)
 _OUTPUTS, _INPUTS = tl.constexpr(16), tl.constexpr(64)  # of a block of the weight
 
@@ -94,6 +95,7 @@ def _pack(
     weight_squares: tl.tensor,
     filters: tl.tensor,
     weight_scales: tl.tensor,
+    flags: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     by_depth: tl.tuple,
@@ -124,6 +126,8 @@ def _pack(
                 tensors, block, outputs, channels, parts, taps, WEIGHT_MATRIX, SPLIT, MIRRORED
             )
         return
+    if flags is not None:
+        tl.store(flags + tl.arange(0, FLAGS), 0, tl.program_id(0) == 0)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     sample, d, h, w = locate(row, by_depth, by_height, by_width)
     d, h, w = d - padding[0], h * STEP - padding[1], w - padding[2]
@@ -165,6 +169,7 @@ def with_weight(
       weighted by how much of it reaches a result. That is 0 only if all its values are.
     - the weight, its `parts` sums of squares, its copy, and its scales followed by its norms. The
       copy has a matrix of outputs by inputs for each product and tap. Only the top slab writes these.
+    - flags to clear.
     """
     sweep, taps = rows.sweep, math.prod(rows.filter)
     blocks = cdiv(sweep.outputs, _OUTPUTS.value) * cdiv(sweep.inputs, _INPUTS.value) * taps
@@ -175,7 +180,7 @@ def with_weight(
         rows,
         (sweep.source, sweep.padding),
         {"energy": torch.float32, "weight": problem.weight.dtype, "weight_squares": torch.float64}
-        | {"filters": torch.float16, "weight_scales": torch.float32},
+        | {"filters": torch.float16, "weight_scales": torch.float32, "flags": torch.int32},
         {"weight_blocks": 0 if rows.top else blocks, "outputs": sweep.outputs, "parts": parts}
         | {"taps": (taps, rows.filter[2])},
         {"MATRIX": transform.image, "WEIGHT_MATRIX": transform.filter, "STEP": transform.step}
@@ -192,7 +197,9 @@ def by_channel(
     """A launch for one factor of a weight gradient, and its copy. It takes the factor, its scales by
     channel and the copy."""
     sweep = rows.sweep
-    absent = dict.fromkeys(("energy", "weight", "weight_squares", "filters", "weight_scales"))
+    absent = dict.fromkeys(
+        ("energy", "weight", "weight_squares", "filters", "weight_scales", "flags")
+    )
     run, packed = _prepare(
         problem.device,
         problem.grad if of_grad else problem.source,

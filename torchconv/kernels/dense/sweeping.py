@@ -47,21 +47,24 @@ def prepare(
     slabs = [_slab(problem, piece, transform, tiling, squares.shape[0]) for piece in pieces]
     mend = repair.prepare(problem, rows, marked, form, with_energy=step == 1)
     shared = [squares, slabs[0].filters, _floats(2 * sweep.outputs), _floats(sweep.batch)]
-    shared.append(repair.marks_for(rows, marked))
+    shared += (
+        repair.marks_for(rows, marked),
+        Operand.packed((pack.FLAGS.value,), "nchw", torch.int32),
+    )
 
     def routine(inputs: Inputs, outputs: Outputs) -> None:
         source, weight, _, bias, residual = inputs[:5]
-        squares, filters, by_channel, by_sample, marks = (t.empty(device) for t in shared)
+        squares, filters, by_channel, by_sample, marks, flags = (t.empty(device) for t in shared)
         epilogue = by_channel, by_sample, bias, residual, marks
 
         def compute(slab: _Slab) -> Tensor | None:
             """Returns the energy, if the repair needs it."""
             image, energy = slab.image.empty(device), slab.energy.empty(device)
-            slab.pack(source, by_sample, image, energy, weight, squares, filters, by_channel)
+            slab.pack(source, by_sample, image, energy, weight, squares, filters, by_channel, flags)
             if not (slab.products and slab.finish):
-                slab.multiply(image, filters, outputs.result, *epilogue)
+                slab.multiply(flags, image, filters, outputs.result, *epilogue)
                 return energy
-            slab.multiply(image, filters, products := slab.products.empty(device))
+            slab.multiply(flags, image, filters, products := slab.products.empty(device))
             slab.finish(products, energy, *epilogue, outputs.result)
             return None
 
@@ -84,7 +87,7 @@ def _slab(
         shape = transform.products, rows.segments[0], multiply.rows_of_products(rows, tiling)
         products = Operand.packed((*shape, rows.sweep.outputs), "nchw", dtype)
         back = finish.prepare(problem, rows, transform, products)
-    run = multiply.prepare(problem, rows, tiling, products, transform.products)
+    run = multiply.prepare(problem, rows, tiling, products)
     return _Slab(copy, run, back, filters, image, _floats(rows.total), products)
 
 

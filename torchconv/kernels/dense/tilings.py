@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from torchconv.jit import versions
+from torchconv.jit import interpreted, versions
 from torchconv.jit.target import Target
 
 
@@ -17,12 +17,8 @@ class Tiling(NamedTuple):
     stages: int = 3
     warps: int = 8
     resident: int = 1  # blocks on a multiprocessor
-    # Whether some warps only load. Triton then adds two groups of `warps` that multiply.
-    specialised: bool = False
+    specialised: bool = False  # whether it is for `hopper`, as one with a tail is
     split: bool = False
-    stores_in_bulk: bool = False
-    flatten: bool = False
-    stagger: int = 0
 
     @property
     def width(self) -> int:
@@ -36,38 +32,29 @@ def _is_roomy(gpu: Target) -> bool:
     return gpu.shared_bytes >= 220 * 1024
 
 
-def of_sweeps(gpu: Target, inputs: int, split: bool, stored: bool) -> list[Tiling]:
-    """`stored` is whether the products go to memory as they are."""
-    small = Tiling(128, 128, warps=4, resident=2)
-    is_short = inputs % 64 in range(1, 33) and inputs < 256
-    if split:
-        found = [Tiling(128, 128, split=True)]
-    elif _is_roomy(gpu):
-        # Specialised warps gain a tenth. That pass of Triton's can't take the epilogue, and a fault
-        # in it could hang the GPU, so it is used only where it has been tested.
-        tested = (
-            stored
-            and not is_short
-            and gpu.capability == 90
-            and versions.triton().startswith("3.6.")
+def of_sweeps(gpu: Target, inputs: int, split: bool) -> list[Tiling]:
+    found = [Tiling(128, 128, split=True) if split else Tiling(128, 128, warps=4, resident=2)]
+    # Gluon is still changing, and a fault in such a kernel could hang the GPU.
+    is_tested = gpu.capability == 90 and versions.triton().startswith("3.6.")
+    if is_tested and not (split or interpreted()):
+        found[:0] = (
+            Tiling(256, 128, *rest, specialised=True) for rest in ((0, 64, 4), (64, 64, 3))
         )
-        large = Tiling(256, 128, warps=4 if tested else 8, specialised=tested, stages=4)
-        found = [large._replace(tail=64, stages=3), large, small]
-    else:
-        found = [small]
-    if is_short:
-        return [one._replace(depth=32, stages=one.stages + 2 * _is_roomy(gpu)) for one in found]
-    return found if _is_roomy(gpu) else [one._replace(depth=32) for one in found]
+    if not _is_roomy(gpu):
+        return [one._replace(depth=32) for one in found]
+    if inputs % 64 in range(1, 33) and inputs < 256:
+        return [one._replace(depth=32, stages=2 * one.stages) for one in found]
+    return found
 
 
-def of_weight_gradients(gpu: Target, inputs: int, split: bool) -> Tiling:
+def of_weight_gradients(gpu: Target, inputs: int, split: bool) -> list[Tiling]:
     if split:
         tiling = Tiling(128, 128, split=True)
     elif _is_roomy(gpu) and -inputs % 256 < 128:
         tiling = Tiling(128, 256, stages=4)
     else:
         tiling = Tiling(128, 128, warps=4, resident=2)
-    return tiling if _is_roomy(gpu) else tiling._replace(depth=32)
+    return [tiling if _is_roomy(gpu) else tiling._replace(depth=32)]
 
 
 class Copy(NamedTuple):
