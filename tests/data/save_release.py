@@ -2,7 +2,8 @@
 
     PYTHONPATH=path/to/the/release python tests/data/save_release.py tests/data/release_0_1_0.pt
 
-That file came from commit 20cd8ae, with torch 2.11 and Python 3.12, and is never made again.
+That file came from commit 20cd8ae. With CAPTURING_SAMPLES as a second argument, 1708b33 gave
+captures_1.pt. Both were made with torch 2.11 and Python 3.12, and are never made again.
 """
 
 import importlib
@@ -36,11 +37,11 @@ def trained(name, model):
 
 
 @torch.no_grad()
-def main(path):
+def main(path, table="SAMPLES"):
     # After torchconv has been imported, or this checkout's would be found in place of the release.
     sys.path.insert(0, str(Path(__file__).parents[2]))
     models, samples = importlib.import_module("tests.data.stored_models"), {}
-    for name, (build, make) in models.SAMPLES.items():
+    for name, (build, make) in getattr(models, table).items():
         torch.manual_seed(0)
         model = trained(name, build())
         x = torch.randn(2, 4, 6, 6).to(next(model.parameters()).dtype)
@@ -48,10 +49,11 @@ def main(path):
         model = make(model, [x]) if name.endswith("8") else make(model)
         samples[name] = {"input": x, "output": model(x)}
         samples[name] |= {"model": packed(model), "state_dict": packed(model.state_dict())}
-    samples["lazy"] = {"model": packed(torchconv.convert(models.EveryKind(lazy=True)))}
+    if table == "SAMPLES":
+        samples["lazy"] = {"model": packed(torchconv.convert(models.EveryKind(lazy=True)))}
     torch.save(samples, path)
     print(f"saved with torchconv {torchconv.__version__} from {torchconv.__path__[0]}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The models in release_0_1_0.pt. Its pickles name these classes, so they keep their names."""
+"""The models in release_0_1_0.pt and captures_1.pt. Pickles name these classes: keep the names."""
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,17 @@ class Branches(nn.Module):
         return self.up_norm(self.up(x[..., ::2, ::2] * self.standardised(z))).flatten(1)
 
 
+class Branching(nn.Module):
+    """Only a real call can follow it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.rest = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), Branches()
+
+    def forward(self, x):
+        return self.rest(self.norm(self.first(x)).relu() if x.dim() == 4 else x)
+
+
 def two_norms():
     return nn.Sequential(
         nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
@@ -84,8 +95,8 @@ def reparametrised():
     )
 
 
-def fuse(model):
-    return torchconv.fuse(model.eval())
+def fuse(model, **keywords):
+    return torchconv.fuse(model.eval(), **keywords)
 
 
 def quantize(dtype):
@@ -118,4 +129,10 @@ SAMPLES = {
     "reverted_subclasses": (subclassed, revert(torchconv.convert)),
     "reverted_fused": (Branches, revert(fuse)),
     "reverted_int8": (Branches, revert(quantize(torch.int8))),
+}
+# Those of captures_1.pt.
+CAPTURING_SAMPLES = {
+    "capturing": (Branching, fuse),
+    "capturing_with_cuda_graphs": (Branching, lambda model: fuse(model, cuda_graphs=True)),
+    "branching_int8": (Branching, quantize(torch.int8)),
 }

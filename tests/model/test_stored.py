@@ -1,4 +1,4 @@
-"""What release 0.1.0 saved still opens, and gives that release's outputs."""
+"""What earlier versions saved still opens, and gives their outputs."""
 
 import functools
 import io
@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import torchconv
-from tests.data.stored_models import SAMPLES, EveryKind
+from tests.data.stored_models import CAPTURING_SAMPLES, SAMPLES, EveryKind
+from tests.model.capture.nets import graphs
 from tests.model.checks import Operators, assert_same, pickled
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs unfused", "ignore::FutureWarning")
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*runs unfused", "ignore::FutureW
 
 @functools.cache
 def samples():
-    return torch.load(Path(__file__).parents[1] / "data" / "release_0_1_0.pt")
+    folder = Path(__file__).parents[1] / "data"
+    return torch.load(folder / "release_0_1_0.pt") | torch.load(folder / "captures_1.pt")
 
 
 def opened(name, part):
@@ -30,23 +32,24 @@ def check(name, model):
     x, expected = samples()[name]["input"], samples()[name]["output"]
     with torchconv.record() as calls:
         result = model(x)
+    has_8_bits = name.endswith("8") and not name.startswith("reverted")
     # Before an 8-bit layer, a sum that differs in its last bit can round the other way.
-    tolerance = 0.01 if name in ("int8", "float8") else max(1e-5, 2 * torch.finfo(x.dtype).eps)
+    tolerance = 0.01 if has_8_bits else max(1e-5, 2 * torch.finfo(x.dtype).eps)
     assert_same(result, expected, tolerance)
     assert bool(calls) != name.startswith("reverted")
-    assert any("8" in call.precision for call in calls) == (name in ("int8", "float8"))
+    assert any("8" in call.precision for call in calls) == has_8_bits
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", SAMPLES | CAPTURING_SAMPLES)
 def test_a_pickled_model(name):
     model = opened(name, "model")
     check(name, model)
     check(name, pickled(model))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", SAMPLES | CAPTURING_SAMPLES)
 def test_a_state_dict(name):
-    build, make = SAMPLES[name]
+    build, make = (SAMPLES | CAPTURING_SAMPLES)[name]
     model = make(build().eval())
     model.load_state_dict(opened(name, "state_dict"))
     check(name, model)
@@ -67,6 +70,16 @@ def test_a_pickled_copy_reverts_and_fuses_again(name):
     check(name, torchconv.fuse(opened(name, "model")))
     reverted = torchconv.revert(opened(name, "model"))
     assert list(reverted.state_dict()) == list(SAMPLES[name][0]().state_dict())
+
+
+@pytest.mark.parametrize("name", ["capturing", "capturing_with_cuda_graphs"])
+def test_a_pickled_copy_still_captures_and_takes_its_own_state_dict(name):
+    model = opened(name, "model")
+    for _ in range(2):
+        check(name, model)
+        assert len(graphs(model)) == 1 and "not captured" not in repr(model)
+        assert (model._captures.replayer is not None) == name.endswith("cuda_graphs")
+        model.load_state_dict(opened(name, "state_dict"))
 
 
 def test_layers_that_were_pickled_before_their_first_call():
