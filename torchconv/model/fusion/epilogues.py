@@ -14,11 +14,16 @@ from torchconv.model.fusion.tracing import Trace
 def absorb(trace: Trace) -> None:
     # Activations first, so that fewer in-place operations stand between others and their additions.
     for rewrite in (_activation, _residual, _activation):
-        for node in trace.convolutions:
+        for node in sorted(trace.convolutions, key=_gives_way):
             step = node.target
             assert isinstance(step, Convolution)
             if len(node.users) == 1 and step.activation.name == "none":
                 rewrite(node, step, next(iter(node.users)))
+
+
+def _gives_way(node: fx.Node) -> bool:
+    """A sum of two stays with the 8-bit one that had it when traced, and was calibrated for it."""
+    return not (node.meta.get("had_residual") and operations.has_8_bits(node))
 
 
 def swallow(node: fx.Node, user: fx.Node) -> None:

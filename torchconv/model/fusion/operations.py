@@ -12,7 +12,7 @@ from torch import fx
 
 from torchconv import _torch
 from torchconv.model.fusion.steps import Convolution, Padding
-from torchconv.problem import Activation
+from torchconv.problem import EIGHT_BIT, Activation
 
 LITERALS = (int, float, complex, str, slice, type(None), type(...), torch.Size)
 LITERALS += (torch.dtype, torch.device, torch.memory_format)  # type: ignore[assignment]
@@ -70,6 +70,11 @@ def is_pure(node: fx.Node) -> bool:
     if node.target in (operator.eq, _torch.assertion):
         return True
     return name(node) is not None and not is_in_place(node)
+
+
+def has_8_bits(convolution: Any) -> bool:
+    """For one in a captured graph."""
+    return convolution.args[1].meta["val"].dtype in EIGHT_BIT
 
 
 def between(node: fx.Node, end: fx.Node | None = None) -> Iterator[fx.Node]:

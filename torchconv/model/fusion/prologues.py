@@ -32,7 +32,7 @@ class UpsampledConvolution(Convolution):
 
     def __init__(self, step: Convolution, factors: Shape) -> None:
         vars(self).update(vars(step))
-        self.factors, self._kind = factors, type(step)
+        self.factors = factors
         self._upsample = norm_layers.Upsample(scale_factor=factors)
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Any) -> Tensor:
@@ -48,15 +48,16 @@ class UpsampledConvolution(Convolution):
         return super().result_shape(torch.empty(*input.shape[:2], *sizes, device="meta"), weight)
 
     def _step(self, spelled: Spelled) -> Convolution:
-        """One of the kind that it replaced, with the epilogue that it has been given since."""
-        step = object.__new__(self._kind)
+        """With the epilogue that it has been given since."""
+        step = object.__new__(Convolution)
         vars(step).update(vars(self), spelled=spelled)
         return step
 
 
 def absorb(trace: Trace) -> None:
     for node in trace.convolutions:
-        if not isinstance(node.target, UpsampledConvolution):
+        # Its weight is rounded already, and its plan was chosen for the call as it is written.
+        if not operations.has_8_bits(node):
             while _padding(node):
                 pass
             _upsampling(node)
@@ -86,9 +87,7 @@ def _upsampling(node: fx.Node) -> None:
     factors = upsampling.factors_of(upsample.args, upsample.kwargs, rank)
     if not factors or upsample.meta["val"].dim() != rank + 2:
         return
-    read: Any = node.args[1]
-    # A folded weight is newer than the captured call.
-    weight = read.meta["val"] if "val" in read.meta else getattr(*read.meta["tensor"])
+    weight = node.args[1].meta["val"]  # type: ignore[union-attr]
     if not upsampling.transposed(step.spelled, weight, factors, step.options):
         return
     # As far back as the values stay the same. Under autocast, the result's dtype serves too.

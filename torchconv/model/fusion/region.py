@@ -35,8 +35,7 @@ class Region:
     _guard: Guard | None = None
     _check: sources.Check | None = None
 
-    def __init__(self, module: nn.Module, trace: Trace, outermost: bool, compiles: bool) -> None:
-        self.compiles = compiles
+    def __init__(self, module: nn.Module, trace: Trace, outermost: bool) -> None:
         self.fragile = [node.target for node in trace.graph.nodes if node.meta.get("fragile")]
         self.summary = [str(node.target) for node in trace.convolutions] if outermost else []
         self._module, self._inputs = module, trace.inputs
@@ -51,7 +50,7 @@ class Region:
                 owner, attribute = node.meta["tensor"]
                 setattr(self._objects, name, owner)
                 node.target = f"{name}.{attribute}"
-                if not compiles and attribute in vars(owner).get("_fused_names", ()):
+                if not self.compiles and attribute in vars(owner).get("_fused_names", ()):
                     # A module's attributes take a microsecond each.
                     setattr(self._objects, name, owner._parameters)
                     node.op, node.target = "call_function", operator.getitem
@@ -103,19 +102,26 @@ class Region:
 
     def unrewritten(self, convolve: Callable[..., Tensor]) -> Any:
         """The graph with its folded weights and without its layouts, for a capture to take in."""
+        objects, globals = (
+            {name: self.plain(value, convolve) for name, value in space.items()}
+            for space in (vars(self._objects), self._globals)
+        )
+        return self._function(globals, SimpleNamespace(**objects))
 
-        def plain(value: Any) -> Any:
-            if isinstance(value, steps.Convolution):
-                return functools.partial(convolve, value)
-            if isinstance(value, steps.GroupNorm):
-                return value.plainly
-            if value is steps.restore:
-                return lambda tensor, _: tensor
-            layouts = (steps.is_channels_last, steps.combine, steps.join, steps.after_group_norm)
-            return (lambda *_: False) if any(value is other for other in layouts) else value
+    def plain(self, value: Any, convolve: Callable[..., Tensor]) -> Any:
+        """What a capture gets in place of one of the graph's steps."""
+        if isinstance(value, steps.Convolution):
+            return functools.partial(convolve, value)
+        if isinstance(value, steps.GroupNorm):
+            return value.plainly
+        if value is steps.restore:
+            return lambda tensor, _: tensor
+        layouts = (steps.is_channels_last, steps.combine, steps.join, steps.after_group_norm)
+        return (lambda *_: False) if any(value is other for other in layouts) else value
 
-        objects = SimpleNamespace(**{k: plain(v) for k, v in vars(self._objects).items()})
-        return self._function({k: plain(v) for k, v in self._globals.items()}, objects)
+    @staticmethod
+    def finish(graph: fx.Graph) -> None:
+        """The last rewrite of a captured graph that has taken in regions of this class."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_state", "_split_state", "_run")}
@@ -254,8 +260,8 @@ class Fused:
         return "\n".join(filter(None, [super().extra_repr(), *lines]))  # type: ignore[misc]
 
 
-def install(found: Sequence[tuple[nn.Module, Trace, bool]], compiles: bool = False) -> None:
-    regions = [Region(*entry, compiles) for entry in found]
+def install(found: Sequence[tuple[nn.Module, Trace, bool]], kind: type[Region] = Region) -> None:
+    regions = [kind(*entry) for entry in found]
     for (module, _, _), region in zip(found, regions, strict=True):
         vars(module)["_region"] = region
         if not isinstance(module, Fused):

@@ -13,10 +13,10 @@ from torchconv import tuning
 from torchconv.config import Options
 from torchconv.model import entries
 from torchconv.model.convert import Model
-from torchconv.model.fusion import building, effects, region, tracing
+from torchconv.model.fusion import building, effects, tracing
 from torchconv.model.fusion.folding import Folder
 from torchconv.model.fusion.fuse import converted_copy
-from torchconv.model.quantization import rewriting, speed
+from torchconv.model.quantization import capturing, rewriting, speed
 from torchconv.model.quantization.calibration import Calibration, detached
 from torchconv.model.quantization.rewriting import Rewritten
 from torchconv.model.quantization.steps import Layer
@@ -93,7 +93,7 @@ def convert(  # type: ignore[misc]
         for layer in copy.modules():
             if isinstance(layer, nn.modules.conv._ConvNd) and layer not in rewritten.weights:
                 vars(layer).update(_account(layer, scope, rewritten))
-        region.install(found, compiles=True)
+        waiting = capturing.install(scope, found)
         if batches:
             changing = {p for p in copy.parameters() if effects.memory(p) in scope.changing}
             calibration = Calibration(
@@ -105,6 +105,8 @@ def convert(  # type: ignore[misc]
             calibration.try_eight_bits()
         for layer, weights in rewritten.weights.items():
             weights.settle(layer)
+    for captures in waiting:
+        captures.starts = True
     return copy.requires_grad_(False)
 
 

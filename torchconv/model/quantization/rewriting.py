@@ -50,7 +50,7 @@ def rewrite(traces: Sequence[tracing.Trace], selected: Container[nn.Module]) -> 
         folding.undo(layer)
         attach(layer, weights)
     for trace in traces:
-        result.steps += _replace(trace.graph, owners)
+        result.steps += put_steps(trace.graph, owners)
         _mend_reads(trace.graph, result.weights)
     return result
 
@@ -82,7 +82,8 @@ def _mend_reads(graph: fx.Graph, weights: dict[nn.Module, Weights]) -> None:
             node.meta["tensor"] = weights[layer], "stand_in"
 
 
-def _replace(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
+def put_steps(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
+    """In a traced graph or a captured one. `owners` has the convolutions to replace."""
     steps: dict[fx.Node, Step] = {}
     for node in reversed(graph.nodes):
         convolution: Any = node.target
@@ -94,7 +95,7 @@ def _replace(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
     shared = [_sharing(value, steps) for value in graph.nodes]
     for node, step in steps.items():
         node.args = (node.args[0], node.args[3]) if isinstance(step, Layer) else node.args[:1]
-        node.target, node.kwargs = step, {}
+        node.op, node.target, node.kwargs = "call_function", step, {}
     for nodes in filter(None, shared):
         layers: Any = [steps[node] for node in nodes]
         step = Entry(layers[0].rank, [(layer.weights, "input_scale") for layer in layers])

@@ -18,6 +18,7 @@ from torchconv.model.quantization.weights import Weights
 from torchconv.problem import Inputs, Operand
 from torchconv.quantized.dispatch import convolve
 from torchconv.runtime import sites
+from torchconv.text import wording
 
 # The others name an algorithm or an arithmetic, and so are meant for layers that are not quantized.
 _OPTIONS = ("search", "layout", "workspace_limit", "deterministic")
@@ -97,6 +98,9 @@ class Layer(Step):
     @property
     def is_floating(self) -> bool:
         return self.weights.dtype is None
+
+    def __str__(self) -> str:
+        return f"{self.convolution}, in {wording.dtype(self.weights.stored.dtype)}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors count their versions anew."""

@@ -262,7 +262,7 @@ def attach(layer: Any, weights: Weights) -> None:
 
 
 def undo(module: Any) -> None:
-    for name in ("_not_quantized", "_tied_weights", "_replaced"):
+    for name in ("_not_quantized", "_tied_weights", "_replaced", "_quantized_with"):
         vars(module).pop(name, None)
     if isinstance(module, Quantizable):
         layer: Any = module

@@ -49,6 +49,8 @@ class _Kind:
 class Captures:
     """Those of one module. Pickles name this class, and hold none of its graphs."""
 
+    choices = "_fused_with"  # the attribute that has each module's options
+
     def __init__(self, module: nn.Module, name: str, replayer: Replayer | None) -> None:
         self.module, self.name, self.replayer = module, name, replayer
         self._lock = threading.RLock()
@@ -183,7 +185,7 @@ class Captures:
         _log.info("fuse does not capture %s: %s", self.name or "the model", reason)
 
     def _scope(self) -> tracing.Scope:
-        choices = {m: vars(m).get("_fused_with", (None, None)) for m in self.module.modules()}
+        choices = {m: vars(m).get(self.choices, (None, None)) for m in self.module.modules()}
         options = {module: text for module, (text, _) in choices.items() if text is not None}
         promised = {module: layout for module, (_, layout) in choices.items()}
         return tracing.Scope(self.module, options, promised, self.name)
@@ -200,7 +202,12 @@ class Captures:
         return lines + programs[-1].summary
 
 
-def install(model: nn.Module, selected: Container[nn.Module], replayer: Replayer | None) -> None:
+def install(
+    model: nn.Module,
+    selected: Container[nn.Module],
+    replayer: Replayer | None,
+    kind: type[Captures] = Captures,
+) -> None:
     """Gives each module that has convolutions among its children the means to capture its calls."""
     for name, module in model.named_modules():
         kinds = (
@@ -214,7 +221,7 @@ def install(model: nn.Module, selected: Container[nn.Module], replayer: Replayer
             continue
         has_forward = type(module).forward is not nn.Module.forward
         if has_forward and any(parameter.dim() > 2 for parameter in module.parameters()):
-            vars(module)["_captures"] = Captures(module, name, replayer)
+            vars(module)["_captures"] = kind(module, name, replayer)
             classes.add(module, region.Fused)
     _torch.FakeTensorMode()  # The first takes a second to import its parts, which no call should.
 

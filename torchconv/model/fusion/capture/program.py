@@ -50,6 +50,8 @@ class Program:
             graph = dry.recorder.graph
             with _torch.without_torch_function():
                 _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
+                for finish in {inner.finish for inner in dry.regions}:
+                    finish(graph)
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
             self.function = lambda *inputs: consume([*inputs])
@@ -81,7 +83,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
 def _summary(graph: fx.Graph) -> Iterator[str]:
     left: Counter[str] = Counter()
     for node in graph.nodes:
-        if isinstance(node.target, (Convolution, steps.Chained)):
+        if isinstance(node.target, (Convolution, steps.Chained)) or node.meta.get("is_step"):
             yield f"fused: {node.target}"
         elif isinstance(node.target, steps.Kept):
             left[node.target.label] += 1

@@ -153,6 +153,7 @@ class Recorder(TorchFunctionMode):
     def convolve(self, step: Convolution, *tensors: Any) -> Tensor:
         """In place of a step of a traced graph, whose epilogue is found again later."""
         result = self.unobserved(self._convolve, step, *tensors[:3], Activation())
+        self._value(result).node.meta["had_residual"] = tensors[3] is not None
         if isinstance(step, steps.ScaledConvolution):
             result = result.to(torch.promote_types(result.dtype, tensors[1].dtype))
             result = result[None] if step.constant_rank > result.dim() else result
@@ -399,6 +400,7 @@ class Recorder(TorchFunctionMode):
             if tensor.is_meta:
                 raise Untraceable("it uses a tensor without data")
             node = self._add("get_attr", f"held_{len(self.held)}", (), {}, self._like(tensor))
+            node.meta["tensor"] = self._scope.owners.get(id(tensor))
             self.held.append(tensor)
             self._give(node, _Memory(is_given=True), tensor)
         return self._values[id(tensor)]
