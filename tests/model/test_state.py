@@ -679,3 +679,39 @@ def test_calibration_leaves_no_state_in_helpers_or_parameters():
     block = quantize(with_statistics(Parent(change)), inputs()).block
     assert (block.slotted.factor, block.table, block.array) == (1, {"inner": [1]}, 1)
     assert block.gamma.eq(1).all()
+
+
+class Collecting(nn.Module):
+    """As transformers' models do for their hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.tail, self.states = stage(), stage(), []
+
+    def keep(self, module, args, output):
+        self.states.append(output)
+
+    def forward(self, x):
+        if not getattr(self, "has_hooks", False):
+            self.head.register_forward_hook(self.keep)
+            self.has_hooks = True
+        y = self.head(x)
+        return self.tail(y + sum(self.states.pop() for _ in range(len(self.states))))
+
+
+class Briefly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.tail = stage(), stage()
+
+    def forward(self, x):
+        handle = self.head.register_forward_hook(lambda *call: 2 * call[2])
+        y = self.head(x)
+        handle.remove()
+        return self.tail(y)
+
+
+@pytest.mark.parametrize("kind", ["fuse", "quantize"])
+@pytest.mark.parametrize("build", [Collecting, Briefly])
+def test_a_hook_that_forward_registers_is_there_only_once(build, kind):
+    check(build, kind)

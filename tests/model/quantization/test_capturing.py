@@ -10,7 +10,7 @@ from torch import nn
 import torchconv
 from tests.model.capture.nets import graphs, lines
 from tests.model.checks import assert_same, fusions, pickled
-from tests.model.quantization.nets import BOUNDS, FLOAT8, INT8, Net, error, images, traffic
+from tests.model.quantization.nets import BOUNDS, FLOAT8, INT8, Net, error, images
 from tests.model.quantization.test_convert import Lambda, check, conv
 from torchconv.quantized import convert
 

@@ -19,11 +19,14 @@ from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 from torch import fx, nn
+from torch.utils.hooks import RemovableHandle
 
 from torchconv import _torch
 
 _TRUSTED = {"torch", "torchconv", *sys.stdlib_module_names}
 _MODULE_CALL = nn.Module._call_impl.__code__
+# It runs before any hook is registered.
+NEW_HOOK = RemovableHandle.__init__.__code__
 _SIMPLE = {"torch.fx.graph_module", "torch.nn.utils.parametrize"} | {
     f"torch.nn.modules.{name}"
     for names in (
@@ -141,6 +144,8 @@ def watcher(
             raise Untraceable("it draws a random number")
         if (_home(frame), frame.f_code.co_name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
             raise Untraceable("it calls a compiled function")
+        if frame.f_code is NEW_HOOK:
+            raise Untraceable("it registers a hook")
         if frame.f_code is _MODULE_CALL:
             outsiders.append(module := frame.f_locals["self"])
             if is_intricate(module) or has_hooks(module):

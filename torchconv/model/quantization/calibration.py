@@ -49,14 +49,16 @@ class Calibration:
 
     def _snapshot(self) -> Snapshot:
         """Without what hooks report to, or fixed parameters, which may take most of the memory."""
-        modules = self.model.modules()
-        hooks = {id(vars(module)[name]) for module in modules for name in references.HOOKS}
+        tables = [
+            vars(module)[name] for module in self.model.modules() for name in references.HOOKS
+        ]
+        hooks = {*map(id, tables)}
 
         def stop(value: Any) -> bool:
             is_fixed = isinstance(value, nn.Parameter) and value not in self.changing
             return is_fixed or id(value) in hooks or isinstance(value, Weights)
 
-        return Snapshot(references.reached([self.model], stop=stop))
+        return Snapshot([*tables, *references.reached([self.model], stop=stop)])
 
     def _check(self, sources: Mapping[nn.Module, Sources]) -> None:
         for path, module in self.model.named_modules():

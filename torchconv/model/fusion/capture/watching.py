@@ -144,6 +144,8 @@ class Watcher:
             stays = code.co_name == "__setattr__" and vars(module).get(name, self) is value
             if module not in self._new and not stays:
                 self.refuse(f"it sets the attribute {name}", may_pass=True)
+        elif code is hazards.NEW_HOOK:
+            self.refuse("it registers a hook", may_pass=True)
         elif code is _VARIABLE:
             name = frame.f_locals["key"]
             self.readers[name] = functools.partial(os.environ.get, name)
