@@ -496,8 +496,9 @@ def test_a_cache_on_a_function_a_class_or_a_tensor_gets_no_stand_in(home):
 
 def test_a_model_may_move_itself_at_every_call(monkeypatch):
     model, tries, run = net(lambda s, x: s.to(x.device).a(x)), [], dry_run.DryRun.run
+    fused = torchconv.fuse(model)
     monkeypatch.setattr(dry_run.DryRun, "run", lambda *call: tries.append(1) or run(*call))
-    compare(model, torchconv.fuse(model), SHAPES * entry.MOST_CAPTURES)
+    compare(model, fused, SHAPES * entry.MOST_CAPTURES)
     assert 0 < len(tries) <= entry.MOST_CAPTURES
 
 

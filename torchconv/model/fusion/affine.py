@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from torchconv.model.fusion import operations
-from torchconv.model.fusion.constants import Constants
+from torchconv.model.fusion.constants import Constants, Place
 
 
 @dataclass
@@ -68,6 +68,27 @@ def _arithmetic(
     if padded not in [(1, size, *[1] * (weight.dim() - 2)) for size in (1, channels)]:
         return None
     return Link(user, kind, (operand,), 0 if operations.is_in_place(user) else len(shape))
+
+
+def spelled(convolution: Any, links: list[Link]) -> tuple[str, list[Place]]:
+    """A text that is the same in another capture or process, and the tensors that it reads."""
+    places: list[Place] = []
+
+    def spell(node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            places.append(node.meta["tensor"])
+            return Tensor
+        name = getattr(node.target, "__name__", node.target)
+        return name, fx.map_arg((node.args, dict(node.kwargs)), spell)
+
+    groups, output_padding = convolution.target.spelled[4:]
+    parts = (
+        groups,
+        output_padding is None,
+        convolution.args[2],
+        [(x.kind, x.operands) for x in links],
+    )
+    return str(fx.map_arg(parts, spell)), places
 
 
 def compose(

@@ -19,6 +19,7 @@ from torchconv.model.fusion import (
     holders,
     layouts,
     region,
+    rehearsing,
     tracing,
 )
 from torchconv.model.fusion.capture import entry
@@ -42,15 +43,17 @@ def build(
 ) -> None:
     """`spare` has earlier folded tensors, whose memory is used again."""
     derivations = evaluate_weights(model, options)
-    folder = Folder(model, spare=spare)
-    found = graphs(Scope(model, options, promised), folder, lone_layers=False)
+    folder, scope = Folder(model, spare=spare), Scope(model, options, promised)
+    found = graphs(scope, folder, lone_layers=False)
+    entry.install(model, options, replayer)
+    rehearsing.fold(scope, folder, {inner for _, trace, _ in found for inner in trace.modules})
     folder.release_originals()
     for layer, derivation in derivations.items():
         folder.sources[layer].update(derivation.names)
         vars(layer)["_fused_derivation"] = derivation
     for module, names in folder.sources.items():
         holders.hold(module, names)
-    entry.install(model, options, replayer)
+    folder.note_recipes()
     region.install(found)
 
 

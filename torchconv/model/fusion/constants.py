@@ -16,6 +16,7 @@ from torchconv.model.fusion.steps import Convolution
 Place = tuple[nn.Module, str]
 
 _NAMES = {"reshape", "reshape_as", "view", "view_as", "unsqueeze", "sqrt", "rsqrt", "var", "std"}
+_NAMES |= {"__getitem__"}
 _FUNCTIONS = {operator.getitem, *(getattr(torch, name) for name in _NAMES if hasattr(torch, name))}
 _ARITHMETIC = operations.BINARY | {"neg", "abs", "exp", "mean", "sum", "batch_norm"}
 
@@ -31,7 +32,7 @@ class Constants:
             if place := node.meta.get("tensor"):
                 if effects.memory(getattr(*place)) in changing:
                     # Another module that holds it now may not be given its successor.
-                    node.meta["tensor"] = node.meta["read_from"]
+                    node.meta["tensor"] = node.meta.get("read_from", place)
                 elif place[0] not in running:
                     self._formulas[node] = f"{id(place[0])}.{place[1]}"
             elif _is_computable(node) and self.has(node.all_input_nodes) and _is_only_read(node):

@@ -6,7 +6,7 @@ import inspect
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from torchconv.frontend.gradients import layout_of
 from torchconv.model import scaling
 from torchconv.model.fusion import affine, effects, epilogues, operations, steps
 from torchconv.model.fusion.constants import Constants, Place
+from torchconv.model.fusion.sources import Check
 from torchconv.model.fusion.steps import Convolution
 from torchconv.model.fusion.tracing import NORMS, Layer, Trace
 from torchconv.problem import Shape, packed_strides
@@ -37,6 +38,22 @@ class _Folded:
     fragile: bool  # whether float16 would not hold it
 
 
+@dataclass(eq=False)
+class Recipe:
+    """What went into a layer's weight that no traced graph reads. Pickles name this class."""
+
+    formula: str  # of the bias and the links, which read `sources` in that order
+    sources: list[Place]
+    count: int  # of the links
+    labels: list[str]
+    check: Any = None  # of the weight and the sources
+
+    def matches(self, node: fx.Node, links: list[affine.Link]) -> bool:
+        formula, sources = affine.spelled(node, links)
+        pairs = zip(sources, self.sources, strict=True)
+        return formula == self.formula and all(getattr(*a) is getattr(*b) for a, b in pairs)
+
+
 class Folder:
     def __init__(
         self,
@@ -51,6 +68,7 @@ class Folder:
         self._uses = Counter(id(t) for module in self._names for t in module._parameters.values())
         self._folded: dict[Place, dict[Any, _Folded | None]] = {}
         self._norms: set[nn.Module] = set()
+        self._recipes: dict[nn.Module, Recipe] = {}
 
     def fold(self, trace: Trace, changing: Container[Hashable], may_add_weights: bool) -> bool:
         """False if that would take weights that no earlier graph has, and it may not add any."""
@@ -70,6 +88,35 @@ class Folder:
                 trace.sources.add(node.meta["tensor"])
                 node.meta["tensor"] = folded.weight
         return True
+
+    def fold_for_captures(self, graph: fx.Graph, changing: Container[Hashable]) -> None:
+        """In a rehearsed graph. Only a layer that can then give up its own weight is folded."""
+        constants = Constants(graph, changing)
+        for node in graph.nodes:
+            step = node.target
+            if not (isinstance(step, Convolution) and step.activation.name == "none"):
+                continue
+            source = constants.has(node.args[1:3]) and node.args[1].meta.get("tensor")
+            if not (source and self._may_release(*source)) or source in self._folded:
+                continue
+            if len(node.args[1].users) > 1 or not (weight := getattr(*source)).is_floating_point():
+                continue
+            links = affine.chain(node, constants, weight, _channels(step, weight))
+            while links and not (folded := self._fold(node, source, links, constants, "", True)):
+                links.pop()
+            if links:
+                self._folded[source] = {None: folded}
+                formula, sources = affine.spelled(node, links)
+                recipe = Recipe(formula, sources, len(links), self._labels(step, links))
+                self._recipes[source[0]] = recipe
+                for owner, attribute in (source, *sources):
+                    self.sources[owner].add(attribute)
+
+    def note_recipes(self) -> None:
+        """Once the modules hold their sources."""
+        for layer, recipe in self._recipes.items():
+            recipe.check = Check({layer, *(owner for owner, _ in recipe.sources)}, ())
+            vars(layer)["_fused_recipe"] = recipe
 
     def _invertible(self, place: Place) -> _Folded | None:
         folded = next(filter(None, self._folded.get(place, {}).values()), None)
@@ -110,18 +157,25 @@ class Folder:
                 read.meta["tensor"] = place
         if rank := max((link.rank for link in links), default=0):
             step = node.target = steps.ScaledConvolution(**vars(step), constant_rank=rank)
+        step.folded = self._labels(step, links)
+        for link in links:
+            if link.kind == "batch_norm":
+                step.norms.append(self._names.get(link.node.meta["caller"]) or "batch_norm")
+                self._norms.add(link.node.meta["caller"])
+            epilogues.swallow(node, link.node)
+        return True
+
+    def _labels(self, step: Convolution, links: list[affine.Link]) -> list[str]:
+        labels: list[str] = []
         for link in links:
             module = link.node.meta["caller"]
             if link.kind == "batch_norm":
-                step.norms.append(self._names.get(module) or "batch_norm")
-                step.folded.append(step.norms[-1])
-                self._norms.add(module)
+                labels.append(self._names.get(module) or "batch_norm")
             else:
                 is_leaf = module in self._names and not module._modules
                 name = self._names[module] if is_leaf and self._names[module] else "constant"
-                step.folded += [] if name in (step.name, *step.folded[-1:]) else [name]
-            epilogues.swallow(node, link.node)
-        return True
+                labels += [] if name in (step.name, *labels[-1:]) else [name]
+        return labels
 
     def _fold(
         self,
@@ -130,8 +184,9 @@ class Folder:
         links: list[affine.Link],
         constants: Constants,
         suffix: str,
+        must_invert: bool = False,
     ) -> _Folded | None:
-        """None if the result doesn't fit the dtype."""
+        """None if the result doesn't fit the dtype, or can't give the original back and has to."""
         step: Any = node.target
         owner, name = source
         dtype = getattr(owner, name).dtype
@@ -147,6 +202,8 @@ class Folder:
             if not scaling.may_fold(dtype, fold, self._per_channel):
                 return None
             fragile = not scaling.may_fold(torch.float16, fold, self._per_channel)
+            if must_invert and (fragile or not _is_moderate(scale)):
+                return None
             if transposed:
                 scale = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
             scale = scale.view(*scale.shape, *[1] * (weight.dim() - scale.dim()))
@@ -166,12 +223,14 @@ class Folder:
         computed = node.args[1].op != "get_attr"  # type: ignore[union-attr]
         return _Folded(places[0], places[1] if links else None, scale, computed, fragile)
 
+    def _may_release(self, layer: nn.Module, name: str) -> TypeGuard[Layer]:
+        return isinstance(layer, Layer) and name == "weight" and self._uses[id(layer.weight)] == 1
+
     def release_originals(self) -> None:
         for layer, name in self._folded:
             folded = self._invertible((layer, name))
-            if not (folded and isinstance(layer, Layer) and name == "weight"):
-                continue
-            if self._uses[id(layer.weight)] != 1 or folded.weight[1] != f"{_PREFIX}weight":
+            is_first = folded and folded.weight[1] == f"{_PREFIX}weight"
+            if not (folded and is_first and self._may_release(layer, name)):
                 continue
             scale = folded.scale
             if not folded.fragile and (scale is None or scale.is_meta or _is_moderate(scale)):
@@ -235,6 +294,7 @@ class FoldedNorm(nn.Module):
 
 
 def undo(module: Any) -> None:
+    vars(module).pop("_fused_recipe", None)
     if isinstance(module, FoldedNorm):
         module.__class__ = vars(module).pop("_unfolded_class")
     if isinstance(module, Unfolding):

@@ -72,6 +72,10 @@ def reached(
     return list(found.values())
 
 
+def is_empty_cache(value: Any) -> bool:
+    return type(value) is _CACHED and not value.cache_info().currsize
+
+
 def _is_singleton(value: Any) -> bool:
     """A cached function without parameters, which has its result."""
     code = getattr(value.__wrapped__, "__code__", None) if type(value) is _CACHED else None

@@ -108,6 +108,16 @@ def trace_each(modules: Sequence[nn.Module], scope: Scope) -> dict[nn.Module, Tr
     return results
 
 
+def inputs_of(module: nn.Module) -> list[str]:
+    """The parameters of its `forward` that are taken for tensors."""
+    parameters = [
+        parameter
+        for parameter in inspect.signature(module.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    return [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
+
+
 def held_by(module: nn.Module) -> list[Any]:
     """For a snapshot, as not every change shows in the code that makes it. Tensors are left out."""
     attributes = (item for inner in module.modules() for item in vars(inner).items())
@@ -181,12 +191,7 @@ class _Tracer(fx.Tracer):
     def run(self, module: nn.Module) -> Trace:
         if module.training or "forward" in vars(module):
             raise Untraceable("it is in training mode, or its `forward` has been replaced")
-        parameters = [
-            parameter
-            for parameter in inspect.signature(module.forward).parameters.values()
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        ]
-        inputs = [p.name for i, p in enumerate(parameters) if i == 0 or p.default is p.empty]
+        inputs = inputs_of(module)
         graph = self.graph = fx.Graph()
         self._stack[:] = [module]
         del self._inlined[:], self._codes[:]

@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from torchconv import _torch
 from torchconv.frontend import memory_calls
-from torchconv.model.fusion import epilogues, prologues, tracing
+from torchconv.model.fusion import epilogues, matching, prologues, tracing
 from torchconv.model.fusion.capture import (
     aliasing,
     calls,
@@ -46,12 +46,16 @@ class Program:
         try:
             self.outcome = contextvars.copy_context().run(dry.run, call, given)
             self.outcome.leaves.clear()
-            self.held, self.holds = dry.recorder.held, Premises(dry).hold
-            graph = dry.recorder.graph
+            self.held, graph = dry.recorder.held, dry.recorder.graph
+            trace = tracing.Trace(graph, [], [], frozenset())
             with _torch.without_torch_function():
-                _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
+                simplify(graph, assumes)
+                folds = matching.absorb(trace, self.held)
+                _rewrite(trace, scope)
                 for finish in {inner.finish for inner in dry.regions}:
                     finish(graph)
+            hold = Premises(dry).hold
+            self.holds = (lambda: hold() and all(x.holds() for x in folds)) if folds else hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
             self.function = lambda *inputs: consume([*inputs])
@@ -62,7 +66,14 @@ class Program:
             raise Refusal(f"it raises {type(error).__name__}: {error}".partition("\n")[0]) from None
 
 
-def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
+def simplify(graph: fx.Graph, assumes: bool) -> None:
+    nodes.remove_unused(graph)
+    aliasing.free(graph)
+    simplifying.simplify(graph, assumes)
+    nodes.remove_unused(graph)
+
+
+def _rewrite(trace: tracing.Trace, scope: tracing.Scope) -> None:
     def origin(node: fx.Node) -> tuple[str, str]:
         caller = node.meta["caller"]
         is_named = not caller._modules and (caller._parameters or "norm" in nodes.name(node))
@@ -70,9 +81,6 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
         return scope.names.get(caller, "") if is_named else "", scope.options.get(caller, "")
 
     graph = trace.graph
-    nodes.remove_unused(graph)
-    aliasing.free(graph)
-    simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
     shapes.hoist(graph)
     prologues.absorb(trace)

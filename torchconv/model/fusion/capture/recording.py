@@ -248,6 +248,8 @@ class Recorder(TorchFunctionMode):
         operands = [self._value(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         places, keywords = each(self._node, (args, kwargs))
         is_real = all(value.memory.is_real for value in operands)
+        if func is folding.unfold and isinstance(self._watcher.stack[-1], Layer):
+            is_real = False  # Or the run would hold all those weights twice.
         hints = [x.tensor if is_real else x.node.meta["val"] for x in operands]
         pairs = list(zip(operands, hints, strict=True))
         self.effects.forbidden = frozenset(_storage(h) for x, h in pairs if x.memory.is_given)
