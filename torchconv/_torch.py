@@ -161,6 +161,10 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 def remove_library(library: torch.library.Library) -> None:
     library._destroy()
 

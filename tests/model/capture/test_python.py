@@ -557,4 +557,4 @@ def test_no_call_compares_the_fields_of_a_dataclass():
         names = [field.name for field in Output.__dataclass_fields__.values()]
         return dict.fromkeys(names, self.a(x))
 
-    assert "name" not in graphs(check(body))[0]._objects._view._labels
+    assert "name" not in graphs(check(body))[0].premises._objects._view._labels

@@ -1,6 +1,7 @@
 """What a captured graph fuses, and that neither memory nor layout gives it away."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import torchconv
 from tests.model.capture.nets import SHAPES, check, graphs, lines, net
 from tests.model.checks import assert_same, fusions
 from torchconv.frontend import memory_calls
-from torchconv.model.fusion.capture import vocabulary
+from torchconv.model.fusion import steps
+from torchconv.model.fusion.capture import steps as captured_steps
+from torchconv.model.fusion.capture import strides, trimming, vocabulary
 from torchconv.runtime.memory_passes import ChainSite
 
 pytestmark = pytest.mark.usefixtures("with_norms", "no_tf32")
@@ -141,6 +144,88 @@ def test_cached_frames_are_read_from_the_concatenation():
             assert_same((fused(x, mine), mine), (model(x, theirs), theirs))
     assert lines(fused) == ["fused: a", "fused: group + silu + cat", "fused: b"]
     assert mine[0].untyped_storage().nbytes() == frames.nbytes
+
+
+def test_a_slice_that_took_everything_is_checked():
+    fused = check(lambda s, x: s.b(s.a(x).sin()[:, :, : 12 - x.shape[2]].cos()), count=2)
+    assert graphs(fused)[0].summary == ["fused: a", "fused: sin + cos", "fused: b"]
+
+
+@pytest.mark.usefixtures("runs_a_chain")
+def test_a_stack_that_interleaves_stays_channels_last(monkeypatch):
+    class Doubling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.split, self.merge = nn.Conv3d(4, 8, 1), nn.Conv3d(4, 4, 1)
+
+        def forward(self, x):
+            y = self.split(x).view(x.shape[0], 2, *x.shape[1:])
+            return self.merge(torch.stack((y[:, 0], y[:, 1]), 3).flatten(2, 3))
+
+    model, inputs, convolve = Doubling().eval().requires_grad_(False), [], steps.convolve
+    fused = torchconv.fuse(model, layout="nhwc")
+    monkeypatch.setattr(steps, "convolve", lambda *a: inputs.append(a[0]) or convolve(*a))
+    for shape in ((1, 4, 2, 3, 5), (1, 4, 3, 4, 2)):
+        assert_same(fused(x := torch.randn(shape)), model(x))
+        assert inputs[-1].movedim(1, -1).is_contiguous()
+    assert fusions(fused) == ["split", "cat", "merge"] and len(graphs(fused)) == 1
+
+
+@torch.no_grad()
+def test_a_stack_of_unequal_pieces_still_raises():
+    def body(self, x, rest):
+        return torch.stack([self.a(x), *rest], 3)
+
+    fused, pieces = torchconv.fuse(net(body)), [torch.randn(2, 8, 3, n) for n in (4, 4, 4, 3, 5)]
+    assert fused(pieces[0], pieces[1:3]).shape == (2, 8, 3, 3, 4) and graphs(fused)
+    with pytest.raises(RuntimeError, match="equal size"):
+        fused(pieces[0], pieces[3:])
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3])
+@torch.no_grad()
+def test_taps_that_meet_only_padding_are_left_out(frames, device, monkeypatch):
+    model = net(lambda s, x: (s.bare(F.pad(x, (1, 1, 2, 0))) + x).relu()).to(device)
+    fused, taps, convolve = torchconv.fuse(model, search="heuristic"), [], steps.convolve
+    monkeypatch.setattr(steps, "convolve", lambda *a: taps.append(a[1].shape[2]) or convolve(*a))
+    for count in (frames, 5):
+        assert_same(fused(x := torch.randn(2, 8, count, 5, device=device)), model(x), 1e-4)
+    assert taps == [frames, 3] and fusions(fused) == ["bare + padding + residual + relu"]
+
+
+def test_every_trimmed_filter_gives_the_same_sums():
+    sizes, trimmed = (
+        itertools.product((1, 2, 4), (1, 2, 3, 4), (1, 2, 3), (1, 2), range(7), range(7)),
+        0,
+    )
+    for size, taps, stride, dilation, *sides in sizes:
+        x, w = (torch.randint(1, 9, (1, 1, n)).double() for n in (size, taps))
+        if found := trimming._live_taps(
+            x.shape, w.shape, (1, stride, ((*sides,),), dilation, 1, None)
+        ):
+            (index, spelled), trimmed = found, trimmed + 1
+            ours = F.conv1d(F.pad(x, spelled[2][0]), w[index], None, stride, 0, dilation)
+            assert torch.equal(ours, F.conv1d(F.pad(x, sides), w, None, stride, 0, dilation))
+    assert trimmed > 100
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5, 6), (1, 3, 2, 1, 4), (2, 1, 3, 4)])
+def test_restore_gives_any_order(shape):
+    values, orders = torch.randn(shape), [*itertools.permutations(range(len(shape)))]
+    for own, wanted in itertools.product(orders[::7], orders):
+        x = torch.empty_strided(shape, strides.packed(shape, own)).copy_(values)
+        found = captured_steps.restore(x, wanted, copies=True)
+        assert torch.equal(found, values) and strides.lies_as(found, strides.packed(shape, wanted))
+        assert found.data_ptr() != x.data_ptr()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_frames_are_restored_as_a_batch_of_images(batch, device):
+    x = torch.randn(batch, 3, 4, 5, 8, device=device).movedim(-1, 1)
+    with torchconv.record(everything=True) as calls:
+        found = captured_steps.restore(x, (0, 2, 1, 3, 4))
+    assert torch.equal(found, x) and found.transpose(1, 2).is_contiguous()
+    assert [call.operation for call in calls] == ["copy"]
 
 
 def through_a_view(self, x):

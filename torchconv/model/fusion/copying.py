@@ -55,6 +55,9 @@ def duplicate(model: Model) -> Model:
         memo[id(table)].update(table)
     copies = {id(v): memo[id(v)] for v in (*held, *tables) if memo.get(id(v), v) is not v}
     _Redirection(model, copies).mend()
+    for module in result.modules():
+        if isinstance(module, nn.RNNBase):  # deepcopy parts the weights that cuDNN wants as one.
+            module.flatten_parameters()
     return result
 
 

@@ -76,6 +76,8 @@ def _layouts(graph: fx.Graph) -> dict[fx.Node, Tensor]:
             fits = source.numel() == value.numel() and name in _RESHAPES
             source = source.permute(order) if order else source
             found[node] = source.reshape(value.shape) if fits else source
+        elif name == "__getitem__" and node.meta.get("aliases") and len(node.all_input_nodes) == 1:
+            found[node] = found[operands[0]][node.args[1]]  # type: ignore[index]
         elif isinstance(node.target, Convolution) or (is_last and name not in _PACKING):
             moved = torch.empty(value.shape[0], *value.shape[2:], value.shape[1], device="meta")
             found[node] = moved.movedim(-1, 1)

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from torchconv.model.fusion.capture import sizes
 
+INTEGERS = (torch.int32, torch.int64)
 _SYNONYMS = {"concat": "cat", "concatenate": "cat", "clip": "clamp", "multiply": "mul"}
 _SYNONYMS |= {"divide": "div", "true_divide": "div", "subtract": "sub", "negative": "neg"}
 _SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "linalg_vector_norm": "norm"}

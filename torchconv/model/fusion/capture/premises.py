@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchconv.model.fusion import guards, references, region, tracing
 from torchconv.model.fusion.capture.dry_run import DryRun
@@ -54,6 +54,12 @@ class Premises:
             *_definitions(run, called, others),
         ]
         self._readings = [read() for read in self._readers]
+
+    def fix(self, tensors: list[Tensor]) -> None:
+        """Takes their values as fixed too."""
+        if tensors:
+            self._readers.append(lambda: [(x._version, x.data_ptr()) for x in tensors])
+            self._readings.append(self._readers[-1]())
 
     def hold(self) -> bool:
         try:

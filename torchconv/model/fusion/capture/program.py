@@ -18,9 +18,12 @@ from torchconv.model.fusion.capture import (
     chains,
     code,
     nodes,
+    readings,
+    recurrent,
     shapes,
     simplifying,
     steps,
+    trimming,
 )
 from torchconv.model.fusion.capture.dry_run import DryRun
 from torchconv.model.fusion.capture.premises import Premises
@@ -46,10 +49,13 @@ class Program:
         try:
             self.outcome = contextvars.copy_context().run(dry.run, call, given)
             self.outcome.leaves.clear()
-            self.held, self.holds = dry.recorder.held, Premises(dry).hold
-            graph = dry.recorder.graph
+            self.held, self.premises, graph = dry.recorder.held, Premises(dry), dry.recorder.graph
             with _torch.without_torch_function():
+                nodes.remove_unused(graph)
+                aliasing.free(graph)
+                self.premises.fix(readings.remember(graph, self.held, scope.names))
                 _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
+            self.holds = self.premises.hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
             self.function = lambda *inputs: consume([*inputs])
@@ -69,13 +75,13 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
 
     graph = trace.graph
     nodes.remove_unused(graph)
-    aliasing.free(graph)
     simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
     shapes.hoist(graph)
     prologues.absorb(trace)
     epilogues.absorb(trace)
     chains.absorb(graph, origin, lambda value: value.is_cuda or memory_calls.ON_CPU)
+    trimming.trim(graph)
 
 
 def _summary(graph: fx.Graph) -> Iterator[str]:
@@ -85,6 +91,8 @@ def _summary(graph: fx.Graph) -> Iterator[str]:
             yield f"fused: {node.target}"
         elif isinstance(node.target, steps.Kept):
             left[node.target.label] += 1
+        elif isinstance(node.target, recurrent.Recurrence):
+            left[f"{node.target.function.__name__} (no kernel of ours)"] += 1
         elif nodes.is_tensor(node) and (name := nodes.name(node)) not in ("", *_FREE):
             left[f"{name.strip('_')} ({_reason(node)})"] += 1
     del left[""]

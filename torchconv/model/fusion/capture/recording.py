@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from torchconv import _torch, config
 from torchconv.model.fusion import folding, hazards, operations, steps
-from torchconv.model.fusion.capture import calls, sizes, strides
+from torchconv.model.fusion.capture import calls, recurrent, sizes, strides
+from torchconv.model.fusion.capture.nodes import INTEGERS
 from torchconv.model.fusion.capture.sizes import Number, Shape, each
 from torchconv.model.fusion.capture.watching import Watcher
 from torchconv.model.fusion.hazards import Untraceable
@@ -41,6 +42,8 @@ _BEYOND_GRAPHS |= {"__set__", "__delete__", "grad", "backward", "register_hook",
 # Whether these copy depends on strides or sizes.
 _MAYBE_VIEWS = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "einsum"}
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+# A tensor among their other arguments stands for a number.
+_TAKE_NUMBERS = {"pad", "narrow", "view", "reshape"}
 _LITERALS = (*operations.LITERALS, torch.layout)
 # Fake tensors take up to a millisecond an operation, and a model repeats most of its own.
 _inferred: Memo[Any] = Memo()
@@ -215,11 +218,41 @@ class Recorder(TorchFunctionMode):
             if tensors[3] is None and (isinstance(caller, Layer) or not is_real):
                 return self._convolve(step, tensors[0], tensors[1], tensors[2], step.activation)
         latest = next(iter(reversed(self.graph.nodes)))
+        if func in recurrent.FUNCTIONS:
+            return self._recur(recurrent.Recurrence.of(func, args, kwargs), *args[:3])
+        if name in _TAKE_NUMBERS and args:
+            args = (args[0], *each(self._number, args[1:]))
+        elif name == "__getitem__":
+            args = (args[0], self._with_numbers(args[1]))
         result = self._operate(func, name, op, target, args, kwargs)
         if is_excluded:
             for node in operations.between(latest):
                 node.meta["excluded"] = node.op != "get_attr" and node.target is not sizes.check
         return result
+
+    def _number(self, leaf: Any) -> Any:
+        """In place of an integer tensor that PyTorch would read, so that the rewrites see one."""
+        if not (isinstance(leaf, Tensor) and (value := self._value(leaf)).memory.is_real):
+            return leaf
+        if leaf.dim() or leaf.dtype not in INTEGERS:
+            return leaf
+        self.checks_values = True
+        return sizes.number(self._add("call_method", "item", (value.node,), {}, leaf.item()), self)
+
+    def _with_numbers(self, index: Any) -> Any:
+        if type(index) is tuple:
+            return (*map(self._with_numbers, index),)
+        return each(self._number, index) if isinstance(index, slice) else index
+
+    def _recur(self, step: recurrent.Recurrence, input: Any, state: Any, weights: Any) -> Any:
+        operands = each(self._node, (input, state, weights))
+        if not all(self._value(weight).memory.is_real for weight in weights):
+            raise Untraceable("a recurrent layer's weights depend on its input")
+        with _torch.without_dispatch_modes():
+            descriptions = step.describe(self._fake(input), each(self._fake, state), weights)
+        results = tuple(self._empty(*description) for description in descriptions)
+        node = self._add("call_function", step, operands, {}, None)
+        return self._result(node, results, "", [], False, ())
 
     def _cast(self, name: str, args: Any, kwargs: Any) -> torch.dtype | None:
         """The dtype, if the method changes nothing else."""

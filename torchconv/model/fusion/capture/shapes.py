@@ -56,6 +56,8 @@ def _formula(node: fx.Node) -> Sequence[Any]:
         return concatenated, joined[1], *joined[0]
     if nodes.name(node) == "pad" and (given := nodes.bind(node, "input", "pad", mode=0, value=0)):
         return () if any(map(nodes.is_tensor, given[1])) else (padded, given[0], *given[1])
+    if (index := slices(node)) is not None:
+        return sliced, node.args[0], index
     if nodes.name(node) == "interpolate" and (scale := node.kwargs.get("scale_factor")):
         scales = scale if isinstance(scale, (tuple, list)) else [scale] * (_rank(node) - 2)
         return () if any(map(nodes.is_tensor, scales)) else (scaled, node.args[0], *scales)
@@ -64,6 +66,19 @@ def _formula(node: fx.Node) -> Sequence[Any]:
             return ()
         return broadcast, *(node.args[:1] if spelling.frame else spelling.leaves)
     return ()
+
+
+def slices(node: fx.Node) -> tuple[slice, ...] | None:
+    """One for each axis, if all that it does is to slice its operand."""
+    if nodes.name(node) != "__getitem__":
+        return None
+    index: Any = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    if ... in index:
+        at, whole = index.index(...), [slice(None)] * (_rank(node) + 1 - len(index))
+        index = (*index[:at], *whole, *index[at + 1 :])
+    if any(map(nodes.is_tensor, {*node.all_input_nodes[1:]})) or {*map(type, index)} - {slice}:
+        return None
+    return (*index, *[slice(None)] * (_rank(node) - len(index)))
 
 
 def _rank(node: fx.Node) -> int:
@@ -90,12 +105,20 @@ def padded(shape: Sizes, *amounts: int) -> Sizes:
     return tuple(map(sum, zip(shape, [0] * (len(shape) - len(sums)) + sums, strict=True)))
 
 
+def sliced(shape: Sizes, index: Sequence[slice]) -> Sizes:
+    return tuple(len(range(size)[part]) for size, part in zip(shape, index, strict=True))
+
+
 def scaled(shape: Sizes, *scales: float) -> Sizes:
     return (*shape[:2], *(math.floor(n * s) for n, s in zip(shape[2:], scales, strict=True)))
 
 
 def is_reshaped_as(shape: Sizes, wanted: Sizes) -> bool:
     return all(new in (old, -1) for old, new in zip(shape, wanted, strict=True))
+
+
+def is_whole(shape: Sizes, index: Sequence[slice]) -> bool:
+    return sliced(shape, index) == tuple(shape)
 
 
 def hoist(graph: fx.Graph) -> None:

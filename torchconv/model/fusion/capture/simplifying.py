@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from torchconv.model.fusion.capture import nodes, shapes, sizes, vocabulary
-from torchconv.model.fusion.capture.steps import Kept
+from torchconv.model.fusion.capture.steps import Kept, unjoined
 from torchconv.model.fusion.steps import Convolution
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def simplify(graph: fx.Graph, assumes: bool) -> None:
-    """If it `assumes`, a reshape that changed nothing never will, and a padding's amounts stay."""
+    """If it `assumes`, a reshape or slice that changed nothing never will, and paddings stay."""
     known = shapes.Shapes()
     for node in [*graph.nodes]:
         name, source = nodes.name(node), next(iter(node.args), None)
+        if name == "stack":
+            _stack_by_joining(node, known)
         if not (isinstance(source, fx.Node) and nodes.is_tensor(source)):
             continue
         if nodes.is_query(node):
@@ -26,6 +29,8 @@ def simplify(graph: fx.Graph, assumes: bool) -> None:
             node.update_arg(1, [_settled(node, amount) for amount in node.args[1]])  # type: ignore[union-attr]
         elif name == "reshape" and assumes and _is_alike(node, source):
             _drop_reshape(node, source, known)
+        elif assumes and (index := shapes.slices(node)) and _is_alike(node, source):
+            _drop_slice(node, source, index, known)
         elif _is_neutral(node, name, source):
             _replace(node, source)
 
@@ -58,6 +63,31 @@ def _drop_reshape(node: fx.Node, source: fx.Node, known: shapes.Shapes) -> None:
         same.meta["val"] = True
         nodes.before(node, sizes.check, (same, True))
         _replace(node, source)
+
+
+def _drop_slice(node: fx.Node, source: fx.Node, index: Any, known: shapes.Shapes) -> None:
+    """One with a fixed bound, as for the last frames, is whole only by chance."""
+    ends = [end for part in index for end in (part.start or None, part.stop, part.step)]
+    if all(end is None or isinstance(end, fx.Node) for end in ends) and _feeds_steps(node):
+        same = nodes.before(node, shapes.is_whole, (known.of(source), index))
+        same.meta["val"] = True
+        nodes.before(node, sizes.check, (same, True))
+        _replace(node, source)
+
+
+def _stack_by_joining(node: fx.Node, known: shapes.Shapes) -> None:
+    """As when frames are interleaved. A concatenation stays channels-last, and a stack does not."""
+    given = nodes.bind(node, "tensors", dim=0)
+    if not (given and type(given[1]) is int and isinstance(pieces := given[0], (tuple, list))):
+        return
+    value = node.meta["val"]
+    # Next to the channels, the reshape that tends to follow would be a copy.
+    if not (nodes.is_float(node) and 3 <= (axis := given[1] % value.dim()) < value.dim() - 1 <= 5):
+        return
+    sizes_of = [known.of(piece) for piece in pieces]
+    joined = nodes.before(node, torch.cat, ([*pieces], axis))
+    joined.meta |= node.meta | {"val": value.flatten(axis, axis + 1)}
+    node.target, node.args, node.kwargs = unjoined, (joined, axis, sizes_of), {}
 
 
 def _feeds_steps(node: fx.Node) -> bool:

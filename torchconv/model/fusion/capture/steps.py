@@ -13,7 +13,7 @@ from torch import Tensor
 from torchconv import chain
 from torchconv.frontend import memory_calls, norm_layers
 from torchconv.model.fusion import steps
-from torchconv.model.fusion.capture import strides
+from torchconv.model.fusion.capture import sizes, strides
 
 
 @dataclass(eq=False)
@@ -64,9 +64,30 @@ def restore(tensor: Tensor, order: Sequence[int], copies: bool = False) -> Tenso
         return same.clone() if copies else same
     if sorted(order) == [*order]:
         return steps.restore(tensor, False)
-    if order == (0, 2, 1, 3, 4) and shape[0] == 1:  # The frames were a batch of images.
-        return steps.restore(tensor[0].transpose(0, 1), False).transpose(0, 1)[None]
+    if (images := _as_images(tensor, order)) is not None:
+        return steps.restore(images, False).as_strided(shape, wanted)
     return tensor.new_empty_strided(shape, wanted).copy_(tensor)
+
+
+def _as_images(tensor: Tensor, order: Sequence[int]) -> Tensor | None:
+    """A view that is channels-last, and would lie in that order if it were made contiguous.
+
+    The axes that go before its innermost one are the batch, as a video's frames may be.
+    """
+    innermost = [axis for axis in order if tensor.stride(axis) == 1 and tensor.shape[axis] > 1]
+    # A last axis tends to change its length, and a copy is compiled for its count of channels.
+    if len(innermost) != 1 or innermost[0] in (order[0], order[-1], tensor.dim() - 1):
+        return None
+    place, moved = order.index(innermost[0]), tensor.permute(*order)
+    if tensor.dim() - place > 4 or not moved.movedim(place, -1).is_contiguous():
+        return None
+    return moved.flatten(0, place - 1)
+
+
+def unjoined(joined: Tensor, axis: int, shapes: Sequence[Sequence[int]]) -> Tensor:
+    """The stack of the pieces of a concatenation, which had these shapes."""
+    sizes.check([*map(tuple, shapes)], [tuple(shapes[0])] * len(shapes))
+    return joined.unflatten(axis, (len(shapes), shapes[0][axis]))
 
 
 def channels_first(tensor: Tensor, rank: int) -> Tensor:

@@ -128,7 +128,7 @@ class Watcher:
             module = frame.f_locals["self"]
             if module._forward_hooks or module._forward_pre_hooks:
                 self.refuse(f"it calls a {type(module).__name__} that has hooks")
-            if isinstance(module, (nn.RNNBase, torch.jit.ScriptModule)):
+            if isinstance(module, torch.jit.ScriptModule):
                 self.refuse(f"it calls a {type(module).__name__}")
             self.stack.append(module)
             self.modules[module] = None
