@@ -45,7 +45,7 @@ def conv1d(
     """`activation(F.conv1d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (1, stride, padding, dilation, groups, None)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
@@ -67,7 +67,7 @@ def conv2d(
     """`activation(F.conv2d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (2, stride, padding, dilation, groups, None)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
@@ -89,7 +89,7 @@ def conv3d(
     """`activation(F.conv3d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (3, stride, padding, dilation, groups, None)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
@@ -112,7 +112,7 @@ def conv_transpose1d(
     """`activation(F.conv_transpose1d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (1, stride, padding, dilation, groups, output_padding or 0)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
@@ -135,7 +135,7 @@ def conv_transpose2d(
     """`activation(F.conv_transpose2d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (2, stride, padding, dilation, groups, output_padding or 0)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)
 
 
@@ -158,5 +158,5 @@ def conv_transpose3d(
     """`activation(F.conv_transpose3d(...) + residual)`, computed as `options` say."""
     spelled: Spelled = (3, stride, padding, dilation, groups, output_padding or 0)
     if padding_mode != "zeros":
-        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled)
+        input, spelled = padding_modes.apply(padding_mode, input, weight, spelled, options)
     return routes[is_traced()](input, weight, bias, residual, spelled, activation, options)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchconv import activations, config
-from torchconv.frontend import arguments, rerouting, scripting
+from torchconv.frontend import arguments, padding_modes, rerouting, scripting
 from torchconv.frontend.arguments import Padding, Sizes
 from torchconv.frontend.dispatch import routes
 from torchconv.problem import Activation, sides
@@ -83,14 +83,16 @@ class _Configured(nn.modules.conv._ConvNd):
 # TorchScript compiles these methods as far as `is_scripting` lets it, so they keep to its types.
 class _Conv(_Configured):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.padding_mode != "zeros":
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
         if not torch.jit.is_scripting():
-            padding = self.padding if self.padding_mode == "zeros" else 0
-            return self._convolve(input, weight, bias, padding, None)
+            if self.padding_mode == "zeros":
+                return self._convolve(input, weight, bias, self.padding, None)
+            amounts = self._reversed_padding_repeated_twice
+            input = padding_modes.pad(input, amounts, self.padding_mode, self._options)
+            return self._convolve(input, weight, bias, 0, None)
         else:
             rest = (self.dilation, self.groups, None, *self._activation, self._options)
             if self.padding_mode != "zeros":
+                input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
                 return scripting.layer(input, weight, bias, self.stride, [0], *rest)
             return scripting.layer(input, weight, bias, self.stride, self.padding, *rest)
 

@@ -70,10 +70,38 @@ def test_a_mode_makes_one_copy_in_the_inputs_layout(name, mode, device):
     _, _, (x, w, _) = both(name, device=device, layout="nhwc")
     _, _, padding, amounts, _ = CASES[name]
     spelled = (x.dim() - 2, 1, padding, 1, 4 // w.shape[1], None)
-    padded, _ = torchconv.frontend.padding_modes.apply(mode, x, w, spelled)
+    padded, _ = torchconv.frontend.padding_modes.apply(mode, x, w, spelled, {})
     assert torch.equal(padded, F.pad(x, amounts, mode))
     assert padded.movedim(1, -1).is_contiguous()
     assert type(padded._base.grad_fn).__name__ == "IndexSelectBackward0"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("causal_1d", "reflect"), ("downsampling", "circular"), ("causal_3d", "replicate")],
+)
+@pytest.mark.usefixtures("with_norms", "no_tf32")
+@torch.no_grad()
+def test_without_a_gradient_padding_and_layout_are_one_pass(name, mode, kernel_device):
+    _, filter, padding, _, rest = CASES[name]
+    _, theirs, tensors = both(name, mode, kernel_device)
+    x, w, b = (tensor.float() for tensor in tensors)
+    given = {"padding": padding, "padding_mode": mode, "search": "heuristic", **rest}
+    function = getattr(torchconv, f"conv{len(filter)}d")
+    layer = getattr(torchconv, f"Conv{len(filter)}d")(4, 6, filter, layout="nhwc", **given)
+    layer.weight.data, layer.bias.data = w, b
+
+    def chains(call):
+        with torchconv.record(everything=True) as calls:
+            torch.testing.assert_close(call(), theirs(x, w, b))
+        return [call.backend for call in calls if call.operation == "chain"]
+
+    assert chains(lambda: function(x, w, b, layout="nhwc", **given)) == ["memory"]
+    assert chains(lambda: function(in_layout(x, "nhwc"), w, b, **given)) == ["memory"]
+    assert chains(lambda: layer(x)) == ["memory"]
+    assert not chains(lambda: function(x, w, b, **given))
+    with torch.enable_grad():
+        assert not chains(lambda: layer(x.clone().requires_grad_()))
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect"])

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchconv.frontend import arguments, eager
+from torchconv import config
+from torchconv.chain import Chain
+from torchconv.frontend import arguments, eager, memory_calls
 from torchconv.frontend.dispatch import Spelled
 from torchconv.problem import Activation, Shape, sides
 
 _MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-def apply(mode: str, input: Tensor, weight: Tensor, spelled: Spelled) -> tuple[Tensor, Spelled]:
+def apply(
+    mode: str, input: Tensor, weight: Tensor, spelled: Spelled, options: Mapping[str, Any]
+) -> tuple[Tensor, Spelled]:
     """The padded input, and the call that is left."""
     if mode not in _MODES:
         raise ValueError(f"padding_mode={mode!r} is not valid. Use one of {_MODES}.")
@@ -35,12 +42,40 @@ def apply(mode: str, input: Tensor, weight: Tensor, spelled: Spelled) -> tuple[T
     rest = (call.rank, call.stride, 0, call.dilation, call.groups, None)
     if not any(amounts):
         return input, rest
+    encoded = config.encode(options) if is_plain else ""
     if not _is_channels_last(input, call.rank):
-        return F.pad(input, amounts, mode), rest
+        return pad(input, amounts, mode, encoded), rest
+    if is_plain and (padded := _in_one_kernel(input, amounts, mode, encoded)) is not None:
+        return padded, rest
     if is_plain and input.numel():
         return _gathered(input, amounts, mode), rest
     # A compiler makes one copy of these two.
     return F.pad(input, amounts, mode).movedim(1, -1).contiguous().movedim(-1, 1), rest
+
+
+def pad(input: Tensor, amounts: Sequence[int], mode: str, options: str) -> Tensor:
+    """`F.pad`, in the same pass as the copy to channels-last that a `layout` would lead to."""
+    moves = memory_calls.is_ours(input) and _is_nhwc(config.inherit(options))
+    padded = _in_one_kernel(input, amounts, mode, options) if moves else None
+    return F.pad(input, amounts, mode) if padded is None else padded
+
+
+@functools.lru_cache(maxsize=256)
+def _is_nhwc(options: str) -> bool:
+    return config.decode(options).get("layout") == "nhwc"
+
+
+def _in_one_kernel(input: Tensor, amounts: Sequence[int], mode: str, options: str) -> Tensor | None:
+    """Channels-last. None if the input needs a gradient, or no kernel takes it."""
+    if 2 * input.dim() != len(amounts) + 4:
+        return None
+    return memory_calls.chain(_chain((*amounts,), mode, input.dtype), [input], options)
+
+
+@functools.lru_cache(maxsize=256)
+def _chain(amounts: Shape, mode: str, dtype: torch.dtype) -> Chain:
+    pairs = tuple(zip(amounts[::2], amounts[1::2], strict=True))
+    return Chain(1, (), (0,), dtype, padding=pairs[::-1], mode=mode)
 
 
 def _check_reach(mode: str, input: Tensor, padding: object, widest: Shape) -> None:
