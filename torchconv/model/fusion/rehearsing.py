@@ -65,5 +65,5 @@ def _rehearse(module: nn.Module, scope: tracing.Scope) -> fx.Graph:
     with interception.lock, interception.without_collection(), _torch.without_dispatch_modes():
         contextvars.copy_context().run(dry.run, (args, {}), calls.Arguments(args, {}))
         with _torch.without_torch_function():
-            program.simplify(dry.recorder.graph, assumes=True)
+            program.simplify(dry, assumes=True)
     return dry.recorder.graph

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from torchconv import _torch
 from torchconv.frontend import memory_calls
@@ -18,9 +18,12 @@ from torchconv.model.fusion.capture import (
     chains,
     code,
     nodes,
+    readings,
+    recurrent,
     shapes,
     simplifying,
     steps,
+    trimming,
 )
 from torchconv.model.fusion.capture.dry_run import DryRun
 from torchconv.model.fusion.capture.premises import Premises
@@ -49,13 +52,14 @@ class Program:
             self.held, graph = dry.recorder.held, dry.recorder.graph
             trace = tracing.Trace(graph, [], [], frozenset())
             with _torch.without_torch_function():
-                simplify(graph, assumes)
+                fixed = simplify(dry, assumes)
                 folds = matching.absorb(trace, self.held)
                 _rewrite(trace, scope)
                 for finish in {inner.finish for inner in dry.regions}:
                     finish(graph)
-            hold = Premises(dry).hold
-            self.holds = (lambda: hold() and all(x.holds() for x in folds)) if folds else hold
+            self.premises = Premises(dry, folds)
+            self.premises.fix(fixed)
+            self.holds = self.premises.hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
             self.function = lambda *inputs: consume([*inputs])
@@ -66,11 +70,16 @@ class Program:
             raise Refusal(f"it raises {type(error).__name__}: {error}".partition("\n")[0]) from None
 
 
-def simplify(graph: fx.Graph, assumes: bool) -> None:
+def simplify(dry: DryRun, assumes: bool) -> list[Tensor]:
+    """Gives the tensors whose values its graph now takes as fixed."""
+    graph = dry.recorder.graph
     nodes.remove_unused(graph)
     aliasing.free(graph)
+    fixed = readings.remember(graph, dry.recorder.held, dry.scope.names)
+    nodes.remove_unused(graph)
     simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
+    return fixed
 
 
 def _rewrite(trace: tracing.Trace, scope: tracing.Scope) -> None:
@@ -86,6 +95,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope) -> None:
     prologues.absorb(trace)
     epilogues.absorb(trace)
     chains.absorb(graph, origin, lambda value: value.is_cuda or memory_calls.ON_CPU)
+    trimming.trim(graph)
 
 
 def _summary(graph: fx.Graph) -> Iterator[str]:
@@ -95,6 +105,8 @@ def _summary(graph: fx.Graph) -> Iterator[str]:
             yield f"fused: {node.target}"
         elif isinstance(node.target, steps.Kept):
             left[node.target.label] += 1
+        elif isinstance(node.target, recurrent.Recurrence):
+            left[f"{node.target.function.__name__} (no kernel of ours)"] += 1
         elif nodes.is_tensor(node) and (name := nodes.name(node)) not in ("", *_FREE):
             left[f"{name.strip('_')} ({_reason(node)})"] += 1
     del left[""]
