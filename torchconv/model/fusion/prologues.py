@@ -1,7 +1,7 @@
 """Moves the zero padding and the nearest upsampling before a convolution into it.
 
 Nodes have the values of one call in `meta["val"]`, of which only ranks, dtypes and devices last.
-It runs after weights are folded, and before epilogues are absorbed.
+It runs on captured graphs, after weights are folded and before epilogues are absorbed.
 """
 
 from __future__ import annotations
