@@ -1,8 +1,8 @@
 """Has a graph remember the numbers that it reads from constant tensors and its sizes.
 
 Some models work their padding out with tensors, and each read of one waits for the GPU. A
-*constant* is an integer tensor of the model's that its `state_dict` leaves out, so that counters and
-flags are still read at each call. The model's own operations give the numbers, once for each size.
+*constant* is an integer tensor of the model's that its `state_dict` leaves out, so that counters
+and flags are still read at each call. The model's own operations give the numbers, once a size.
 """
 
 from __future__ import annotations
