@@ -97,7 +97,7 @@ class Folder:
             if not (isinstance(step, Convolution) and step.activation.name == "none"):
                 continue
             source = constants.has(node.args[1:3]) and node.args[1].meta.get("tensor")
-            if not (source and self._may_release(*source)) or source in self._folded:
+            if not (source and self._may_release(source[0], source[1])) or source in self._folded:
                 continue
             if len(node.args[1].users) > 1 or not (weight := getattr(*source)).is_floating_point():
                 continue
