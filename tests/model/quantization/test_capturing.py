@@ -43,7 +43,8 @@ def test_8_bits_cross_between_traced_modules(device, dtype):
     real = torch.float16 if device.type == "cuda" else torch.float32
     model, x = resnet().to(device, real), images(device=device, dtype=real)
     bits = 8 * real.itemsize
-    expected = f"pool {bits}, 8>8, 8+8>8, pool 8, 8>8, 8>8, 8+8>{bits}"
+    # The first block's residual comes from outside its traced graph, and so is not rounded.
+    expected = f"quantize {bits}, 8>8, 8+{bits}>8, pool 8, 8>8, 8>8, 8+8>{bits}"
     converted = check(model, x, expected, dtype, only_if_faster=True, search="heuristic")
     assert_captured(converted)
     name = str(dtype).removeprefix("torch.")

@@ -40,7 +40,7 @@ class QuantizedRegion(region.Region):
             place = isinstance(node.target, Convolution) and node.args[1].meta.get("tensor")
             if place and isinstance(place[0], Weights) and place[1] == "qdata":
                 owners[node], node.meta["is_step"] = place[0], True
-        rewriting.put_steps(graph, owners)
+        rewriting.put_steps(graph, owners, is_captured=True)
         for node in graph.find_nodes(op="get_attr"):
             if not node.users:
                 graph.erase_node(node)

@@ -52,6 +52,8 @@ def rewrite(traces: Sequence[tracing.Trace], selected: Container[nn.Module]) -> 
     for trace in traces:
         result.steps += put_steps(trace.graph, owners)
         _mend_reads(trace.graph, result.weights)
+    for weights, name in (reader for step in result.steps for reader in step.readers):
+        weights.rounds_residual |= name == "residual_scale"
     return result
 
 
@@ -82,8 +84,13 @@ def _mend_reads(graph: fx.Graph, weights: dict[nn.Module, Weights]) -> None:
             node.meta["tensor"] = weights[layer], "stand_in"
 
 
-def put_steps(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
-    """In a traced graph or a captured one. `owners` has the convolutions to replace."""
+def put_steps(
+    graph: fx.Graph, owners: dict[fx.Node, Weights], is_captured: bool = False
+) -> list[Step]:
+    """`owners` has the convolutions to replace.
+
+    A captured graph rounds no residual that the traced ones leave alone, and so is as accurate.
+    """
     steps: dict[fx.Node, Step] = {}
     for node in reversed(graph.nodes):
         convolution: Any = node.target
@@ -92,6 +99,10 @@ def put_steps(graph: fx.Graph, owners: dict[fx.Node, Weights]) -> list[Step]:
             steps[node] = Layer(convolution, owners[node], readers)
         elif window := _window(node):
             steps[node] = MaxPool(window, _readers(node, len(window.size), steps))
+        if is_captured and node in steps:
+            adders = (weights for weights, name in steps[node].readers if name == "residual_scale")
+            if not all(weights.rounds_residual for weights in adders):
+                steps[node].readers = []
     shared = [_sharing(value, steps) for value in graph.nodes]
     for node, step in steps.items():
         node.args = (node.args[0], node.args[3]) if isinstance(step, Layer) else node.args[:1]

@@ -50,6 +50,7 @@ class Weights(nn.Module):
     input_scale: Tensor
     residual_scale: Tensor | None
     weight_scale: Tensor
+    rounds_residual = False  # whether a traced graph may hand it one in 8 bits
 
     def __init__(
         self, own: Tensor, weight: Tensor, bias: Tensor | None, groups: int, folded: int
