@@ -10,6 +10,7 @@ history                       undoing what a trace or a calibration leaves in th
 effects, references           what the Python that is left can change, and so must not be folded
 operations, padding           what is known of a graph's functions
 folding, constants, affine    the folds into weights
+rehearsing, matching          those in modules that only a capture can follow
 prologues, epilogues          what goes into a convolution from before it and after it
 layouts                       where the original's layout has to come back
 steps                         what a graph calls as it runs

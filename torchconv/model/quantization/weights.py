@@ -50,6 +50,7 @@ class Weights(nn.Module):
     input_scale: Tensor
     residual_scale: Tensor | None
     weight_scale: Tensor
+    rounds_residual = False  # whether a traced graph may hand it one in 8 bits
 
     def __init__(
         self, own: Tensor, weight: Tensor, bias: Tensor | None, groups: int, folded: int
@@ -262,7 +263,7 @@ def attach(layer: Any, weights: Weights) -> None:
 
 
 def undo(module: Any) -> None:
-    for name in ("_not_quantized", "_tied_weights", "_replaced"):
+    for name in ("_not_quantized", "_tied_weights", "_replaced", "_quantized_with"):
         vars(module).pop(name, None)
     if isinstance(module, Quantizable):
         layer: Any = module

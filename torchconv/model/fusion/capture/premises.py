@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchconv.model.fusion import guards, references, region, tracing
 from torchconv.model.fusion.capture.dry_run import DryRun
 from torchconv.model.fusion.hazards import Untraceable
+from torchconv.model.fusion.sources import Check
 from torchconv.runtime import fingerprints
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -20,7 +21,7 @@ _TENSORS = (nn.ParameterList, nn.ParameterDict)
 
 
 class Premises:
-    def __init__(self, run: DryRun) -> None:
+    def __init__(self, run: DryRun, folds: list[Check]) -> None:
         self._held, self._regions = run.recorder.held, [*run.regions]
         called = [*run.watcher.modules]
         others = {x for x in run.reached if isinstance(x, nn.Module)} - {*called}
@@ -52,6 +53,7 @@ class Premises:
         self._readers = [
             *filter(_needs_no_arguments, run.watcher.readers.values()),
             *_definitions(run, called, others),
+            *(check.holds for check in folds),
         ]
         self._readings = [read() for read in self._readers]
 

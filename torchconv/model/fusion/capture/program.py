@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from torchconv import _torch
 from torchconv.frontend import memory_calls
-from torchconv.model.fusion import epilogues, prologues, tracing
+from torchconv.model.fusion import epilogues, matching, prologues, tracing
 from torchconv.model.fusion.capture import (
     aliasing,
     calls,
@@ -50,12 +50,16 @@ class Program:
         try:
             self.outcome = contextvars.copy_context().run(dry.run, call, given)
             self.outcome.leaves.clear()
-            self.held, self.premises, graph = dry.recorder.held, Premises(dry), dry.recorder.graph
+            self.held, graph = dry.recorder.held, dry.recorder.graph
+            trace = tracing.Trace(graph, [], [], frozenset())
             with _torch.without_torch_function():
-                nodes.remove_unused(graph)
-                aliasing.free(graph)
-                self.premises.fix(readings.remember(graph, self.held, scope.names))
-                _rewrite(tracing.Trace(graph, [], [], frozenset()), scope, assumes)
+                fixed = simplify(dry, assumes)
+                folds = matching.absorb(trace, self.held)
+                _rewrite(trace, scope)
+                for finish in {inner.finish for inner in dry.regions}:
+                    finish(graph)
+            self.premises = Premises(dry, folds)
+            self.premises.fix(fixed)
             self.holds = self.premises.hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
@@ -67,7 +71,19 @@ class Program:
             raise Refusal(f"it raises {type(error).__name__}: {error}".partition("\n")[0]) from None
 
 
-def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
+def simplify(dry: DryRun, assumes: bool) -> list[Tensor]:
+    """Gives the tensors whose values its graph now takes as fixed."""
+    graph = dry.recorder.graph
+    nodes.remove_unused(graph)
+    aliasing.free(graph)
+    fixed = readings.remember(graph, dry.recorder.held, dry.scope.names)
+    nodes.remove_unused(graph)
+    simplifying.simplify(graph, assumes)
+    nodes.remove_unused(graph)
+    return fixed
+
+
+def _rewrite(trace: tracing.Trace, scope: tracing.Scope) -> None:
     def origin(node: fx.Node) -> tuple[str, str]:
         caller = node.meta["caller"]
         is_named = not caller._modules and (caller._parameters or "norm" in nodes.name(node))
@@ -75,8 +91,6 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
         return scope.names.get(caller, "") if is_named else "", scope.options.get(caller, "")
 
     graph = trace.graph
-    nodes.remove_unused(graph)
-    simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
     shapes.hoist(graph)
     prologues.absorb(trace)
@@ -89,7 +103,7 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope, assumes: bool) -> None:
 def _summary(graph: fx.Graph) -> Iterator[str]:
     left: Counter[str] = Counter()
     for node in graph.nodes:
-        if isinstance(node.target, (Convolution, steps.Chained)):
+        if isinstance(node.target, (Convolution, steps.Chained)) or node.meta.get("is_step"):
             yield f"fused: {node.target}"
         elif isinstance(node.target, steps.Kept):
             left[node.target.label] += 1

@@ -156,6 +156,7 @@ class Recorder(TorchFunctionMode):
     def convolve(self, step: Convolution, *tensors: Any) -> Tensor:
         """In place of a step of a traced graph, whose epilogue is found again later."""
         result = self.unobserved(self._convolve, step, *tensors[:3], Activation())
+        self._value(result).node.meta["had_residual"] = tensors[3] is not None
         if isinstance(step, steps.ScaledConvolution):
             result = result.to(torch.promote_types(result.dtype, tensors[1].dtype))
             result = result[None] if step.constant_rank > result.dim() else result
@@ -280,6 +281,8 @@ class Recorder(TorchFunctionMode):
         operands = [self._value(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         places, keywords = each(self._node, (args, kwargs))
         is_real = all(value.memory.is_real for value in operands)
+        if func is folding.unfold and isinstance(self._watcher.stack[-1], Layer):
+            is_real = False  # Or the run would hold all those weights twice.
         hints = [x.tensor if is_real else x.node.meta["val"] for x in operands]
         pairs = list(zip(operands, hints, strict=True))
         self.effects.forbidden = frozenset(_storage(h) for x, h in pairs if x.memory.is_given)
@@ -432,6 +435,7 @@ class Recorder(TorchFunctionMode):
             if tensor.is_meta:
                 raise Untraceable("it uses a tensor without data")
             node = self._add("get_attr", f"held_{len(self.held)}", (), {}, self._like(tensor))
+            node.meta["tensor"] = self._scope.owners.get(id(tensor))
             self.held.append(tensor)
             self._give(node, _Memory(is_given=True), tensor)
         return self._values[id(tensor)]
