@@ -93,7 +93,7 @@ class Pass:
             return torch.autograd.grad(y, x if direction == "grad_input" else w, first)[0]
 
     def excess(self, first, second, apart=()):
-        """The error over that of a direct sum, in the worst of the slices along the axes `apart`."""
+        """The error over a direct sum's, in the worst of the slices along the axes `apart`."""
         exact, found = self.exact(first, second), self.run(first, second).double()
         if self.precision == "tf32":
             direct = self.exact(round_to_tf32(first), round_to_tf32(second)).float()

@@ -63,7 +63,8 @@ def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
 
     def measure():
         with ThreadPoolExecutor(1) as pool:
-            (result,) = models.run_eager([[models.Contender(job, pool)]])
+            models.tune_eager([row := [models.Contender(job, pool)]])
+            (result,) = models.race(row)
         assert "failure" not in result
         return result
 

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torchconv import kernels
 from torchconv.backends import rules, staging
@@ -128,7 +129,7 @@ def _build(problem: Problem, policy: Policy, layout: Layout, step: int, tiling: 
     from torchconv.kernels.common.products import Form
     from torchconv.kernels.dense import grad_weight, multiply, sweeping
 
-    def packed(operand: Operand | None, wanted: Layout | None = policy.layout) -> Operand | None:
+    def packed(operand: Operand | None, wanted: Layout | None = policy.layout) -> Any:
         return operand and Operand.packed(operand.shape, wanted or operand.nearest_layout, dtype)
 
     dtype, summed = policy.dtype, problem.direction == "grad_weight"

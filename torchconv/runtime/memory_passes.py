@@ -87,6 +87,9 @@ class MemorySite(Site):
         """Those that it has, for inputs in their order."""
         return [tensor for tensor in self.compute(MemoryInputs(*tensors)) if tensor is not None]
 
+    def problem(self, inputs: Any) -> Any:
+        return self.spec.problem(inputs)
+
     def _for_trials(self, inputs: Any) -> Any:
         return MemoryInputs._make(with_spare_state(inputs))
 

@@ -7,6 +7,7 @@ terms cancel, or an outlier lies beside a position, the transform is the less pr
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -16,7 +17,6 @@ from torchconv.jit import launch
 from torchconv.kernels.common.epilogue import Epilogue
 from torchconv.kernels.common.sizes import cdiv
 from torchconv.kernels.dense import repair, tilings
-from torchconv.kernels.dense.tiles import SHRINK
 from torchconv.kernels.dense.rows import (
     Rows,
     locate,
@@ -26,6 +26,7 @@ from torchconv.kernels.dense.rows import (
     write,
 )
 from torchconv.kernels.dense.scales import inverse
+from torchconv.kernels.dense.tiles import SHRINK
 from torchconv.kernels.dense.winograd import Transform
 from torchconv.problem import Operand, Problem
 
@@ -118,11 +119,15 @@ def _finish(
 def prepare(
     problem: Problem, rows: Rows, transform: Transform, products: Operand
 ) -> Callable[..., None]:
-    """Takes the products, energy, the weight's scales, the image's, bias, residual, marks, result."""
+    """Takes the tensors of `_finish`, whose `scales` are the weight's."""
     sweep, planar = rows.sweep, "nhwc" not in problem.result.layouts
     tile = tilings.of_copies(sweep.outputs, planar, transform.step)
     gains = transform.gains(transform.result)
     count, length, _ = rows.segments
+    scalars: dict[str, Any] = {"rows": rows.total, "outputs": sweep.outputs}
+    scalars |= {"terms": float(sweep.inputs * math.prod(rows.filter))}
+    scalars |= {"segments": rows.segments, "stored": products.shape[2], "reach": rows.reach}
+    scalars |= {**rows.divisors, "size": sweep.target, "top": rows.top}
     return launch.prepare(
         _finish,
         problem.device,
@@ -131,11 +136,7 @@ def prepare(
         | dict.fromkeys(("energy", "scales", "sample_scales"), torch.float32)
         | {name: (t := getattr(problem, name)) and t.dtype for name in ("bias", "residual")}
         | {"marks": torch.int8, "result": problem.result.dtype},
-        {"rows": rows.total, "outputs": sweep.outputs}
-        | {"terms": float(sweep.inputs * math.prod(rows.filter))}
-        | {"segments": rows.segments, "stored": products.shape[2], "reach": rows.reach}
-        | rows.divisors
-        | {"size": sweep.target, "top": rows.top},
+        scalars,
         {"MATRIX": transform.back(transform.result), "GAINS": gains}
         | {"LEAST": sum(gains) * _LEAST_PRODUCT**2, "FILTER": rows.filter, "PLANAR": planar}
         | {"EPILOGUE": Epilogue(*problem.activation), **tile.constants},

@@ -1,8 +1,8 @@
 """A weight gradient: for each product and tap, one matrix product that sums over the rows.
 
-The rows are cut into parts, so that the GPU is full and no sum stays long in the tensor cores. A last
-launch adds the parts, undoes the transform and the scales, and judges each tile. One that is in doubt
-is computed directly, then and there.
+The rows are cut into parts, so that the GPU is full and no sum stays long in the tensor cores. A
+last launch adds the parts, undoes the transform and the scales, and judges each tile. One that is
+in doubt is computed directly, then and there.
 """
 
 import math

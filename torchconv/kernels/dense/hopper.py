@@ -2,7 +2,7 @@
 
 Tiles are handed out in waves. Those of a last wave that would leave blocks idle are shared out by
 their steps, as in stream-K. A block first adds up its part of a tile that a later block ends, and
-leaves that in memory. The tile that it ends itself comes last, when the other parts have long been there.
+leaves that in memory. The tile that it ends itself comes last, when the other parts are there.
 """
 
 from triton.experimental import gluon
@@ -34,7 +34,7 @@ def _shares(count: gl.tensor) -> tuple:
 
 @gluon.jit
 def _work(turn: gl.tensor, count: gl.tensor) -> tuple:
-    """A tile, and from where to where this block takes it, of `whole`. Nothing if those are equal."""
+    """A tile, and from where to where this block takes it, of `whole`. That may be nothing."""
     block, blocks = gl.program_id(0), gl.num_programs(0)
     waves, left, whole = _shares(count)
     tile, start, stop = (turn - 1) * blocks + block, whole * 0, whole + 0
@@ -160,10 +160,7 @@ def _add_up(steps: gl.tensor, done: gl.tensor, buffers: gl.tuple, TAIL: gl.const
             total = warpgroup_mma_wait(1, (begun,))
         gl.thread_barrier()
         mbarrier.arrive(empty.index((step + STAGES - 1) % STAGES), pred=step > done)
-    if TAIL:
-        sums = warpgroup_mma_wait(0, (total, tail))
-    else:
-        sums = (warpgroup_mma_wait(0, (total,)),)
+    sums = warpgroup_mma_wait(0, (total, tail)) if TAIL else (warpgroup_mma_wait(0, (total,)),)
     gl.thread_barrier()
     mbarrier.arrive(empty.index((done + steps + STAGES - 1) % STAGES), pred=steps > 0)
     return sums
@@ -236,6 +233,7 @@ def _compute(
                             outputs,
                         )
                 else:
+                    doubts = gl.zeros_like(_along(sums[0], 0), dtype=gl.float32)
                     for at in gl.static_range(len(sums)):
                         line, channel = (
                             _along(sums[at], 0),
@@ -263,11 +261,8 @@ def _compute(
                             PLANAR,
                             EPILOGUE,
                         )
-                        doubts = (
-                            own_doubts
-                            if at == 0
-                            else own_doubts + gl.convert_layout(doubts, line.type.layout)
-                        )
+                        doubts += gl.convert_layout(own_doubts, doubts.type.layout)
+                    doubts = gl.convert_layout(doubts, line.type.layout)
                     repair.mark(
                         marks,
                         tile % across * marks_apart,

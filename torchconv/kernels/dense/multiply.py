@@ -141,7 +141,7 @@ def prepare(
     last: dict[str, Any] = {"scales": torch.float32, "sample_scales": torch.float32}
     last |= {name: (t := getattr(problem, name)) and t.dtype for name in ("bias", "residual")}
     last |= {"marks": torch.int8}
-    tensors = {
+    tensors: dict[str, Any] = {
         "image": torch.float16,
         "filters": torch.float16,
         "result": (products or problem.result).dtype,

@@ -16,7 +16,7 @@ from torchconv.kernels.dense.scales import FIRST, of_channels
 from torchconv.kernels.dense.winograd import Transform, mean_squares
 from torchconv.problem import Operand, Problem, Shape
 
-# What rounding leaves of a split value is kept this many times larger, so that it has the same range.
+# The low part of a split value is kept this many times larger, so that it has the same range.
 LOW = tl.constexpr(2.0**11)
 FLAGS = tl.constexpr(256)  # for the blocks of the next launch, which finds them cleared
 _TRACE = tl.constexpr(2.0**-60)
@@ -168,7 +168,7 @@ def with_weight(
     - the image, its scales by sample, its copy, and each row's energy: the sum of its squares, each
       weighted by how much of it reaches a result. That is 0 only if all its values are.
     - the weight, its `parts` sums of squares, its copy, and its scales followed by its norms. The
-      copy has a matrix of outputs by inputs for each product and tap. Only the top slab writes these.
+      copy has a matrix of outputs by inputs for each product and tap. The top slab writes these.
     - flags to clear.
     """
     sweep, taps = rows.sweep, math.prod(rows.filter)
@@ -194,8 +194,8 @@ def with_weight(
 def by_channel(
     problem: Problem, rows: Rows, transform: Transform, split: bool, of_grad: bool
 ) -> tuple[Callable[..., None], Operand]:
-    """A launch for one factor of a weight gradient, and its copy. It takes the factor, its scales by
-    channel and the copy."""
+    """A launch for one factor of a weight gradient, and its copy. It takes the factor, its scales
+    by channel and the copy."""
     sweep = rows.sweep
     absent = dict.fromkeys(
         ("energy", "weight", "weight_squares", "filters", "weight_scales", "flags")
@@ -230,8 +230,14 @@ def _prepare(
         device,
         (cdiv(rows.total, tile.rows) + scalars["weight_blocks"],),
         {"image": image.dtype, "scales": torch.float32, "packed": torch.float16, **tensors},
-        {"rows": rows.total, "channels": channels, **rows.divisors, "size": size}
-        | {"padding": (padding[0], padding[1] - rows.top, padding[2]), **scalars},
+        {
+            "rows": rows.total,
+            "channels": channels,
+            **rows.divisors,
+            "size": size,
+            "padding": (padding[0], padding[1] - rows.top, padding[2]),
+            **scalars,
+        },
         {**constants, **tile.constants, "PLANAR": planar},
         divisors={"channels": 8, "outputs": 8},
         warps=tile.warps,

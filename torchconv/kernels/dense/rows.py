@@ -1,6 +1,6 @@
 """An image as a matrix with a row for each position, zeros of its padding included.
 
-A tap is then a fixed number of rows further on, and a convolution is a sum of plain matrix products.
+A tap is then a fixed number of rows further on, and a convolution is a sum of matrix products.
 Neighbouring lines, planes and samples share the zeros between them. Under Winograd's transform a
 row stands for several positions along the height, and each product has a matrix of its own.
 """

@@ -85,9 +85,9 @@ def _survey(
 def survey(
     device: torch.device, tensor: Operand, axis: int, image: Operand | None = None
 ) -> tuple[Callable[..., None], Operand]:
-    """A launch that takes the tensor, its partial sums of squares for each index of `axis`, an image
-    and a scale for each of its samples. And those sums. The image may be None, and is best not a
-    launch of its own, as each costs a small layer 3%."""
+    """A launch that takes the tensor, its partial sums of squares for each index of `axis`, an
+    image and a scale for each of its samples. And those sums. The image may be None. It has no
+    launch of its own, as each costs a layer of 100 us 4%."""
     channels, run = tensor.shape[axis], tensor.strides[axis]
     planar = axis == 0 or "nhwc" not in tensor.layouts
     length, run = tensor.numel // channels, run if planar else 8
