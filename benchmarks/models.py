@@ -26,7 +26,7 @@ from benchmarks.models_contenders import OURS, PLAIN, ROWS, Job
 from benchmarks.models_report import Result, identity, markdown
 from benchmarks.models_zoo import GROUPS, MODELS
 
-_ROUNDS = 5
+_ROUNDS = 9
 _KINDS = {
     "eager": [row for row in ROWS if not row.startswith("compiled")],
     "compiled": [row for row in ROWS if row.startswith("compiled")],

@@ -58,6 +58,7 @@ class Program:
                 _rewrite(trace, scope)
                 for finish in {inner.finish for inner in dry.regions}:
                     finish(graph)
+                statistics.absorb(graph)
             self.premises = Premises(dry, folds)
             self.premises.fix(fixed)
             self.holds = self.premises.hold
@@ -97,7 +98,6 @@ def _rewrite(trace: tracing.Trace, scope: tracing.Scope) -> None:
     epilogues.absorb(trace)
     chains.absorb(graph, origin, lambda value: value.is_cuda or memory_calls.ON_CPU)
     trimming.trim(graph)
-    statistics.absorb(graph)
 
 
 def _summary(graph: fx.Graph) -> Iterator[str]:
