@@ -156,6 +156,25 @@ def test_any_other_method_keeps_its_meaning_and_our_norm(make):
     assert operations(ours, x) == ["batch_norm"]
 
 
+def test_a_base_classs_norm_is_ours_beside_a_call_of_its_own():
+    class Enlarged(Steps):
+        def forward(self, x):
+            return F.interpolate(super().forward(x), scale_factor=2)
+
+    (ours, stock), x = pair(Enlarged), sample("cpu")
+    assert_close(step(ours, x), step(stock, x))
+    assert operations(ours, x) == ["batch_norm", "upsample"]
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_a_call_in_training_mode_may_come_before_an_earlier_calls_backward():
+    (ours, stock), x = pair(Steps), sample("cpu")
+    expected, y = step(stock.eval(), x)[1:4], ours.eval()(x)
+    assert is_fused(ours, x)
+    ours.train()(3 * x + 5)
+    assert_close(torch.autograd.grad(y.sin().sum(), [x, *ours.parameters()]), expected)
+
+
 def doubled(_, __, result):
     return 2 * result
 
@@ -194,6 +213,7 @@ def test_a_change_to_a_warm_layer_is_heeded(change, monkeypatch):
     (ours, stock), x = pair(Steps), sample("cpu")
     for _ in range(3):
         before = outcome(ours)
+    assert is_fused(ours, x)
     for layer in (ours, stock):
         CHANGES[change](layer, monkeypatch)
     assert_close(outcome(ours), expected := outcome(stock))

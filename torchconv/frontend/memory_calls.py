@@ -1,6 +1,6 @@
 """Routes a norm, an upsampling, a copy or a chain to its site, with an autograd node if it has one.
 
-These passes have no operator. A call that is watched, or that we don't take, gives None, and the
+It goes through no operator. A call that is watched, or that we don't take, gives None, and the
 caller then asks PyTorch. So tracers and compilers see what they always have, and so do errors.
 """
 

@@ -35,6 +35,12 @@ def _batch_norm(
     if input.dim() < 2:
         return None
     momentum = momentum if training else 0.0
+    saves = activation is not _NONE and not training and torch.is_grad_enabled()
+    if saves and _torch.any_requires_grad(input, weight, bias):
+        # Backward normalises again, and a call in training mode may come before it.
+        running_mean, running_var = (
+            t if t is None else t.clone() for t in (running_mean, running_var)
+        )
     settings = ("batch_norm", input.shape[1], training, momentum, eps, activation)
     return run(input, weight, bias, running_mean, running_var, count, settings, options)
 
@@ -235,7 +241,8 @@ _BATCH_NORM = plain_modules.unpatched(F, "batch_norm")
 @functools.lru_cache(maxsize=256)
 def _redirected(forward: FunctionType) -> Any:
     """Also gives the code that was copied, which a reloader may replace."""
-    return forward.__code__, redirecting.redirected(forward, NAMES, _through)
+    # A base class's `forward` may make such a call too, which the mode then finds.
+    return forward.__code__, redirecting.redirected(forward, (*NAMES, "forward"), _through)
 
 
 def _through(layer: Any, after: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
