@@ -286,6 +286,30 @@ def test_small_norms_and_forward_mode_are_left_to_inductor(graphs, passes, monke
     assert not passes
 
 
+def test_a_norm_of_an_unbatched_tensor_may_be_inside_vmap(graphs):
+    model = Net(lambda s, x: torch.vmap(lambda gain: (s.group(x) + x) * gain)(s.gain).sum(0))
+    assert_same(step(compiled(model), x := images()), step(model, x), 1e-4)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="Dynamo can't trace a gradient"
+)
+def test_a_gradient_penalty_in_the_graph_has_its_derivative(graphs):
+    def penalty(s, x):
+        total = TRAINING["group"][0](s, x).sin().sum()
+        return torch.autograd.grad(total, x, create_graph=True)[0].square()
+
+    model, x = Net(penalty), images()
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert_same(step(compiled(model), x), step(model, x), 1e-4)
+
+
+def test_an_instance_norm_may_have_any_count_of_channels(graphs):
+    function, x = lambda x: F.instance_norm(x).relu(), images()
+    torch._dynamo.mark_dynamic(x, 1)
+    assert_same(torch.compile(function, backend="torchconv")(x), function(x))
+
+
 def test_training_with_dynamic_shapes(graphs, passes):
     model = Net(lambda s, x: TRAINING["group"][0](s, block(s, x)))
     ours = compiled(model, dynamic=True)
@@ -311,12 +335,20 @@ def test_a_group_norm_takes_in_autocasts_casts(graphs, passes):
     assert {t.dtype for p in passes for t in (*p.factors, p.result)} == {torch.bfloat16}
 
 
-@torch._functorch.config.patch(activation_memory_budget=0.1)
-def test_a_budget_for_memory_lets_a_model_run_twice_before_backward(graphs, passes):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"activation_memory_budget": 0.1},
+        {"aggressive_recomputation": True},
+        {"ban_recompute_not_in_allowlist": False, "ban_recompute_materialized_backward": False},
+    ],
+)
+def test_saving_memory_lets_a_model_run_twice_before_backward(graphs, passes, setting):
     model, x = Net(mixed), images()
     ours = compiled(model)
-    for net in (ours, model):
-        (net(x) * net(x.cos())).sum().backward()
+    with torch._functorch.config.patch(setting):
+        for net in (ours, model):
+            (net(x) * net(x.cos())).sum().backward()
     assert_same([*ours.buffers()], [*model.buffers()])
     assert_same(ours.a.weight.grad, model.a.weight.grad, 1e-4)
     assert {p.settings.operation for p in passes} == {"group_norm", "instance_norm", "chain"}

@@ -39,15 +39,24 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Any:
     """`mode` and `options` are Inductor's."""
-    for inner in module.modules():
-        if isinstance(inner, fx.GraphModule):
-            convolutions = {node for node in inner.graph.nodes if _route(node)}
-            # A checkpoint, or a budget for memory, has the backward pass run a norm again.
-            runs_once = inner is module and _torch.partitioner_config.activation_memory_budget >= 1
+    modules = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    takes_norms = all(norms.can_serve(inner.graph) for inner in modules)
+    for inner in modules:
+        convolutions = {node for node in inner.graph.nodes if _route(node)}
+        if takes_norms:
+            # An inner graph may be a checkpoint's, which the backward pass runs again.
+            runs_once = inner is module and not _may_recompute_ours()
             norms.absorb(inner.graph, convolutions, may_track=runs_once)
-            inner.recompile()
+        inner.recompile()
     _guard_on_options()
     return _torch.Inductor(mode, options, None)(module, example_inputs)
+
+
+def _may_recompute_ours() -> bool:
+    """Whether the partitioner is told to save memory, even by running unknown operators again."""
+    told = _torch.partitioner_config
+    is_free = told.aggressive_recomputation or not told.ban_recompute_not_in_allowlist
+    return is_free or told.activation_memory_budget < 1
 
 
 def _route(node: fx.Node) -> bool:

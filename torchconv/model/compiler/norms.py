@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from torchconv import _torch, config, kernels
 from torchconv.frontend import memory_calls
@@ -37,11 +38,15 @@ _PARAMETERS: dict[Any, dict[str, Any]] = {
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
+def can_serve(graph: fx.Graph) -> bool:
+    """Our norms have no second derivative, none in forward mode and no rules for `torch.func`."""
+    calls = {node.target for node in graph.nodes if node.op == "call_function"}
+    is_transformed = any("_dual" in name or "_nesting" in name for name in map(str, calls))
+    return not (is_transformed or torch.autograd.grad in calls or _torch.forward_level() >= 0)
+
+
 def absorb(graph: fx.Graph, convolutions: set[fx.Node], may_track: bool) -> None:
     """Unless it `may_track`, a norm that updates running statistics is left as it is."""
-    # The operators have no derivative in forward mode.
-    if _torch.forward_level() >= 0 or any("_dual" in str(node.target) for node in graph.nodes):
-        return
     for node in [*graph.nodes]:
         if node.op == "call_function" and node.target in _PARAMETERS:
             _absorb(node, convolutions, may_track)
@@ -96,15 +101,14 @@ def _are_taken(source: fx.Node, vectors: list[Any]) -> bool:
 
 
 def _settings(operation: Any, given: dict[str, Any], shape: Any) -> Settings | None:
-    """None for a norm that does not measure, or that is too small."""
+    """None for a norm that does not measure, has no fixed count of groups, or is too small."""
     sizes, groups = hints(shape), given.get("num_groups", shape[1])
     momentum, eps = given.get("momentum", 0.0), given["eps"]
     measures = given.get("training", given.get("use_input_stats", True))
     if not (all(sizes) and measures is True and type(momentum) is type(eps) is float and eps > 0):
         return None
-    if isinstance(groups, fx.Node):
+    if isinstance(groups, fx.Node) or free_symbols(groups):
         return None
-    # A parameter's length has fixed it, or else this adds a guard.
     settings = Settings(operation, int(groups), True, momentum, eps)
     population = math.prod(sizes[not settings.spans_batch :]) // settings.groups
     is_large = math.prod(sizes) >= LEAST_ELEMENTS and population >= LEAST_POPULATION
