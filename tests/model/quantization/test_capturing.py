@@ -96,6 +96,17 @@ def test_it_gets_the_rewrites_of_a_fused_copy(kernel_device):
     assert_captured(converted)
 
 
+def test_a_layer_rounds_only_the_residual_that_it_was_calibrated_for():
+    def function(m, x):
+        return torch.cat([m.block(x), m.block.b(x) + m.loud(x)])
+
+    block = Lambda(lambda m, x: m.b(y := m.a(x)) + y, a=conv(), b=conv())
+    model, x = Branching(function, block=block, loud=conv()), torch.randn(2, 16, 6, 6)
+    model.loud.weight.mul_(50)
+    expected = "quantize 32, 8>32, quantize 32, 8+32>32, 8>32, 8+32>32"
+    assert_captured(check(model, x, expected))
+
+
 def test_a_model_that_was_traced_whole_is_not_captured():
     converted = convert(Net(), [x := images()], exclude="0")
     converted(x)

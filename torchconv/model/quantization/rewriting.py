@@ -99,9 +99,10 @@ def put_steps(
             steps[node] = Layer(convolution, owners[node], readers)
         elif window := _window(node):
             steps[node] = MaxPool(window, _readers(node, len(window.size), steps))
-        if is_captured and node in steps:
-            adders = (weights for weights, name in steps[node].readers if name == "residual_scale")
-            if not all(weights.rounds_residual for weights in adders):
+        if is_captured and node in steps and steps[node].readers:
+            # A layer that is also called with another residual was not calibrated for that one.
+            adders = (user for user in node.users if user in owners and user.args[3] is node)
+            if not all(owners[x].rounds_residual and x.meta.get("had_residual") for x in adders):
                 steps[node].readers = []
     shared = [_sharing(value, steps) for value in graph.nodes]
     for node, step in steps.items():
