@@ -115,6 +115,16 @@ def trains(model):
     model.batch.eval()
 
 
+def moves_while_it_trains(model):
+    model.batch.train().cpu()(torch.arange(32.0).view(1, 8, 2, 2))
+    model.batch.eval()
+
+
+def has_a_shallow_copy_of_the_layer(model):
+    model.a = copy.copy(model.a)
+    model.a._parameters = model.a._parameters | {"weight": nn.Parameter(torch.ones(8, 8, 3, 3))}
+
+
 def loads_the_norm(model):
     model.batch.load_state_dict({k: v + 1 for k, v in model.batch.state_dict().items()})
 
@@ -131,6 +141,8 @@ def loads_the_norm(model):
         lambda m: setattr(m, "batch", nn.BatchNorm2d(8).eval()),
         lambda m: m.a.register_forward_hook(lambda *call: -call[2]),
         trains,
+        moves_while_it_trains,
+        has_a_shallow_copy_of_the_layer,
         loads_the_norm,
     ],
 )

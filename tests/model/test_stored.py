@@ -2,6 +2,8 @@
 
 import functools
 import io
+import pickletools
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -11,7 +13,10 @@ import torch
 import torchconv
 from tests.data.stored_models import CAPTURING_SAMPLES, SAMPLES, EveryKind
 from tests.model.capture.nets import graphs
-from tests.model.checks import Operators, assert_same, pickled
+from tests.model.checks import Operators, assert_same, pickled, with_statistics
+from tests.model.quantization.nets import images
+from tests.model.quantization.test_capturing import resnet
+from tests.model.test_rehearsing import Block
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs unfused", "ignore::FutureWarning")
 
@@ -80,6 +85,29 @@ def test_a_pickled_copy_still_captures_and_takes_its_own_state_dict(name):
         assert len(graphs(model)) == 1 and "not captured" not in repr(model)
         assert (model._captures.replayer is not None) == name.endswith("cuda_graphs")
         model.load_state_dict(opened(name, "state_dict"))
+
+
+def names_in(saved):
+    """Those of ours that a pickled model needs."""
+    archive = zipfile.ZipFile(io.BytesIO(saved))
+    steps = pickletools.genops(archive.read(next(n for n in archive.namelist() if "data.pkl" in n)))
+    names = (name.replace(" ", ":") for step, name, _ in steps if step.name == "GLOBAL")
+    return {name for name in names if name.startswith("torchconv.")}
+
+
+@torch.no_grad()
+def test_a_new_pickle_names_only_what_is_kept():
+    """Each name has to stay importable in every later release."""
+    kept = {f"torchconv.model.quantization.capturing:Quantized{x}" for x in ("Region", "Captures")}
+    kept |= {"torchconv.frontend.norm_layers:InstanceNorm"}
+    for sample in samples().values():
+        kept |= names_in(zlib.decompress(sample["model"].numpy().tobytes()))
+    fused, x = torchconv.fuse(with_statistics(Block())), images()
+    fused(torch.randn(2, 8, 6, 5))
+    (quantized := torchconv.quantized.convert(resnet(), [x]))(x)
+    for model in (fused, quantized):
+        torch.save(model, buffer := io.BytesIO())
+        assert set() < names_in(buffer.getvalue()) <= kept
 
 
 def test_layers_that_were_pickled_before_their_first_call():

@@ -6,7 +6,7 @@ import inspect
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, TypedDict, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -38,20 +38,15 @@ class _Folded:
     fragile: bool  # whether float16 would not hold it
 
 
-@dataclass(eq=False)
-class Recipe:
-    """What went into a layer's weight that no traced graph reads. Pickles name this class."""
+class Recipe(TypedDict):
+    """What went into a layer's weight that no traced graph reads. Pickles hold it."""
 
+    layer: nn.Module  # A shallow copy of it has the recipe too, and tensors that nothing checks.
     formula: str  # of the bias and the links, which read `sources` in that order
     sources: list[Place]
     count: int  # of the links
     labels: list[str]
-    check: Any = None  # of the weight and the sources
-
-    def matches(self, node: fx.Node, links: list[affine.Link]) -> bool:
-        formula, sources = affine.spelled(node, links)
-        pairs = zip(sources, self.sources, strict=True)
-        return formula == self.formula and all(getattr(*a) is getattr(*b) for a, b in pairs)
+    check: Any  # of the weight and the sources
 
 
 class Folder:
@@ -68,7 +63,7 @@ class Folder:
         self._uses = Counter(id(t) for module in self._names for t in module._parameters.values())
         self._folded: dict[Place, dict[Any, _Folded | None]] = {}
         self._norms: set[nn.Module] = set()
-        self._recipes: dict[nn.Module, Recipe] = {}
+        self._recipes: list[Recipe] = []
 
     def fold(self, trace: Trace, changing: Container[Hashable], may_add_weights: bool) -> bool:
         """False if that would take weights that no earlier graph has, and it may not add any."""
@@ -107,16 +102,23 @@ class Folder:
             if links:
                 self._folded[source] = {None: folded}
                 formula, sources = affine.spelled(node, links)
-                recipe = Recipe(formula, sources, len(links), self._labels(step, links))
-                self._recipes[source[0]] = recipe
+                recipe = Recipe(
+                    layer=source[0],
+                    formula=formula,
+                    sources=sources,
+                    count=len(links),
+                    labels=self._labels(step, links),
+                    check=None,
+                )
+                self._recipes.append(recipe)
                 for owner, attribute in (source, *sources):
                     self.sources[owner].add(attribute)
 
     def note_recipes(self) -> None:
         """Once the modules hold their sources."""
-        for layer, recipe in self._recipes.items():
-            recipe.check = Check({layer, *(owner for owner, _ in recipe.sources)}, ())
-            vars(layer)["_fused_recipe"] = recipe
+        for recipe in self._recipes:
+            recipe["check"] = Check({recipe["layer"], *(x for x, _ in recipe["sources"])}, ())
+            vars(recipe["layer"])["_fused_recipe"] = recipe
 
     def _invertible(self, place: Place) -> _Folded | None:
         folded = next(filter(None, self._folded.get(place, {}).values()), None)

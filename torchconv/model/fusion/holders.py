@@ -44,8 +44,8 @@ class Holder:
         return self
 
     def train(self: Any, mode: bool = True) -> Any:
-        if mode:
-            # Batch norm is about to update its statistics, which does not count as a version.
+        if mode or self.training:
+            # Batch norm updates its statistics in between, which does not count as a version.
             torch.autograd.graph.increment_version(list(self.buffers(recurse=False)))
         return super().train(mode)  # type: ignore[misc]
 
