@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchconv
-from tests.model.capture.nets import graphs, lines
-from tests.model.checks import Operators, assert_same, fusions
-from torchconv.model.fusion.capture import recurrent
+from tests.model.capture.nets import graphs, lines, net
+from tests.model.checks import Operators, assert_same, fusions, pickled
+from torchconv.model.fusion.capture import entry, recurrent
 
 pytestmark = [
     pytest.mark.usefixtures("with_norms", "no_tf32"),
@@ -111,6 +111,7 @@ class Codec(nn.Module):
 
 
 def reads(fused, x):
+    fused(x)
     with Operators() as ran:
         fused(x)
     return ran.names.count("ceil")
@@ -124,7 +125,7 @@ def test_paddings_that_are_tensors_fuse(persistent):
     for length in (8, 12):
         assert_same(fused(x := torch.randn(2, 4, length)), model(x))
     assert fusions(fused) == ["first", "elu + pad", "second"] and len(graphs(fused)) == 1
-    assert reads(fused, x) == persistent
+    assert reads(fused, x) == reads(pickled(fused), x) == persistent
     for length in (9, 2, 8, 11):
         assert_same(fused(x := torch.randn(2, 4, length)), model(x))
     assert "not captured" not in repr(fused)
@@ -157,6 +158,31 @@ def test_state_is_read_at_each_call():
     fused(x)
     model.margin.data.add_(1), fused.margin.data.add_(1)
     assert_same(fused(x), model(x))
+
+
+@torch.no_grad()
+def test_a_number_that_a_parent_writes_through_data_is_read_at_each_call():
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            self[0].margin.data += 1
+            return self[0](x)
+
+    model, x = Parent(Codec()).eval(), torch.randn(2, 4, 16)
+    fused = torchconv.fuse(model)
+    for _ in range(4):
+        assert_same(fused(x), model(x))
+    assert graphs(fused[0])
+
+
+@torch.no_grad()
+def test_a_counter_does_not_use_up_the_captures():
+    model = net(lambda s, x: s.a(x) if s.calls > 0 else s.b(x))
+    model.calls, x = torch.tensor(1), torch.randn(2, 8, 6, 5)
+    fused = torchconv.fuse(model)
+    for _ in range(entry.MOST_CAPTURES + 1):
+        fused.calls.add_(1)
+        assert_same(fused(x), model(x))
+    assert len(graphs(fused)) == 1 and "not captured" not in repr(fused)
 
 
 @pytest.mark.gpu

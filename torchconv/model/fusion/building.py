@@ -45,7 +45,7 @@ def build(
     derivations = evaluate_weights(model, options)
     folder, scope = Folder(model, spare=spare), Scope(model, options, promised)
     found = graphs(scope, folder, lone_layers=False)
-    entry.install(model, options, replayer)
+    entry.install(scope, replayer)
     rehearsing.fold(scope, folder, {inner for _, trace, _ in found for inner in trace.modules})
     folder.release_originals()
     for layer, derivation in derivations.items():

@@ -35,6 +35,7 @@ _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_DEREF"}
 _FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 _CLASS_TESTS = {"isinstance", "issubclass", "type", "__class__"}
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "is_cuda", "requires_grad"}
+_UNVERSIONED = {"data", "numpy"}  # A write by way of these leaves a tensor's version as it was.
 _TENSOR_LISTS = {"parameters", "buffers", "named_parameters", "named_buffers", "state_dict"}
 _MODULE_LISTS = {"modules", "children", "named_modules", "named_children", "get_submodule", "apply"}
 # Such as `mul_`, `constant_` of nn.init, and `_foreach_lerp_`.
@@ -151,10 +152,12 @@ class Effects:
                 found = (space[name] for name in references.named(space, names))
                 yield from (part for part in found if isinstance(part, references.MUTABLE))
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self, only_unversioned: bool = False) -> Iterator[Tensor]:
         """Those that may be changed in place, or have another put in their place."""
         for function, code in self._codes.items():
-            if code.stored or code.written:
+            if (code.stored or code.written) and (
+                code.names & _UNVERSIONED or not only_unversioned
+            ):
                 name = function.__name__
                 owners = (v for v in self.reached if getattr(type(v), name, None) is function)
                 near = references.reached([*self._roots, function, *owners], code.names)

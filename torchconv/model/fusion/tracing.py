@@ -45,6 +45,7 @@ class Scope:
         self.options = options  # of each module that is not excluded
         self.promised = promised  # the layout that a layer was told to return, before `fuse`
         self.changing: set[Hashable] = set()  # the memory of tensors that a call may change
+        self.constants: tuple[str, ...] = ()  # the names of those whose numbers a graph may keep
         self.held = {id(value) for module in model.modules() for value in vars(module).values()}
         self.names = {module: name for name, module in model.named_modules(prefix=prefix)}
         self.owners = {

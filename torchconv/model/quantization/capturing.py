@@ -22,6 +22,8 @@ from torchconv.model.quantization.weights import Weights
 
 
 class QuantizedRegion(region.Region):
+    """Pickles name this class."""
+
     compiles = True
 
     def plain(self, value: Any, convolve: Callable[..., Tensor]) -> Any:
@@ -57,7 +59,10 @@ def _convolve(convolve: Callable[..., Tensor], layer: Layer, input: Tensor, resi
 
 
 class QuantizedCaptures(entry.Captures):
-    """Unless it `starts` captures, it only lets one from further out take the module in."""
+    """Unless it `starts` captures, it only lets one from further out take the module in.
+
+    Pickles name this class.
+    """
 
     choices, starts = "_quantized_with", False
 
@@ -82,7 +87,7 @@ def install(scope: tracing.Scope, found: building.Found) -> list[QuantizedCaptur
     for module in scope.names:
         choice = scope.options.get(module), scope.promised.get(module)
         vars(module)[QuantizedCaptures.choices] = choice
-    entry.install(next(iter(scope.names)), scope.options, None, QuantizedCaptures)
+    entry.install(scope, None, QuantizedCaptures)
     starting = {m: vars(m)["_captures"] for m in scope.names if "_captures" in vars(m)}
     for module, trace, _ in found:
         vars(module).setdefault("_captures", QuantizedCaptures(module, scope.names[module], None))

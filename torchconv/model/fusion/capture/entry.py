@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import fx, nn
 from torchconv import _torch
 from torchconv.frontend import classes
 from torchconv.model.fusion import interception, region, tracing
-from torchconv.model.fusion.capture import calls, dry_run
+from torchconv.model.fusion.capture import calls, dry_run, readings
 from torchconv.model.fusion.capture.program import Program
 from torchconv.model.fusion.capture.sizes import Mismatch
 from torchconv.model.fusion.capture.watching import Refusal
@@ -51,8 +51,14 @@ class Captures:
 
     choices = "_fused_with"  # the attribute that has each module's options
 
-    def __init__(self, module: nn.Module, name: str, replayer: Replayer | None) -> None:
-        self.module, self.name, self.replayer = module, name, replayer
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        replayer: Replayer | None,
+        constants: tuple[str, ...] = (),
+    ) -> None:
+        self.module, self.name, self.replayer, self.constants = module, name, replayer, constants
         self._lock = threading.RLock()
         self._running: list[int] = []  # the threads that are in its Python
         self._captures = self._tries = 0
@@ -69,7 +75,7 @@ class Captures:
             self.replayer.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "name": self.name, "replayer": self.replayer}
+        return {name: getattr(self, name) for name in ("module", "name", "replayer", "constants")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Captures.__init__(self, **state)
@@ -152,6 +158,8 @@ class Captures:
 
     def _drop(self, kind: _Kind, stale: Program) -> None:
         kind.programs = [found for found in kind.programs if found is not stale]
+        if stale.premises.has_written_constant():  # A counter would end a graph at each call.
+            self.constants = ()
         self._exact.clear()
         if self.replayer:
             self.replayer.clear()
@@ -188,7 +196,9 @@ class Captures:
         choices = {m: vars(m).get(self.choices, (None, None)) for m in self.module.modules()}
         options = {module: text for module, (text, _) in choices.items() if text is not None}
         promised = {module: layout for module, (_, layout) in choices.items()}
-        return tracing.Scope(self.module, options, promised, self.name)
+        scope = tracing.Scope(self.module, options, promised, self.name)
+        scope.constants = self.constants
+        return scope
 
     def describe(self, traced: list[str]) -> list[str]:
         """The lines for printing it. `traced` are those of the graph that `fuse` traced."""
@@ -203,13 +213,11 @@ class Captures:
 
 
 def install(
-    model: nn.Module,
-    selected: Container[nn.Module],
-    replayer: Replayer | None,
-    kind: type[Captures] = Captures,
+    scope: tracing.Scope, replayer: Replayer | None, kind: type[Captures] = Captures
 ) -> None:
     """Gives each module that has convolutions among its children the means to capture its calls."""
-    for name, module in model.named_modules():
+    constants = readings.constant_names(scope)
+    for module, name in scope.names.items():
         kinds = (
             tracing.Layer,
             nn.ModuleList,
@@ -217,11 +225,11 @@ def install(
             torch.jit.ScriptModule,
             fx.GraphModule,
         )
-        if module not in selected or isinstance(module, kinds):
+        if module not in scope.options or isinstance(module, kinds):
             continue
         has_forward = type(module).forward is not nn.Module.forward
         if has_forward and any(parameter.dim() > 2 for parameter in module.parameters()):
-            vars(module)["_captures"] = kind(module, name, replayer)
+            vars(module)["_captures"] = kind(module, name, replayer, constants)
             classes.add(module, region.Fused)
     _torch.FakeTensorMode()  # The first takes a second to import its parts, which no call should.
 

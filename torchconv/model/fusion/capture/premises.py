@@ -21,7 +21,8 @@ _TENSORS = (nn.ParameterList, nn.ParameterDict)
 
 
 class Premises:
-    def __init__(self, run: DryRun, folds: list[Check]) -> None:
+    def __init__(self, run: DryRun, folds: list[Check], fixed: list[Tensor]) -> None:
+        """The graph takes the values of the tensors in `fixed` as known."""
         self._held, self._regions = run.recorder.held, [*run.regions]
         called = [*run.watcher.modules]
         others = {x for x in run.reached if isinstance(x, nn.Module)} - {*called}
@@ -55,13 +56,12 @@ class Premises:
             *_definitions(run, called, others),
             *(check.holds for check in folds),
         ]
+        self._readers += [functools.partial(_versions, fixed)] if fixed else []
+        self._fixed = fixed
         self._readings = [read() for read in self._readers]
 
-    def fix(self, tensors: list[Tensor]) -> None:
-        """Takes their values as fixed too."""
-        if tensors:
-            self._readers.append(lambda: [(x._version, x.data_ptr()) for x in tensors])
-            self._readings.append(self._readers[-1]())
+    def has_written_constant(self) -> bool:
+        return bool(self._fixed) and _versions(self._fixed) != self._readings[-1]
 
     def hold(self) -> bool:
         try:
@@ -75,6 +75,10 @@ class Premises:
             )
         except (RuntimeError, ValueError):  # An attribute is now another tensor or array.
             return False
+
+
+def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(x._version, x.data_ptr()) for x in tensors]
 
 
 def _definitions(

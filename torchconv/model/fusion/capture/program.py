@@ -58,8 +58,7 @@ class Program:
                 _rewrite(trace, scope)
                 for finish in {inner.finish for inner in dry.regions}:
                     finish(graph)
-            self.premises = Premises(dry, folds)
-            self.premises.fix(fixed)
+            self.premises = Premises(dry, folds, fixed)
             self.holds = self.premises.hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
@@ -76,7 +75,7 @@ def simplify(dry: DryRun, assumes: bool) -> list[Tensor]:
     graph = dry.recorder.graph
     nodes.remove_unused(graph)
     aliasing.free(graph)
-    fixed = readings.remember(graph, dry.recorder.held, dry.scope.names)
+    fixed = readings.remember(graph, dry.recorder.held, dry.scope)
     nodes.remove_unused(graph)
     simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
