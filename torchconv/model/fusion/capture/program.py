@@ -59,8 +59,7 @@ class Program:
                 for finish in {inner.finish for inner in dry.regions}:
                     finish(graph)
                 statistics.absorb(graph)
-            self.premises = Premises(dry, folds)
-            self.premises.fix(fixed)
+            self.premises = Premises(dry, folds, fixed)
             self.holds = self.premises.hold
             self.summary = [*_summary(graph)]
             self.consume = consume = code.generate(graph, self.held, type(module).__name__)
@@ -77,7 +76,7 @@ def simplify(dry: DryRun, assumes: bool) -> list[Tensor]:
     graph = dry.recorder.graph
     nodes.remove_unused(graph)
     aliasing.free(graph)
-    fixed = readings.remember(graph, dry.recorder.held, dry.scope.names)
+    fixed = readings.remember(graph, dry.recorder.held, dry.scope)
     nodes.remove_unused(graph)
     simplifying.simplify(graph, assumes)
     nodes.remove_unused(graph)
