@@ -84,7 +84,9 @@ def _finish(
     sample_unscale = inverse(tl.load(sample_scales + sample, inside, 1.0))[:, None]
 
     spare = tl.zeros((ROWS,), tl.float32)
-    for first in tl.range(0, outputs, CHANNELS, num_stages=3):
+    # Three stages of float32 products are more than most GPUs' shared memory holds.
+    STAGES: tl.constexpr = 3 if products.dtype.element_ty == tl.float16 else 2
+    for first in tl.range(0, outputs, CHANNELS, num_stages=STAGES):
         channel = first + tl.arange(0, CHANNELS)
         exists = channel < outputs
         unscale = inverse(tl.load(scales + channel, exists, 1.0))[None, :] * (1 / SHRINK)

@@ -140,11 +140,12 @@ def _gather(
         sums += (total,)
         squares += total * total * GAINS[product]
 
-    norm = tl.load(grad_scales + outputs + output, output < outputs, 0.0)[:, None]
-    norm *= tl.load(source_scales + inputs + input, input < inputs, 0.0)[None, :]
-    in_doubt = (
-        repair.counted(tl.sum(repair.doubts(squares, LEAST, norm != 0))) >= repair.ENOUGH // 2
-    )
+    grad_norm = tl.load(grad_scales + outputs + output, output < outputs, 0.0)
+    source_norm = tl.load(source_scales + inputs + input, input < inputs, 0.0)
+    norm = grad_norm[:, None] * source_norm[None, :]
+    down, across = tl.sum((grad_norm != 0).to(tl.int32)), tl.sum((source_norm != 0).to(tl.int32))
+    doubts = repair.counted(tl.sum(repair.doubts(squares, LEAST, norm != 0)))
+    in_doubt = repair.is_half(doubts, tl.minimum(down, across))
     grad_unscale = inverse(tl.load(grad_scales + output, output < outputs, 1.0))[:, None]
     source_unscale = inverse(tl.load(source_scales + input, input < inputs, 1.0))[None, :]
     first = sheet // FILTER[2] * HEIGHT * FILTER[2] + sheet % FILTER[2]

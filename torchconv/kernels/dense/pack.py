@@ -19,7 +19,7 @@ from torchconv.problem import Operand, Problem, Shape
 # The low part of a split value is kept this many times larger, so that it has the same range.
 LOW = tl.constexpr(2.0**11)
 FLAGS = tl.constexpr(256)  # for the blocks of the next launch, which finds them cleared
-_TRACE = tl.constexpr(2.0**-60)
+_TRACE, _MOST_HALF = tl.constexpr(2.0**-60), tl.constexpr(65504.0)
 _OUTPUTS, _INPUTS = tl.constexpr(16), tl.constexpr(64)  # of a block of the weight
 
 
@@ -71,11 +71,14 @@ def _pack_weight(
     output = block % down * _OUTPUTS + tl.arange(0, _OUTPUTS)
     input, tap = block // down % across * _INPUTS + tl.arange(0, _INPUTS), block // down // across
     scale, norm = of_channels(squares, parts, output, outputs, FIRST)
+    # A channel that no scale brings into range is left to the repair as zeros. Infinities would
+    # make NaN of an image's zeros, where nothing is repaired.
+    factor = tl.where(norm < _MOST_HALF, scale, 0.0)[:, None]
     tiles = ()  # type: tuple
     for at in tl.static_range(HEIGHT):
         own = (tap // width * HEIGHT + at) * width + tap % width
         tile = weight_tile(weight, output, input, own, outputs, inputs, count * HEIGHT, MIRRORED)
-        tiles += (tile.to(tl.float32) * scale[:, None],)
+        tiles += (tile.to(tl.float32) * factor,)
     pointer = packed + (tap * outputs + output[:, None]) * inputs + input[None, :]
     mask, apart = (output < outputs)[:, None] & (input < inputs)[None, :], count * outputs * inputs
     for at in tl.static_range(len(MATRIX)):

@@ -21,7 +21,8 @@ from torchconv.kernels.dense.pack import weight_tile
 from torchconv.kernels.dense.rows import Rows, by_axes, locate, position, read, under_filter, write
 from torchconv.problem import Operand, Problem
 
-# Half of a tile's positions or channels, so that one whole position or channel is enough.
+# Half of a tile's positions or channels, so that one whole position or channel is enough. Where
+# fewer of them count, as at a tensor's end or beside zeros, half of those are enough too.
 ENOUGH = tl.constexpr(32)
 _TILE, _AT_ONCE = tl.constexpr(64), tl.constexpr(64)
 
@@ -36,6 +37,12 @@ def doubts(value: tl.tensor, least: tl.tensor, counts: tl.tensor) -> tl.tensor:
 @triton.jit
 def counted(doubts: tl.tensor) -> tl.tensor:
     return tl.where(doubts < ENOUGH, doubts, ENOUGH).to(tl.int32)
+
+
+@triton.jit
+def is_half(doubts: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Whether there are any, and half as many as the values of one position or channel."""
+    return (doubts > 0) & (2 * doubts >= values)
 
 
 @triton.jit
@@ -89,10 +96,11 @@ def _repair(
     tiles, chunks = tl.cdiv(positions, _TILE) * across, tl.cdiv(inputs, BLOCK_K)
     for first in range(tl.program_id(0), tiles, blocks * _AT_ONCE):
         some = first + tl.arange(0, _AT_ONCE)[:, None] * blocks
-        # Past the last position there is garbage, which the second look leaves out.
         start = some % across * _TILE // marked * marks_apart + some // across * _TILE
-        seen = tl.load(marks + start + at[None, :], some < tiles, 0)
-        if tl.max(tl.sum(tl.abs(seen.to(tl.int32)), 1)) >= ENOUGH:
+        held = tl.minimum(positions - some // across * _TILE, _TILE)
+        # Past the last position there is garbage.
+        seen = tl.where(at[None, :] < held, tl.load(marks + start + at[None, :], some < tiles), 0)
+        if tl.max(is_half(tl.sum(seen.to(tl.int32), 1, keep_dims=True), held).to(tl.int32)):
             for tile in range(first, tl.minimum(first + blocks * _AT_ONCE, tiles), blocks):
                 number, channel = tile // across * _TILE + at, tile % across * _TILE + at
                 exists = number < positions
@@ -100,10 +108,11 @@ def _repair(
                     marks + tile % across * _TILE // marked * marks_apart + number, exists, 0
                 )
                 sample, d, h, w = locate(number, by_depth, by_height, by_width)
+                counts = exists
                 if energy is not None:
                     row = ((sample * pitch[0] + d) * pitch[1] + h) * pitch[2] + w
-                    count = tl.where(under_filter(energy, row, rows, reach, FILTER) == 0, 0, count)
-                if tl.sum(count.to(tl.int32)) >= ENOUGH:
+                    counts &= under_filter(energy, row, rows, reach, FILTER) != 0
+                if is_half(tl.sum(count.to(tl.int32) * counts), tl.sum(counts.to(tl.int32))):
                     total = tl.zeros((_TILE, _TILE), tl.float32)
                     for step in range(TAPS * chunks):
                         tap, input = step // chunks, step % chunks * BLOCK_K + tl.arange(0, BLOCK_K)

@@ -109,4 +109,5 @@ def deliver(
         PLANAR,
         EPILOGUE,
     )
-    return doubts
+    whole = repair.is_half(doubts, tl.sum(counts.to(tl.float32), 0))
+    return tl.where(whole, repair.ENOUGH, doubts)
