@@ -25,12 +25,13 @@ pytestmark = [
 
 # With the precision that each serves.
 METHODS = {
+    "winograd4x4": "bfloat16",
     "winograd6": "bfloat16",
     "winograd4": "bfloat16",
     "half": "tf32",
     "split": "float32",
 }
-SWEEPS = [("winograd6", "forward"), ("winograd4", "grad_input")]
+SWEEPS = [("winograd4x4", "forward"), ("winograd6", "forward"), ("winograd4", "grad_input")]
 SWEEPS += itertools.product(["half", "split"], DIRECTIONS[:2])
 DEFAULTS = [*SWEEPS, ("half", "grad_weight"), ("split", "grad_weight")]
 ON_REQUEST = [("winograd6", "grad_weight"), ("winograd4", "grad_weight")]
@@ -57,7 +58,7 @@ class Pass:
         self.precision = precision or METHODS[method]
         self.dtype = getattr(torch, self.precision.replace("tf32", "float32"))
         self.problem = Problem.packed(direction, geometry, device, layout, self.dtype)
-        self.name, self.layout = f"dense:{method}", layout
+        self.name, self.layout = f"dense:{method and method + '_'}", layout
 
     @property
     def policy(self):
@@ -131,16 +132,30 @@ def unrepaired(monkeypatch):
     monkeypatch.setattr(grad_weight, "_gathering", blinded_too)
 
 
-@pytest.mark.parametrize("step", [4, 6])
-def test_a_transform_is_a_convolution(step):
-    transform = winograd.transform(step)
-    image, filter, result = (torch.tensor(m, dtype=torch.float64) for m in transform[:3])
-    x, w, grad = (torch.randn(n, dtype=torch.float64) for n in (step + 2, 3, step))
-    y = torch.tensor(transform.back(transform.result), dtype=x.dtype) @ (filter @ w * (image @ x))
-    torch.testing.assert_close(y, x.unfold(0, 3, 1) @ w)
-    back = torch.tensor(transform.back(transform.filter), dtype=x.dtype)
-    torch.testing.assert_close(back @ (result @ grad * (image @ x)), grad @ x.unfold(0, 3, 1))
-    assert max(matrix.norm(dim=1).max() for matrix in (image, filter, result)) <= 1
+def as_matrix(sums, given, answers):
+    rows = [*torch.eye(given, dtype=torch.float64)]
+    for terms in sums:
+        assert len({index < given for index in terms[::2]}) == 1
+        rows.append(sum(rows[i] * x for i, x in zip(terms[::2], terms[1::2], strict=True)))
+    return torch.stack(rows[-answers:])
+
+
+@pytest.mark.parametrize("steps", [(1, 1), (4, 1), (6, 1), (4, 4)])
+def test_a_transform_is_a_convolution(steps):
+    transform = image, filter, result = winograd.transform(steps)
+    x, w, grad = (torch.randn(side.window, dtype=torch.float64) for side in transform)
+
+    def forth(side, tensor):
+        matrix = as_matrix(side.forth, tensor.numel(), transform.products)
+        assert matrix.norm(dim=1).max() <= 1
+        assert matrix.square().mean(1).tolist() == pytest.approx(side.squares)
+        return matrix @ tensor.flatten()
+
+    for other, tensor, wanted in ((filter, w, result), (result, grad, filter)):
+        back = as_matrix(wanted.back, transform.products, math.prod(wanted.window))
+        assert back.square().mean(0).tolist() == pytest.approx(wanted.gains)
+        found = back @ (forth(other, tensor) * forth(image, x))
+        torch.testing.assert_close(found, F.conv2d(x[None], tensor[None, None]).flatten())
 
 
 def on_gpu_but(interpreted, passes, *axes):
@@ -164,13 +179,25 @@ def on_gpu_but(interpreted, passes, *axes):
             "split forward unpadded_dilated",
             "split grad_weight image",
         },
-        [*DEFAULTS, ("winograd4", "forward")],
+        [*DEFAULTS[1:], ("winograd4", "forward")],
         LAYERS,
     ),
 )
 def test_ordinary_data_needs_no_repair(kernel_device, unrepaired, method, direction, name):
     layout = "nchw" if name == "image" else "nhwc"
     one = Pass(method, LAYERS[name], direction, kernel_device, layout)
+    assert one.excess(*one.factors()) <= 1.6
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        layer((1, 40, 2, 6, 5), 72, (2, 3, 3), (1, 1, 2), uneven=(0, 1, 0)),
+        pytest.param(layer((3, 32, 13, 6), 136, (3, 3), (0, 1)), marks=pytest.mark.gpu),
+    ],
+)
+def test_windows_along_two_axes_need_no_repair(kernel_device, unrepaired, geometry):
+    one = Pass("winograd4x4", geometry, "forward", kernel_device)
     assert one.excess(*one.factors()) <= 1.6
 
 
@@ -195,10 +222,13 @@ def test_every_tiling_on_a_full_gpu(kernel_device, unrepaired, channels, precisi
         assert torch.equal(one.run(*factors), one.run(*factors)), one.name
 
 
-def test_a_large_image_goes_in_slabs(kernel_device, unrepaired, monkeypatch):
+@pytest.mark.parametrize(
+    "method", ["winograd6", pytest.param("winograd4x4", marks=pytest.mark.gpu)]
+)
+def test_a_large_image_goes_in_slabs(kernel_device, unrepaired, monkeypatch, method):
     from torchconv.kernels.dense import sweeping
 
-    one = Pass("winograd6", layer((2, 32, 29, 4), 32, (3, 3), (1, 1)), "forward", kernel_device)
+    one = Pass(method, layer((2, 32, 29, 4), 32, (3, 3), (1, 1)), "forward", kernel_device)
     factors, whole = one.factors(), one.plan().workspace_bytes
     expected = one.run(*factors)
     monkeypatch.setattr(sweeping, "SLAB_BYTES", 20_000)
@@ -272,6 +302,7 @@ def test_the_scales_follow_the_data(kernel_device, unrepaired, method, direction
     on_gpu_but(
         {
             "winograd6 forward large_mean",
+            "winograd4x4 forward outlier",
             "winograd4 grad_input outlier",
             "half forward channels_apart",
             "half grad_weight offset_by_the_other",
@@ -308,16 +339,19 @@ def test_zeros_stay_zeros_without_a_repair(kernel_device, unrepaired, method, di
     one = Pass(method, IMAGE, direction, kernel_device)
     image, weight = one.factors()
     image[0], image[1, :, :, :5] = 0, 0
-    assert one.excess(image, weight, apart=(0, 3)) <= 2
+    assert not one.run(image, weight)[one.exact(image, weight) == 0].any()
+    # Along an axis that is transformed, the positions of a window share their rounding.
+    assert one.excess(image, weight, apart=(0,) if "4x4" in method else (0, 3)) <= 2
 
 
 @pytest.mark.parametrize(
     ("method", "direction", "layout"),
     on_gpu_but(
         {"winograd6 forward nchw", "half forward nhwc"},
-        [one for one in SWEEPS if "forward" in one],
+        [one for one in SWEEPS[1:] if "forward" in one],
         ["nchw", "nhwc"],
-    ),
+    )
+    + on_gpu_but(set(), SWEEPS[:1], ["nhwc"]),
 )
 def test_the_epilogue_is_applied_once(kernel_device, method, direction, layout):
     one = Pass(method, IMAGE, direction, kernel_device, layout)

@@ -3,11 +3,13 @@
 half        TF32's precision at float16's speed
 split       float32's precision from three float16 products
 winogradN   Winograd's F(N, 3) along the height, which in a video is not its time
+winograd4x4 F(4, 3) along both the height and the width
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,16 +21,23 @@ from torchconv.backends.protocol import Candidate, Effort, Plan
 from torchconv.errors import Refusal
 from torchconv.jit import target
 from torchconv.kernels.common.sizes import cdiv
-from torchconv.kernels.dense import tilings
+from torchconv.kernels.dense import tilings, winograd
 from torchconv.kernels.dense.tilings import Tiling
+from torchconv.kernels.dense.winograd import DIRECT, Steps
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.policy import Policy
 from torchconv.problem import Geometry, Layout, Operand, Problem, user_direction
 
 NAME = "dense"
 
-# By precision, the results that a row stands for: 1 without a transform.
-_STEPS = {"bfloat16": (6, 4), "float16": (4,), "tf32": (1, 4), "float32": (1,)}
+_WINOGRADS = {(4, 4): "winograd4x4", (6, 1): "winograd6", (4, 1): "winograd4"}
+_LEAST_LOSSY = (4, 1)
+_STEPS = {
+    "bfloat16": (*_WINOGRADS,),
+    "float16": (_LEAST_LOSSY,),
+    "tf32": (DIRECT, _LEAST_LOSSY),
+    "float32": (DIRECT,),
+}
 # An H100's, for guessing what is worth compiling. Only their ratios matter.
 _FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.8e12, 12e-6
 _LIBRARY_FLOPS = {"bfloat16": 7.5e14, "float16": 7.5e14, "tf32": 3.5e14, "float32": 1.2e14}
@@ -44,7 +53,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     sweep, gpu = Sweep.of(problem.geometry, problem.direction, 1), target.of(problem.device)
     split, summed = policy.precision == "float32", problem.direction == "grad_weight"
     # Only bfloat16's own rounding hides a transform's. In a weight gradient an outlier's shows.
-    lossy = () if policy.precision == "bfloat16" and not summed else (4, 6)
+    lossy = () if policy.precision == "bfloat16" and not summed else _WINOGRADS
     tiles = (tilings.of_weight_gradients if summed else tilings.of_sweeps)(gpu, sweep.inputs, split)
     ways = itertools.product(_steps(problem, policy, sweep), tiles)
     seconds = {way: _seconds(problem, policy, sweep, *way) for way in ways}
@@ -53,11 +62,11 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     to_beat = min(_library_seconds(problem, policy), _REACH * seconds[(admitted or ranked)[0]])
     likely = [way for way in admitted[:_MOST_TIMED] if seconds[way] < to_beat]
     layout = policy.layouts(problem)[0]
-    for step, tiling in ranked:
-        method = f"winograd{step}" if step > 1 else "split" if split else "half"
-        needed = Effort.QUICK if (step, tiling) in likely else Effort.EXHAUSTIVE
-        build = partial(_build, problem, policy, layout, step, tiling)
-        yield Candidate(f"{NAME}:{method}_{tiling}", layout, needed, build, step in lossy)
+    for steps, tiling in ranked:
+        method = _WINOGRADS.get(steps, "split" if split else "half")
+        needed = Effort.QUICK if (steps, tiling) in likely else Effort.EXHAUSTIVE
+        build = partial(_build, problem, policy, layout, steps, tiling)
+        yield Candidate(f"{NAME}:{method}_{tiling}", layout, needed, build, steps in lossy)
 
 
 def _check(problem: Problem, policy: Policy) -> None:
@@ -78,27 +87,36 @@ def _check(problem: Problem, policy: Policy) -> None:
     kernels.require(problem.device)
 
 
-def _steps(problem: Problem, policy: Policy, sweep: Sweep) -> list[int]:
-    steps = [*_STEPS[policy.precision]]
+def _steps(problem: Problem, policy: Policy, sweep: Sweep) -> list[Steps]:
+    found = [*_STEPS[policy.precision]]
     if user_direction(problem.direction, problem.transposed) == "grad_input":
         # A real gradient is so uneven that much of it would need a repair, which timing won't show.
-        steps = [step for step in steps if step < 6]
-    if 1 not in steps:
+        found = [steps for steps in found if steps in (DIRECT, _LEAST_LOSSY)]
+    # In a planar image, a window's lines are too short to be read or written on their own.
+    lies = (policy.layout or tensor.nearest_layout for tensor in (problem.source, problem.result))
+    has_windows = (sweep.filter[2], sweep.dilation[2]) == (3, 1) and {*lies} == {"nhwc"}
+    if problem.direction == "grad_weight" or not has_windows:
+        found = [steps for steps in found if steps[1] == 1]
+    if DIRECT not in found:
         rules.require_transforms(policy)
     if policy.transforms is False or (sweep.filter[1], sweep.dilation[1]) != (3, 1):
-        steps = [step for step in steps if step == 1]
-    if not steps:
+        found = [steps for steps in found if steps == DIRECT]
+    if not found:
         raise Refusal("in 16 bits it needs 3 taps along the height, without dilation")
-    return steps
+    return found
 
 
-def _seconds(problem: Problem, policy: Policy, sweep: Sweep, step: int, tiling: Tiling) -> float:
-    products, taps = (1, sweep.taps) if step == 1 else (step + 2, sweep.taps // 3)
-    depth, height, width = sweep.target
-    rows = products * sweep.batch * depth * cdiv(height, step) * (width + sweep.filter[2] // 2)
+def _seconds(problem: Problem, policy: Policy, sweep: Sweep, steps: Steps, tiling: Tiling) -> float:
+    transform, (depth, height, width) = winograd.transform(steps), sweep.target
+    products, taps = transform.products, sweep.taps // math.prod(transform.filter.window)
+    line = cdiv(width, steps[1]) + (sweep.filter[2] // 2 if steps[1] == 1 else 0)
+    rows = products * sweep.batch * depth * cdiv(height, steps[0]) * line
     # A factor is read, and its copy written.
-    packing = policy.dtype.itemsize + 2 * (1 + tiling.split) * products / step
-    moved = packing * sum(factor.numel for factor in problem.factors)
+    second = steps if problem.direction == "grad_weight" else transform.filter.window
+    moved = sum(
+        factor.numel * (policy.dtype.itemsize + 2 * (1 + tiling.split) * products / math.prod(own))
+        for factor, own in zip(problem.factors, (steps, second), strict=True)
+    )
     if problem.direction == "grad_weight":
         area = _padded(sweep.outputs, tiling.rows) * _padded(sweep.inputs, tiling.columns)
         terms, moved = rows * taps * area, 1.7 * moved
@@ -107,7 +125,8 @@ def _seconds(problem: Problem, policy: Policy, sweep: Sweep, step: int, tiling: 
         tiles = cdiv(rows, tiling.rows) * cdiv(sweep.outputs, tiling.width)
         tiles = tiles + blocks // 8 if tiling.specialised else _padded(tiles, blocks)
         terms = tiles * tiling.rows * tiling.width * taps * _padded(sweep.inputs, tiling.depth)
-        moved += (step > 1) * (rows * sweep.outputs + problem.result.numel) * policy.dtype.itemsize
+        stored = rows * sweep.outputs + problem.result.numel
+        moved += (products > 1) * stored * policy.dtype.itemsize
     flops = 2 * terms * (3 if tiling.split else 1) * (0.9 if tiling.specialised else 1)
     return flops / _FLOPS + moved / _BYTES_PER_SECOND + _SMALL_LAUNCHES_SECONDS
 
@@ -125,7 +144,7 @@ def _padded(size: int, multiple: int) -> int:
     return cdiv(size, multiple) * multiple
 
 
-def _build(problem: Problem, policy: Policy, layout: Layout, step: int, tiling: Tiling) -> Plan:
+def _build(problem: Problem, policy: Policy, layout: Layout, steps: Steps, tiling: Tiling) -> Plan:
     from torchconv.kernels.common.products import Form
     from torchconv.kernels.dense import grad_weight, multiply, sweeping
 
@@ -138,7 +157,7 @@ def _build(problem: Problem, policy: Policy, layout: Layout, step: int, tiling: 
     inner = replace(inner, source=packed(problem.source), grad=packed(problem.grad), result=result)
     inner = replace(inner, residual=inner.residual and result)
     form = Form.of(problem, policy.precision)
-    routine, scratch = (grad_weight if summed else sweeping).prepare(inner, step, tiling, form)
+    routine, scratch = (grad_weight if summed else sweeping).prepare(inner, steps, tiling, form)
     if any(operand.numel > rules.MOST_ELEMENTS for operand in scratch):
         raise Refusal("its indexes have 32 bits")
     needed = sum(

@@ -19,7 +19,15 @@ from torchconv.kernels.dense import pack, repair, scales, winograd
 from torchconv.kernels.dense.finish import TILE_NOISE
 from torchconv.kernels.dense.multiply import split_step, with_descriptors
 from torchconv.kernels.dense.pack import LOW
-from torchconv.kernels.dense.rows import Rows, by_axes, locate, mixed, offset_of, position, read
+from torchconv.kernels.dense.rows import (
+    Rows,
+    by_axes,
+    locate,
+    offset_of,
+    position,
+    read,
+    transformed,
+)
 from torchconv.kernels.dense.scales import inverse, of_channels
 from torchconv.kernels.dense.tiles import LEAST_SUM
 from torchconv.kernels.dense.tilings import Tiling
@@ -116,7 +124,8 @@ def _gather(
     size: tl.tuple,
     padding: tl.tuple,
     dilation: tl.tuple,
-    MATRIX: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BACK: tl.constexpr,
     GAINS: tl.constexpr,
     LEAST: tl.constexpr,
     NOISE: tl.constexpr,
@@ -125,7 +134,6 @@ def _gather(
     PLANAR_SOURCE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = len(MATRIX)
     input = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
     output = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     sheet, sheets = tl.program_id(2), tl.num_programs(2)
@@ -151,8 +159,9 @@ def _gather(
     first = sheet // FILTER[2] * HEIGHT * FILTER[2] + sheet % FILTER[2]
     target = result + (output[:, None] * sheets * HEIGHT + first) * inputs + input[None, :]
     signal = tl.zeros((_TILE, _TILE), tl.float32)
+    values = transformed(sums, 1.0, BACK, HEIGHT)
     for at in tl.static_range(HEIGHT):
-        value = mixed(sums, MATRIX, at)
+        value = values[at]
         signal += value * value
         tl.store(target + at * FILTER[2] * inputs, value * source_unscale * grad_unscale, exists)
     if HEIGHT > 1:
@@ -186,11 +195,14 @@ def _gather(
 
 
 def prepare(
-    problem: Problem, step: int, tiling: Tiling, form: Form
+    problem: Problem, steps: winograd.Steps, tiling: Tiling, form: Form
 ) -> tuple[Routine, list[Operand]]:
-    """For packed tensors and a channels-last result. Also gives the scratch at its peak."""
+    """For packed tensors, a channels-last result and no transform along the width.
+
+    Also gives the scratch at its peak.
+    """
     sweep, device = Sweep.of(problem.geometry, problem.direction, 1), problem.device
-    rows, transform = Rows.of(sweep, step), winograd.transform(step)
+    rows, transform = Rows.of(sweep, steps), winograd.transform(steps)
     pack_grad, of_grad = _packing(problem, rows, transform, tiling.split, of_grad=True)
     pack_source, of_source = _packing(problem, rows, transform, tiling.split, of_grad=False)
     correlate, partial = _correlation(device, rows, transform.products, tiling)
@@ -267,13 +279,10 @@ def _correlation(
 def _gathering(
     problem: Problem, transform: winograd.Transform, partial: Operand, form: Form
 ) -> Callable[..., None]:
-    sweep, gains = (
-        Sweep.of(problem.geometry, problem.direction, 1),
-        transform.gains(transform.filter),
-    )
-    squares = (winograd.mean_squares(matrix) for matrix in (transform.image, transform.result))
+    sweep, gains = Sweep.of(problem.geometry, problem.direction, 1), transform.filter.gains
+    squares = transform.image.squares, transform.result.squares
     # The variance that rounding both factors leaves, over their norms and in each position.
-    noise = 2 * (transform.step + 2) * sum(map(math.prod, zip(gains, *squares, strict=True)))
+    noise = 2 * (transform.steps[0] + 2) * sum(map(math.prod, zip(gains, *squares, strict=True)))
     blocks = (cdiv(channels, _TILE.value) for channels in (sweep.inputs, sweep.outputs))
     return launch.prepare(
         _gather,
@@ -286,7 +295,7 @@ def _gathering(
         | by_axes(sweep.target)
         | {"source_size": sweep.source, "size": sweep.target}
         | {"padding": sweep.padding, "dilation": sweep.dilation},
-        {"MATRIX": transform.back(transform.filter), "GAINS": gains}
+        {"HEIGHT": transform.filter.window[0], "BACK": transform.filter.back, "GAINS": gains}
         | {"LEAST": sum(gains) * LEAST_SUM.value**2, "NOISE": noise, "FILTER": sweep.filter}
         | {"PLANAR_GRAD": "nhwc" not in problem.grad.layouts}
         | {"PLANAR_SOURCE": "nhwc" not in problem.source.layouts, "FORM": form},

@@ -2,10 +2,11 @@
 
 A tap is then a fixed number of rows further on, and a convolution is a sum of matrix products.
 Neighbouring lines, planes and samples share the zeros between them. Under Winograd's transform a
-row stands for several positions along the height, and each product has a matrix of its own.
+row stands for a window of positions, and each product has a matrix of its own.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -13,6 +14,7 @@ import triton.language as tl
 
 from torchconv.kernels.common.arithmetic import divide, reciprocal, within
 from torchconv.kernels.common.epilogue import deliver
+from torchconv.kernels.dense.winograd import Steps
 from torchconv.kernels.grouped.sweep import Sweep
 from torchconv.problem import Shape
 
@@ -24,20 +26,21 @@ class Rows(NamedTuple):
     top: int = 0  # the first of the result's heights that they cover
 
     @staticmethod
-    def of(sweep: Sweep, step: int) -> "Rows":
+    def of(sweep: Sweep, steps: Steps) -> "Rows":
         pitch = []
         axes = sweep.source, sweep.target, sweep.filter, sweep.dilation, sweep.padding
         for source, target, taps, dilation, before in zip(*axes, strict=True):
             padded = target + (taps - 1) * dilation
             shared = max(min(before, padded - source - before), 0)
             pitch.append(max(padded - shared, target))
-        if step == 1:
-            return Rows(sweep, tuple(pitch), sweep.filter)
-        pitch[1] = -(-sweep.target[1] // step)
-        return Rows(sweep, tuple(pitch), (sweep.filter[0], 1, sweep.filter[2]))
+        filter = [*sweep.filter]
+        for axis, step in enumerate(steps, 1):
+            if step > 1:
+                pitch[axis], filter[axis] = -(-sweep.target[axis] // step), 1
+        return Rows(sweep, tuple(pitch), tuple(filter))
 
     def slabs(self, step: int, count: int) -> list["Rows"]:
-        """At most `count`, cut along the transformed axis."""
+        """At most `count`, cut along the height, of which a row covers `step`."""
         depth, height, width = self.pitch
         each = -(-height // count)
         return [
@@ -164,13 +167,63 @@ def write(
 
 
 @triton.jit
-def mixed(tiles: tl.tuple, MATRIX: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
-    """A row of a transform's matrix, applied. Its zeros cost nothing, and meet no infinity."""
-    terms = ()  # type: tuple
-    for at in tl.static_range(len(tiles)):
-        if MATRIX[ROW][at] != 0:
-            terms += (tiles[at] * MATRIX[ROW][at],)
-    total = terms[0]
-    for at in tl.static_range(1, len(terms)):
-        total += terms[at]
+def window(
+    image: tl.tensor,
+    corner: tl.tuple,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    size: tl.tuple,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PLANAR: tl.constexpr,
+) -> tuple:
+    """As `read`, for each position of a window, line by line. `corner` is the first one's sample,
+    depth, height and width, and whether the window counts."""
+    sample, d, h, w, counts = corner
+    counts &= within(d, size[0])
+    index, mask = _indexes(
+        sample, position(d, h, w, size)[0], counts, channel, channels, size, PLANAR
+    )
+    line, apart, tiles = image + index, 1 if PLANAR else channels, ()  # type: tl.tensor, int, tuple
+    for down in tl.static_range(HEIGHT):
+        pointer, inside = line, mask & within(h + down, size[1])[:, None]
+        for across in tl.static_range(WIDTH):
+            tiles += (tl.load(pointer, inside & within(w + across, size[2])[:, None], 0.0),)
+            pointer += apart
+        line += size[2] * apart
+    return tiles
+
+
+@triton.jit
+def transformed(
+    tiles: tl.tuple, scale: tl.tensor, SUMS: tl.constexpr, COUNT: tl.constexpr
+) -> tuple:
+    """The last COUNT of `winograd.Sums`, in float32. The tiles' `scale` joins their factors."""
+    GIVEN: tl.constexpr = len(tiles)
+    for row in tl.static_range(len(SUMS)):
+        # A sum takes only given tiles, or none.
+        own = scale if SUMS[row][0] < GIVEN else 1.0
+        total = tiles[SUMS[row][0]].to(tl.float32) * (own * SUMS[row][1])
+        for at in tl.static_range(2, len(SUMS[row]), 2):
+            total += tiles[SUMS[row][at]].to(tl.float32) * (own * SUMS[row][at + 1])
+        tiles += (total,)
+    return tiles[len(tiles) - COUNT :]
+
+
+@triton.jit
+def weighted_squares(tiles: tl.tuple, GAINS: tl.constexpr) -> tl.tensor:
+    """GAINS are from `by_value`."""
+    total = tl.zeros(tiles[0].shape, tl.float32)
+    for group in tl.static_range(len(GAINS)):
+        alike = tiles[GAINS[group][1]] * tiles[GAINS[group][1]]
+        for at in tl.static_range(2, len(GAINS[group])):
+            alike += tiles[GAINS[group][at]] * tiles[GAINS[group][at]]
+        total += alike * GAINS[group][0]
     return total
+
+
+def by_value(gains: Sequence[float]) -> tuple[tuple[float, ...], ...]:
+    """Each different one, followed by its indexes."""
+    return tuple(
+        (gain, *(at for at, own in enumerate(gains) if own == gain)) for gain in sorted({*gains})
+    )

@@ -31,21 +31,21 @@ class _Slab(NamedTuple):
 
 
 def prepare(
-    problem: Problem, step: int, tiling: Tiling, form: Form
+    problem: Problem, steps: winograd.Steps, tiling: Tiling, form: Form
 ) -> tuple[Routine, list[Operand]]:
     """For packed tensors and a channels-last weight. Also gives the scratch at its peak."""
     sweep, device = Sweep.of(problem.geometry, problem.direction, 1), problem.device
-    rows, transform = Rows.of(sweep, step), winograd.transform(step)
+    rows, transform = Rows.of(sweep, steps), winograd.transform(steps)
     axis = int(problem.direction == "grad_input")
     survey, squares = scales.survey(device, problem.weight, axis, problem.source)
-    if step == 1:
+    if is_direct := steps == winograd.DIRECT:
         pieces, marked = [rows], tiling.width
     else:
         row_bytes = 2 * sweep.inputs + problem.dtype.itemsize * sweep.outputs
         count = cdiv(transform.products * rows.total * row_bytes, SLAB_BYTES)
-        pieces, marked = rows.slabs(step, count), sweep.outputs
-    slabs = [_slab(problem, piece, transform, tiling, squares.shape[0]) for piece in pieces]
-    mend = repair.prepare(problem, rows, marked, form, with_energy=step == 1)
+        pieces, marked = rows.slabs(steps[0], count), finish.marked(problem, rows, transform)
+    slabs = [_slab(problem, one, transform, tiling, squares.shape[0], marked) for one in pieces]
+    mend = repair.prepare(problem, rows, marked, form, with_energy=is_direct)
     shared = [squares, slabs[0].filters, _floats(2 * sweep.outputs), _floats(sweep.batch)]
     shared += (
         repair.marks_for(rows, marked),
@@ -77,16 +77,21 @@ def prepare(
 
 
 def _slab(
-    problem: Problem, rows: Rows, transform: winograd.Transform, tiling: Tiling, parts: int
+    problem: Problem,
+    rows: Rows,
+    transform: winograd.Transform,
+    tiling: Tiling,
+    parts: int,
+    marked: int,
 ) -> _Slab:
     copy, image, filters = pack.with_weight(problem, rows, transform, tiling.split, parts)
     products = back = None
-    if transform.step > 1:
+    if transform.products > 1:
         # A float32 result that is much larger than its terms is more exact than any float16.
         dtype = torch.float32 if problem.dtype == torch.float32 else torch.float16
         shape = transform.products, rows.segments[0], multiply.rows_of_products(rows, tiling)
         products = Operand.packed((*shape, rows.sweep.outputs), "nchw", dtype)
-        back = finish.prepare(problem, rows, transform, products)
+        back = finish.prepare(problem, rows, transform, products, marked)
     run = multiply.prepare(problem, rows, tiling, products)
     return _Slab(copy, run, back, filters, image, _floats(rows.total), products)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchconv.jit import interpreted, versions
 from torchconv.jit.target import Target
+from torchconv.kernels.dense.winograd import Steps
 
 
 class Tiling(NamedTuple):
@@ -69,8 +70,11 @@ class Copy(NamedTuple):
         return {"ROWS": self.rows, "CHANNELS": self.channels}
 
 
-def of_copies(channels: int, planar: bool, step: int) -> Copy:
+def of_copies(channels: int, planar: bool, steps: Steps, packs: bool) -> Copy:
+    """A thread holds some channels of a whole window."""
     if planar:
         return Copy(32, 64, warps=8)
+    if steps[1] > 1:
+        return Copy(4 if packs else 8, 64)
     width = max(math.gcd(channels, 128), 32)
-    return Copy((1024 if step > 1 else 2048) // width, width)
+    return Copy((1024 if steps[0] > 1 else 2048) // width, width)
