@@ -22,21 +22,17 @@ from typing import Any
 import torch
 
 from benchmarks import models_contenders as contenders
-from benchmarks.models_contenders import OURS, PLAIN, ROWS, Job
+from benchmarks.models_contenders import KINDS, OURS, PLAIN, ROWS, Job
 from benchmarks.models_report import Result, identity, markdown
 from benchmarks.models_zoo import GROUPS, MODELS
 
 _ROUNDS = 9
-_KINDS = {
-    "eager": [row for row in ROWS if not row.startswith("compiled")],
-    "compiled": [row for row in ROWS if row.startswith("compiled")],
-}
 _BEGAN = time.monotonic()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*GROUPS, *MODELS, *_KINDS, *ROWS], default=[])
+    parser.add_argument("--only", nargs="+", choices=[*GROUPS, *MODELS, *KINDS, *ROWS], default=[])
     parser.add_argument("--contenders", choices=["stock", OURS], help="time only that side")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument(
@@ -87,7 +83,7 @@ def main() -> int:
 
 def selected(only: Collection[str]) -> list[tuple[str, str]]:
     """Models with rows. `only` names models or groups, and rows or kinds. Naming none takes all."""
-    sets: dict[str, Collection[str]] = {**GROUPS, **_KINDS}
+    sets: dict[str, Collection[str]] = {**GROUPS, **KINDS}
     names = {member for name in only for member in sets.get(name, [name])}
     models, rows = ([name for name in every if name in names] or every for every in (MODELS, ROWS))
     return [(model, row) for model in models for row in MODELS[model].rows if row in rows]

@@ -6,11 +6,12 @@ import contextlib
 import gc
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 import torchconv
 from benchmarks import turns
 from benchmarks.models_zoo import MODELS
+from torchconv.model.fusion.capture.entry import Captures
 
 PLAIN, TUNED, OURS = "NCHW", "channels-last, cudnn.benchmark", "torchconv"
 # Each row's contenders, ours last.
@@ -28,6 +30,13 @@ ROWS = {
     "training": (PLAIN, TUNED, OURS),
     "compiled_inference": (TUNED, OURS),
     "compiled_training": (TUNED, OURS),
+    "float32_inference": (PLAIN, TUNED, OURS),
+    "float32_training": (PLAIN, TUNED, OURS),
+}
+KINDS = {
+    "eager": ("inference", "batch_1", "training"),
+    "compiled": ("compiled_inference", "compiled_training"),
+    "float32": ("float32_inference", "float32_training"),
 }
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SAMPLED = 2**16
@@ -57,7 +66,7 @@ class Job:
 
     @property
     def compiles(self) -> bool:
-        return self.row.startswith("compiled")
+        return self.row in KINDS["compiled"]
 
     @property
     def eager_row(self) -> str:
@@ -66,6 +75,8 @@ class Job:
     @property
     def dtype(self) -> torch.dtype:
         """Of inference, or of autocast in training."""
+        if self.row in KINDS["float32"]:
+            return torch.float32
         return MODELS[self.model].dtype or (torch.bfloat16 if self.trains else torch.float16)
 
     @property
@@ -142,10 +153,11 @@ def _training(job: Job, run: Any, parameters: list[Any], x: Tensor, exact: bool)
     # With no learning rate it does the same work, and every step has the result that is checked.
     optimiser = torch.optim.SGD(parameters, lr=0.0, momentum=0.9, fused=not job.dry)
     targets: list[Tensor] = []
+    in_float32 = exact or job.dtype == torch.float32
 
     def train(sample: bool) -> list[Tensor]:
         optimiser.zero_grad()
-        with torch.autocast(job.device, job.dtype, enabled=not exact):
+        with contextlib.nullcontext() if in_float32 else torch.autocast(job.device, job.dtype):
             output = run(x)
         if not targets:
             generator = torch.Generator(job.device).manual_seed(1)
@@ -181,7 +193,7 @@ def set_up(job: Job, gpu: Any) -> None:
 
 
 def prepare(job: Job) -> None:
-    """Saves float32 results, and the errors of stock PyTorch in 16 bits."""
+    """Saves results in full float32, and the errors of stock PyTorch in 16 bits or TF32."""
     stock = replace(job, row=job.eager_row, contender=PLAIN)
     steps = _step(stock, exact=True), _step(stock)
     with turns.turn():
@@ -210,8 +222,9 @@ class Trial:
         if not job.compiles:
             # From now on one process is called at a time, and a crash must leave no lock held.
             turns.share(contextlib.nullcontext())
-        with torchconv.record() as calls:
+        with torchconv.record() as calls, _timing_captures() as captures:
             self._result["first_call_s"] = self._seconds(1)
+            self._result["capture_s"] = sum(captures)
             # A second compiled step may capture a CUDA graph, which is not to be recorded.
             if not job.compiles:
                 self._step(False)
@@ -299,13 +312,27 @@ def end() -> dict[str, Any]:
     return result
 
 
+@contextlib.contextmanager
+def _timing_captures() -> Iterator[list[float]]:
+    """In the thread's own time, as other processes are compiling on the same cores."""
+    seconds, capture = [], Captures._capture
+
+    def timed(*args: Any) -> None:
+        began = time.thread_time()
+        capture(*args)
+        seconds.append(time.thread_time() - began)
+
+    with mock.patch.object(Captures, "_capture", timed):
+        yield seconds
+
+
 def _before_compiling(job: Job) -> None:
     from torch._inductor import config
 
     # Among torch.compile's `options` it would come too late for Dynamo, and freeze nothing.
     config.freezing = not job.trains
     if not job.dry:
-        turns.include_inductor(compile_threads=1)
+        turns.include_inductor(int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", 1)))
         turns.share_kernel_times(job.folder / "kernel_times")
     if job.contender == TUNED:
         # `cudnn.benchmark` keeps what it finds here, while the GPU is ours alone.

@@ -7,14 +7,14 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.models_contenders import OURS, ROWS
+from benchmarks.models_contenders import KINDS, OURS, ROWS
 from benchmarks.models_zoo import GROUPS, MODELS
 
 Result = dict[str, Any]
 
 _COLUMNS = (
     "Model", "Row", "Fastest stock", "Speed-up", "ms: ours / stock", "Error: ours / stock",
-    "Peak MiB: ours / stock", "First call, s",
+    "Peak MiB: ours / stock", "First call, s", "Its capture, s",
 )  # fmt: skip
 
 
@@ -32,18 +32,13 @@ def identity(result: Result) -> tuple[str, str, str]:
 
 
 def markdown(results: Sequence[Result]) -> str:
-    """A table for each group's eager rows, and one for its compiled rows."""
+    """A table for each group and kind of row."""
     sections = []
     for group, models in GROUPS.items():
-        for kind in ("eager", "compiled"):
-            rows = [
-                (model, row)
-                for model in models
-                for row in MODELS[model].rows
-                if row.startswith("compiled") == (kind == "compiled")
-            ]
+        for kind, own in KINDS.items():
+            rows = [(model, row) for model in models for row in MODELS[model].rows if row in own]
             if matches := list(_matches(results, rows)):
-                lines = [_COLUMNS, ["---"] * 3 + ["--:"] * 5, *map(_cells, matches)]
+                lines = [_COLUMNS, ["---"] * 3 + ["--:"] * 6, *map(_cells, matches)]
                 table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
                 sections += [f"## {group.capitalize()}, {kind}", table, _mean(matches, len(rows))]
     return "\n\n".join(sections)
@@ -62,7 +57,7 @@ def _cells(match: Match) -> list[str]:
     names = [ours["model"], ours["row"], rival["contender"]]
     for side, result in (("ours", ours), ("stock", rival)):
         if "failure" in result:
-            return [*names, f"{side} failed", "", "", "", ""]
+            return [*names, f"{side} failed", "", "", "", "", ""]
     wrong = "ours wrong" if ours["ms"] is None else "stock wrong"
     errors = zip(("", "gradients "), ours["errors"], ours["stock_errors"], strict=False)
     peaks = ours["peak_bytes"], rival["peak_bytes"]
@@ -72,7 +67,7 @@ def _cells(match: Match) -> list[str]:
         f"{ours['ms']:.3g} / {rival['ms']:.3g}" if match.speedup else "",
         ", ".join(f"{label}{mine:.1e} / {stock:.1e}" for label, mine, stock in errors),
         " / ".join(f"{peak / 2**20:.0f}" for peak in peaks) if all(peaks) else "",
-        f"{ours['first_call_s']:.1f}",
+        *(f"{ours[name]:.1f}" for name in ("first_call_s", "capture_s")),
     ]
 
 

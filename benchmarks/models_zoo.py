@@ -17,6 +17,7 @@ _INFERS_COMPILED, _TRAINS_COMPILED = (
     (*_INFERS, "compiled_inference"),
     (*_TRAINS, "compiled_training"),
 )
+_DECODES = (*_INFERS_COMPILED, "float32_inference")
 _EVERY_ROW = (*_INFERS_COMPILED, "batch_1", *_TRAINS_COMPILED)
 
 
@@ -85,14 +86,17 @@ _HALF, _BFLOAT, _IMAGES = torch.float16, torch.bfloat16, (4, 3, 64, 64)
 # Each group has means of its own.
 GROUPS = {
     "headline": {
-        "sdxl_vae": Entry(published.SDXL_VAE, (1, 4, 2, 2), _INFERS_COMPILED, _BFLOAT, _decode),
-        "wan_vae": Entry(published.WAN_VAE, (1, 16, 2, 2, 2), _INFERS_COMPILED, _BFLOAT, _decode),
+        "sdxl_vae": Entry(published.SDXL_VAE, (1, 4, 2, 2), _DECODES, _BFLOAT, _decode),
+        "wan_vae": Entry(published.WAN_VAE, (1, 16, 2, 2, 2), _DECODES, _BFLOAT, _decode),
         "dynunet_windows": Entry(
             published.DYNUNET._replace(input=(1, 1, 192, 192, 192)),
             (1, 1, 48, 48, 96),
+            (*_INFERS, "float32_inference"),
             call=_in_windows,
         ),
-        "dynunet": Entry(published.DYNUNET, (1, 1, 64, 64, 64), _TRAINS_COMPILED, _HALF),
+        "dynunet": Entry(
+            published.DYNUNET, (1, 1, 64, 64, 64), (*_TRAINS_COMPILED, "float32_training"), _HALF
+        ),
         "segresnet": Entry(published.SEGRESNET, (1, 4, 16, 16, 16), _TRAINS, _HALF),
         "yolo11n_batch_1": Entry(
             published.YOLO11N_FOLDED, (1, 3, 64, 64), call=_detections, cuda_graphs=True

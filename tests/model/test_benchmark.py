@@ -13,6 +13,7 @@ from benchmarks.published import Model
 
 def results(times):
     shared = {"errors": [1e-3, 2e-2], "stock_errors": [3e-3, 4e-2], "first_call_s": 1.5}
+    shared["capture_s"] = 0.5
     return [
         {"model": model, "row": row, "contender": name, "ms": ms, "peak_bytes": peak, **shared}
         for (model, row), three in times.items()
@@ -32,7 +33,9 @@ def test_each_model_is_set_against_the_faster_stock_and_each_table_has_its_own_m
     eager, compiled, others = markdown(results(TIMES)).split("## ")[1:]
     assert "| dac | inference | NCHW | 8.00 | 1 / 8 |" in eager
     errors = "1.0e-03 / 3.0e-03, gradients 2.0e-02 / 4.0e-02"
-    assert f"| dynunet | training | {TUNED} | 2.00 | 2 / 4 | {errors} | 2 / 4 | 1.5 |" in eager
+    assert (
+        f"| dynunet | training | {TUNED} | 2.00 | 2 / 4 | {errors} | 2 / 4 | 1.5 | 0.5 |" in eager
+    )
     assert "2 of the 10 rows: **4.00**. The worst is dynunet, training: 2.00." in eager
     assert "1 of the 5 rows: **1.50**" in compiled
     assert "1 of the 6 rows: **7.00**" in others
@@ -47,6 +50,7 @@ def test_a_table_has_a_mean_only_where_every_result_is_right():
 
 def test_rows_are_selected_by_group_and_kind():
     assert len(models.selected(["headline", "eager"])) == 10
+    assert models.selected(["dynunet", "float32"]) == [("dynunet", "float32_training")]
     assert models.selected(["dac", "others", "compiled"]) == [("dac", "compiled_inference")]
 
 
@@ -70,6 +74,7 @@ def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
 
     result = measure()
     assert result["ms"] and (job.dry or result["peak_bytes"])
+    assert (result["capture_s"] > 0) == (entry == "fuse")
 
     def wrong(model, **options):
         model[0].weight.data[0] *= -1
