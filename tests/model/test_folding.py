@@ -57,6 +57,16 @@ def test_arithmetic_with_constants(forward, expected):
     assert fusions(check(net(forward), images()))[0] == expected
 
 
+@pytest.mark.parametrize(
+    "bias", [lambda s: s.a.bias[s.order], lambda s: s.a.bias * (s.mask + s.mask[s.order])]
+)
+def test_indexes_and_masks_keep_their_dtype(bias):
+    model = net(lambda s, x: s.m(F.conv2d(x, s.a.weight, bias(s))))
+    model.register_buffer("order", torch.arange(8).flip(0))
+    model.register_buffer("mask", torch.arange(8) < 6)
+    assert fusions(check(model, images())) == ["convolution + m"]
+
+
 @pytest.mark.parametrize("kind", [StdConv2d, ScaledStdConv2d])
 def test_a_standardised_weight_is_worked_out_once(kind):
     model, x = with_statistics(nn.Sequential(kind(8, 8, 3), nn.BatchNorm2d(8))), images()

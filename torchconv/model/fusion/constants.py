@@ -53,11 +53,12 @@ class Constants:
         return places
 
     def value(self, operands: Any, dtype: torch.dtype) -> Any:
-        """Worked out from the parameters and buffers cast to `dtype`."""
+        """Worked out from the parameters and buffers, with the floating ones cast to `dtype`."""
 
         def evaluate(node: Any) -> Tensor:
             if node.op == "get_attr":
-                return getattr(*node.meta["tensor"]).to(dtype)
+                tensor = getattr(*node.meta["tensor"])
+                return tensor.to(dtype) if tensor.is_floating_point() else tensor
             args, kwargs = fx.map_arg((node.args, node.kwargs), evaluate)
             if node.op == "call_method":
                 return getattr(args[0], node.target)(*args[1:], **kwargs)
