@@ -228,6 +228,12 @@ def test_values_and_strides(name, layout):
     assert fused._region is not None
 
 
+def test_a_3d_max_pool_over_the_channels_of_images():
+    fused = check(net(lambda s, x: F.max_pool3d(s.a(x), (2, 1, 1))), images())
+    assert "not captured" not in repr(fused)
+    fused(images().requires_grad_())  # The traced graph serves this one.
+
+
 @pytest.mark.parametrize("layout", [None, "nhwc"])
 def test_view_still_works(layout):
     check(net(lambda s, x: s.b(s.a(x)).view(x.size(0), -1)), images(), layout=layout)

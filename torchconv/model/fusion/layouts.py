@@ -37,6 +37,9 @@ class _Walk:
         # What has taken a value's place. A displaced tensor so has one name at a time, and whatever
         # changes it in place, or changes its restored copy, is seen by all that follows.
         self._successors: dict[fx.Node, fx.Node] = {}
+        # On a CPU, a 3D max pool refuses channels-last images, as when it pools their channels.
+        ranks = {x.target.spelled[0] for x in graph.nodes if isinstance(x.target, Convolution)}
+        self._unary = operations.UNARY - {"max_pool3d"} if 2 in ranks else operations.UNARY
 
     def visit(self, node: fx.Node) -> None:
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self._latest)
@@ -51,9 +54,7 @@ class _Walk:
         elif kind in operations.UNARY | operations.BINARY and operations.is_in_place(node):
             if (target := node.args[0]) in displaced:
                 self._was[node], self._successors[target] = self._was[target], node  # type: ignore[index]
-        elif (kind in operations.UNARY or _pads_with_a_constant(node)) and displaced == [
-            node.args[0]
-        ]:
+        elif (kind in self._unary or _pads_with_a_constant(node)) and displaced == [node.args[0]]:
             self._was[node] = self._was[node.args[0]]
         elif kind in operations.BINARY and len(node.args) == 2:
             self._was[node] = self._combine(*node.args)

@@ -100,6 +100,8 @@ def _reads_strides(node: fx.Node) -> bool:
     name = nodes.name(node)
     if name == "view":
         return any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
+    if name == "max_pool3d":  # On a CPU it refuses channels-last images.
+        return bool(node.meta["val"].dim() == 4)
     # Someone else's operator may take a layout for granted.
     home = str(getattr(node.target, "__module__", "")).removeprefix("torch._ops.")
     is_operator = type(node.target).__module__ == "torch._ops"
