@@ -208,3 +208,10 @@ def test_a_module_that_does_not_take_the_made_up_input_keeps_its_weights(caplog)
         fused = check(lambda s, x: s.batch(s.a(x)) if x.shape[2] < 10 else 1 / 0)
     assert "finds no folds in the model: division by zero" in caplog.text
     assert dict(fused.named_parameters()).keys() == dict(Net().named_parameters()).keys()
+
+
+def test_a_made_up_input_that_does_not_fit_logs_no_error(caplog, monkeypatch):
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    check(lambda s, x: torch.stack([s.batch(s.a(x)), x[..., :5]]))
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

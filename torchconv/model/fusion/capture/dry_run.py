@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from torchconv import _torch
 from torchconv.model.fusion import effects, holders, references, region, tracing
 from torchconv.model.fusion.capture import calls, watching
 from torchconv.model.fusion.capture.recording import Recorder
@@ -25,12 +27,18 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def _is_outside(_: logging.LogRecord) -> bool:
+    return thread.run is None
+
+
 class DryRun:
     def __init__(self, module: nn.Module, scope: tracing.Scope) -> None:
         self.module, self.scope = module, scope
         self.watcher = Watcher(module)
         self.recorder = Recorder(scope, self.watcher)
         self.regions: dict[region.Region, None] = {}  # whose graphs it took in
+        # Fake tensors log a traceback for sizes that don't fit, as a rehearsal's may not.
+        logging.getLogger(_torch.FakeTensor.__module__).addFilter(_is_outside)
 
     def run(self, call: Any, given: calls.Arguments) -> calls.Outcome:
         args, kwargs = call
