@@ -1,6 +1,7 @@
 """Recurrent layers, and the paddings that audio codecs work out with tensors."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -149,6 +150,15 @@ def test_a_change_to_a_remembered_number_is_seen(name, mode):
         CHANGES[name](model), CHANGES[name](fused)
         assert_same(fused(x), model(x))
     assert graphs(fused)
+
+
+@torch.no_grad()
+def test_new_data_cannot_get_the_address_of_a_remembered_number():
+    fused = torchconv.fuse(Codec().eval())
+    fused(torch.randn(2, 4, 8))
+    memory = weakref.ref(fused.margin.untyped_storage())
+    fused.margin.data = torch.tensor(3)
+    assert memory() is not None
 
 
 @torch.no_grad()

@@ -58,6 +58,7 @@ class Premises:
         ]
         self._readers += [functools.partial(_versions, fixed)] if fixed else []
         self._fixed = fixed
+        self._memory = [x.detach() for x in fixed]  # so that no later `.data` gets its address
         self._readings = [read() for read in self._readers]
 
     def has_written_constant(self) -> bool:
