@@ -219,6 +219,20 @@ def watcher() -> Any:
     return Watcher
 
 
+@functools.cache
+def fakes() -> Any:
+    """A FakeTensorMode for devices that exist.
+
+    Without a GPU the usual one installs a stand-in for CUDA that is freed with its thread, and
+    the process's first backward pass then crashes.
+    """
+
+    class Fakes(__getattr__("FakeTensorMode")):  # type: ignore[misc]
+        avoid_device_init = False
+
+    return Fakes
+
+
 def forget_dispatch(operator: Any) -> None:
     """Empties the Python dispatcher's cache of an operator's kernels."""
     getattr(operator, "_dispatch_cache", {}).clear()

@@ -210,6 +210,15 @@ def test_a_module_that_does_not_take_the_made_up_input_keeps_its_weights(caplog)
     assert dict(fused.named_parameters()).keys() == dict(Net().named_parameters()).keys()
 
 
+def test_a_module_that_exits_on_the_made_up_input_is_fused():
+    def body(self, x):
+        if x.shape[2] > 9:
+            raise SystemExit("too large")
+        return self.batch(self.a(x))
+
+    assert graphs(check(body))
+
+
 def test_a_made_up_input_that_does_not_fit_logs_no_error(caplog, monkeypatch):
     log = logging.getLogger("torch._subclasses.fake_tensor")
     monkeypatch.setattr(log, "handlers", [caplog.handler])

@@ -92,3 +92,20 @@ def test_several_threads_call_one_copy_from_its_first_call(quantizes):
     with ThreadPoolExecutor(len(batches)) as pool:
         for x, results in zip(batches, pool.map(work, batches), strict=True):
             assert_same(results, [(alone(x), alone[4].a.weight.data)] * 3)
+
+
+def train_after_a_capture_on_a_thread_that_has_ended():
+    fused, x = (
+        torchconv.fuse(nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU()).eval()),
+        torch.ones(1, 2, 2, 2),
+    )
+    for task in (torch.no_grad()(lambda: fused(x)), lambda: [bytes(n) for n in range(9999)]):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(task).result()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(x.requires_grad_().sum().backward).result()
+    return x.grad.sum().item()
+
+
+def test_a_capture_leaves_nothing_of_its_thread_behind(in_fresh_processes):
+    assert in_fresh_processes(train_after_a_capture_on_a_thread_that_has_ended) == [8]

@@ -38,7 +38,7 @@ def fold(scope: tracing.Scope, folder: Folder, traced: Collection[nn.Module]) ->
         caches = [*filter(references.is_empty_cache, reached)]
         try:
             folder.fold_for_captures(_rehearse(module, scope), scope.changing)
-        except (Exception, Refusal) as error:
+        except (Exception, Refusal, SystemExit) as error:
             _log.info("fuse finds no folds in %s: %s", scope.names[module] or "the model", error)
         for cache in caches:  # A capture refuses a tensor that it finds there.
             cache.cache_clear()

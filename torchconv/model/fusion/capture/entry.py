@@ -231,7 +231,7 @@ def install(
         if has_forward and any(parameter.dim() > 2 for parameter in module.parameters()):
             vars(module)["_captures"] = kind(module, name, replayer, constants)
             classes.add(module, region.Fused)
-    _torch.FakeTensorMode()  # The first takes a second to import its parts, which no call should.
+    _torch.fakes()()  # The first takes a second to import its parts, which no call should.
 
 
 def _is_watched() -> bool:

@@ -118,7 +118,7 @@ class Recorder(TorchFunctionMode):
         self.effects = _effects()()
         self.effects.refuse = watcher.refuse
         self._scope, self._watcher = scope, watcher
-        self._fakes = _torch.FakeTensorMode()
+        self._fakes = _torch.fakes()()
         self._values: dict[int, _Value] = {}
         self._shapes: dict[fx.Node, Shape] = {}
         self._settled: list[Number] = []
