@@ -204,6 +204,18 @@ def test_an_empty_batch_and_a_slice(device):
 
 
 @pytest.mark.usefixtures("both_paths", "reaches_us")
+@pytest.mark.usefixtures("both_paths", "reaches_us")
+def test_a_group_norms_parameters_may_have_any_strides(device):
+    def outcome(layer):
+        given = {"weight": values[::2], "bias": values[:1].expand(4)}
+        y = torch.func.functional_call(layer, given, x)
+        return y, *torch.autograd.grad(y.sin().sum(), [x, values])
+
+    stock, x = nn.GroupNorm(2, 4).to(device), sample(device)
+    values = torch.randn(8, device=device, requires_grad=True)
+    assert_close(outcome(torchconv.convert(copy.deepcopy(stock))), outcome(stock))
+
+
 def test_second_derivatives(device):
     def penalty(model):
         (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)

@@ -78,18 +78,22 @@ def _upsample(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
 
 def _group_norm(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
     dtype = _widest(problem.result, inputs.weight)
-    tensors = _cast(dtype, inputs.source.contiguous(), inputs.weight, inputs.bias)
+    tensors = _packed(dtype, inputs.source, inputs.weight, inputs.bias)
     return MemoryOutputs(
         *_ops.native_group_norm(*tensors, *_extents(problem), problem.settings.eps)
     )
 
 
 def _group_norm_backward(problem: MemoryProblem, inputs: MemoryInputs) -> MemoryOutputs:
-    large = inputs.grad.contiguous(), inputs.source.contiguous()
     dtype = _widest(inputs.grad, inputs.weight)
-    tensors = _cast(dtype, *large, inputs.mean, inputs.rstd, inputs.weight)
+    tensors = _packed(dtype, inputs.grad, inputs.source, inputs.mean, inputs.rstd, inputs.weight)
     result, *rest = _ops.native_group_norm_backward(*tensors, *_extents(problem), _wanted(problem))
     return MemoryOutputs(result, None, None, *rest)
+
+
+def _packed(dtype: torch.dtype, *tensors: Any) -> list[Any]:
+    """PyTorch's kernels for a group norm ignore the strides even of its parameters."""
+    return _cast(dtype, *(t if t is None else t.contiguous() for t in tensors))
 
 
 def _widest(large: Any, weight: Tensor | None) -> torch.dtype:
