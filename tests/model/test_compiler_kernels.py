@@ -304,6 +304,31 @@ def test_a_gradient_penalty_in_the_graph_has_its_derivative(graphs):
         assert_same(step(compiled(model), x), step(model, x), 1e-4)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+class Unseen(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.parametrize(("kind", "grad_outside"), [(Tagged, True), (Unseen, False)])
+def test_the_input_may_be_of_a_subclass(graphs, kind, grad_outside):
+    def function(s, x):
+        with torch.enable_grad():
+            return TRAINING["group"][0](s, x)
+
+    def outcome(model):
+        with torch.set_grad_enabled(grad_outside):
+            y = model(x)
+        return y, *torch.autograd.grad(y.sin().sum(), x)
+
+    model, x = Net(function), images().as_subclass(kind).requires_grad_()
+    found, wanted = outcome(compiled(model)), outcome(model)
+    assert type(found[0]) is type(wanted[0])
+    assert_same(found, wanted, 1e-4)
+
+
 def test_an_instance_norm_may_have_any_count_of_channels(graphs):
     function, x = lambda x: F.instance_norm(x).relu(), images()
     torch._dynamo.mark_dynamic(x, 1)

@@ -7,13 +7,14 @@ and backward together, with nothing done in place, before they are split and bef
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from torchconv import _torch
-from torchconv.frontend import calls
+from torchconv.frontend import calls, eager
 from torchconv.frontend.dispatch import convolve
 from torchconv.model.compiler import (
     casts,
@@ -49,7 +50,24 @@ def backend(
             norms.absorb(inner.graph, convolutions, may_track=runs_once)
         inner.recompile()
     _guard_on_options()
-    return _torch.Inductor(mode, options, None)(module, example_inputs)
+    compiled = _torch.Inductor(mode, options, None)(module, example_inputs)
+    places = [at for at, given in enumerate(example_inputs) if _is_a_dense_subclass(given)]
+    return partial(_on_plain_tensors, compiled, places) if places else compiled
+
+
+def _is_a_dense_subclass(given: Any) -> bool:
+    is_subclass = isinstance(given, Tensor) and type(given) is not Tensor
+    return is_subclass and not isinstance(given, nn.Parameter) and eager.is_dense(given)
+
+
+def _on_plain_tensors(compiled: Any, places: list[int], *inputs: Any) -> Any:
+    """Dynamo has traced their handlers, and a graph's first run refuses them in any operator."""
+    plain = [*inputs]
+    # The graph may switch gradients on.
+    with _torch.without_torch_function(), torch.enable_grad():
+        for at in places:
+            plain[at] = plain[at].as_subclass(Tensor)
+    return compiled(*plain)
 
 
 def _may_recompute_ours() -> bool:
