@@ -27,7 +27,7 @@ from torchconv.memory_problem import Settings
 from torchconv.problem import LAYOUTS, Geometry, Operand
 
 _MOST_DRAWS = 3000
-_PREPARES = ("launch.prepare", "routines.prepare", "walk.prepare")
+_PREPARES = ("launch.prepare", "routines.prepare", "walk.prepare", "with_descriptors")
 _NORMALISED = Operand.packed((2, 72, 9, 15), "nhwc", torch.float32)
 _EIGHT_BIT = {
     "tiles": Case((2, 16, 7, 6), (48, 16, 3, 3), padding=1),
@@ -99,7 +99,9 @@ def check_memory(device):
 
 
 def _prepare_memory():
-    cases = Settings("batch_norm", 72, True, 0.1, 1e-5), Settings("upsample", scales=(2, 2))
+    """The layers of `check_memory`. A batch norm of that size has kernels of its own."""
+    cases = [Settings("batch_norm", 72, True, 0.1, 1e-5), Settings("upsample", scales=(2, 2))]
+    cases.append(Settings("group_norm", 12, True, eps=1e-5))
     for settings, direction in itertools.product(cases, ("forward", "grad_input")):
         problem = offline.memory_problem(settings, _NORMALISED.shape, direction, "nhwc")
         next(memory.candidates(problem, None, Effort.QUICK)).build()
