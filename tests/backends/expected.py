@@ -12,8 +12,10 @@ from pathlib import Path
 from torchconv.backends import rules
 
 CANDIDATES = json.loads(Path(__file__).with_suffix(".json").read_text())
-_FAMILIES = ("thin", "grouped", "depthwise", "eight_bit", "rewrite", "split", "fft")
-_OURS = re.compile(r"(split:\w+:)?((thin|grouped|depthwise|eight_bit|fft):|rewrite:\w+_grouped)")
+_FAMILIES = ("thin", "grouped", "depthwise", "eight_bit", "rewrite", "split", "fft", "dense")
+_OURS = re.compile(
+    r"dense:|(split:\w+:)?((thin|grouped|depthwise|eight_bit|fft):|rewrite:\w+_grouped)"
+)
 
 
 def is_ours(name):

@@ -32,10 +32,11 @@ from torchconv.tuning.survey import Survey
 
 _EXACT_ACTIVATIONS = ("none", "relu", "relu6")
 _TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
+_TWO_BFLOAT16_ROUNDINGS = 3.4e-3
 # The nonzero products in a sum. Its spread is then 24, and bfloat16 counts up to 256.
 _TERMS = 144
 
-_OURS = re.compile("depthwise|thin|grouped")
+_OURS = re.compile("depthwise|thin|grouped|dense")
 _RESERVE, _MOST_FROM_LIBRARIES = 64, 8
 
 _compiled = set()
@@ -258,9 +259,11 @@ def _is_right(result, exact, problem, policy, choice):
     formats = (policy.precision, str(result.dtype).removeprefix("torch."))
     # On a GPU, PyTorch may itself pick a transform.
     is_transform = choice.loses_precision or "fft:" in choice.name
-    if is_transform or (problem.on_gpu and choice.name.endswith("aten")):
+    is_default_winograd = "dense:winograd" in choice.name and not choice.loses_precision
+    if is_transform or is_default_winograd or (problem.on_gpu and choice.name.endswith("aten")):
         bound = max(TRANSFORM_BOUNDS[name] for name in formats)
         bound = TRANSFORM_BOUNDS["true_half"] if policy.accumulate == "float16" else bound
+        bound = _TWO_BFLOAT16_ROUNDINGS if is_default_winograd else bound
         # An activation can leave far less of a result than the transform's error scales with.
         spread = 2 * math.sqrt(min(math.prod(oracle.reduction_shape(problem)), _TERMS))
         return (result - exact).norm() <= bound * spread * math.sqrt(exact.numel())
@@ -285,7 +288,7 @@ def _poisoning():
     empty = Operand.empty
 
     def poisoned(operand, device):
-        return empty(operand, device).fill_(math.nan if operand.dtype.is_floating_point else 0xFF)
+        return empty(operand, device).fill_(math.nan if operand.dtype.is_floating_point else -1)
 
     return mock.patch.object(Operand, "empty", poisoned)
 
