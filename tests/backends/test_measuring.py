@@ -188,7 +188,7 @@ def test_an_epilogue_is_timed_beside_its_kernel_and_never_taken_untimed(inputs, 
 
 
 def resources(kernel):
-    """How many blocks an H100's registers hold, shared bytes, and whether its loop spills."""
+    """How many blocks fit an H100's multiprocessor, shared bytes, and whether its loop spills."""
     import triton
 
     compiled = kernel.compile(90)
@@ -201,7 +201,9 @@ def resources(kernel):
     loops = (" ".join(map(code.get, range(int(to[1], 16), at, 16))) for at, to in jumps if to)
     inner = min((loop for loop in loops if "HGMMA" in loop), key=len)
     registers = -(-int(re.search(r"REG:(\d+)", listing)[1]) // 8) * 8
-    return 2**16 // (32 * kernel.warps * registers), compiled.metadata.shared, "LDL" in inner
+    shared = compiled.metadata.shared
+    blocks = min(2**16 // (32 * kernel.warps * registers), 228 * 1024 // (shared + 1024))
+    return blocks, shared, "LDL" in inner
 
 
 def compile_for_hopper():

@@ -199,7 +199,8 @@ def test_calls_that_are_not_captured_and_revert():
         x.requires_grad_()
         assert_same(*(torch.autograd.grad(one(x).square().sum(), x) for one in (fused, model)))
     for ours, theirs in zip(torchconv.revert(fused).modules(), model.modules(), strict=True):
-        assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() - {"_is_torch_compile"} == vars(theirs).keys()
     compare(model, fused)
 
 

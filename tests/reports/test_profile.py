@@ -1,6 +1,7 @@
 import copy
 import importlib
 import json
+import pkgutil
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -240,10 +241,11 @@ def test_what_cannot_be_timed_is_noted():
     )
 
 
-def test_a_kernel_counts_for_its_outermost_operator_or_else_by_its_name():
-    pytest.importorskip("triton")
-    for module in ("norm.forward", "norm.backward", "copy.transfer", "copy.upsample", "thin.slide"):
-        importlib.import_module(f"torchconv.kernels.{module}")
+def test_a_kernel_counts_for_its_outermost_operator_or_else_by_its_name(kernel_device):
+    # All but the one that needs Gluon, since a name that two families share would be misjudged.
+    for module in pkgutil.walk_packages(torchconv.kernels.__path__, "torchconv.kernels."):
+        if not module.name.endswith("hopper"):
+            importlib.import_module(module.name)
 
     def event(name, device="CUDA", start=0, end=1000, id=0, link=0, is_annotation=False):
         values = {"name": name, "device_type": getattr(torch.autograd.DeviceType, device)}
@@ -259,14 +261,15 @@ def test_a_kernel_counts_for_its_outermost_operator_or_else_by_its_name():
         event("cuLaunchKernel", "CPU", 13, 14, id=2),
         event("a user's range", is_annotation=True),
     ]
+    norms = ["_measure", "_combine", "_settle", "_normalise", "_sum", "_propagate"]
     kernels = [
         (event("elementwise_kernel", link=2), kinds.NORMS),
         (event("elementwise_kernel", link=3), kinds.ELEMENTWISE),
         (event("cudnn::nchwToNhwcKernel"), kinds.COPIES),
         (event("sm90_xmma_fprop_implicit_gemm", link=7), kinds.CONVOLUTIONS),
         (event("somebody_elses"), kinds.OTHER),
-        *((event(name), kinds.NORMS) for name in ("_measure", "_combine", "_sum", "_propagate")),
-        (event("_transpose"), kinds.COPIES),
+        *((event(name), kinds.NORMS) for name in norms),
+        *((event(name), kinds.COPIES) for name in ("_transpose", "_map", "_copy", "_resize")),
         (event("_repeat"), kinds.UPSAMPLING),
         (event("_slide"), kinds.CONVOLUTIONS),
     ]

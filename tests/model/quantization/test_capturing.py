@@ -147,4 +147,5 @@ def test_it_compiles_and_reverts():
     assert_same(torch.compile(converted, fullgraph=True, backend="aot_eager")(x), expected, 0.02)
     pairs = zip(torchconv.revert(converted).modules(), model.modules(), strict=True)
     for ours, theirs in pairs:
-        assert type(ours) is type(theirs) and vars(ours).keys() <= vars(theirs).keys()
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() <= {*vars(theirs), "_is_torch_compile"}

@@ -40,7 +40,7 @@ _TILE = tl.constexpr(32)
 
 
 @triton.jit
-def _settle(
+def _channel_scales(
     squares: tl.tensor, scales: tl.tensor, parts: tl.tensor, channels: tl.tensor, MOST: tl.constexpr
 ) -> None:
     channel = tl.program_id(0) * 8 + tl.arange(0, 8)
@@ -225,7 +225,7 @@ def _packing(
     channels, device = operand.shape[1], problem.device
     survey, squares = scales.survey(device, operand, 1)
     settle = launch.prepare(
-        _settle,
+        _channel_scales,
         device,
         (channels // 8,),
         {"squares": squares.dtype, "scales": torch.float32},

@@ -93,7 +93,7 @@ def _locate(
 
 
 @triton.jit
-def _measure(
+def _find_peaks(
     source: tl.tensor,
     peaks: tl.tensor,
     parts: tl.tensor,
@@ -197,7 +197,9 @@ def prepare_gather(
     if not scaled:
         return lambda source, target, _: gather(source, None, target, None)
     tensors = {"source": source, "peaks": torch.int32}
-    measure = launch.prepare(_measure, device, [rows.number * parts], tensors, scalars, constants)
+    measure = launch.prepare(
+        _find_peaks, device, [rows.number * parts], tensors, scalars, constants
+    )
     empty = Operand.packed((rows.number * parts,), "nchw", torch.int32).empty
 
     def run(source: Tensor, target: Tensor, exponents: Tensor | None) -> None:
