@@ -81,6 +81,18 @@ def test_an_epilogue_measures_what_it_stores(name, kernel_device):
     assert_exact(*found), assert_exact(*plain)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.usefixtures("unchecked_when_interpreted")
+def test_one_pin_serves_calls_with_and_without_statistics(order, kernel_device):
+    layer = Layer("tail", kernel_device)
+    pin = {"algorithm": layer.algorithm + WITH_STATISTICS, "layout": "nhwc"}
+    ways = lambda: layer(**pin), lambda: torchconv.conv2d(layer.x, layer.w, **pin)
+    with torchconv.record() as calls:
+        for call in ways[::order]:
+            call()
+    assert [call.algorithm for call in calls] == [pin["algorithm"], layer.algorithm][::order]
+
+
 @pytest.mark.parametrize("name", ["stem", "tail"])
 @pytest.mark.usefixtures("poisoned", "unchecked_when_interpreted", "in_python", "no_tf32")
 def test_it_sees_the_whole_epilogue_and_keeps_samples_apart(name, kernel_device):

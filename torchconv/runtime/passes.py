@@ -172,7 +172,8 @@ class Site:
     def _pose(self, inputs: Inputs) -> tuple[Problem, Policy]:
         problem = self.problem(inputs)
         options, flags = self.spec.options, raw_torch_flags()
-        key = options, flags, problem.direction, problem.transposed, problem.device, problem.dtype
+        kind = problem.direction, problem.transposed, problem.mean is None
+        key = options, flags, *kind, problem.device, problem.dtype
         policy = _policies.get(key) or _policies.put(
             key, Policy.resolve(config.decode(options), problem, TorchFlags.read())
         )
