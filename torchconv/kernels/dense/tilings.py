@@ -75,6 +75,7 @@ def of_copies(channels: int, planar: bool, steps: Steps, packs: bool) -> Copy:
     if planar:
         return Copy(32, 64, warps=8)
     if steps[1] > 1:
-        return Copy(4 if packs else 8, 64)
+        width = max(math.gcd(channels, 128), 64)
+        return Copy(256 // width, width) if packs else Copy(8, 64)
     width = max(math.gcd(channels, 128), 32)
     return Copy((1024 if steps[0] > 1 else 2048) // width, width)
