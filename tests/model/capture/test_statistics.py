@@ -119,4 +119,4 @@ def test_a_tuned_model_at_changing_sizes(cuda_graphs, monkeypatch):
         torchconv.finish_tuning()
     assert taken and all(taken)
     assert "0 + statistics" in fusions(fused)
-    assert ("replays as a CUDA graph" in repr(fused)) == cuda_graphs
+    assert ("2 shapes replay as a CUDA graph" in repr(fused)) == cuda_graphs
