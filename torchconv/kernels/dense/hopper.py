@@ -198,7 +198,7 @@ def _ended(begun: gl.tuple) -> tuple:
 
 @gluon.jit
 def _here(value: gl.tensor) -> gl.tensor:
-    """Keeps the compiler from putting off its computation until it is used."""
+    """Keeps the compiler from putting off its computation, or taking it for unused."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, False, 1)
 
 
@@ -276,7 +276,7 @@ def _compute(
             gl.atomic_xchg(flags + block, 1, sem="release")
         elif share > 0:
             sums = _ended(begun)
-            for other in range(earliest, block):
+            for other in range(_here(earliest), block):
                 while gl.atomic_add(flags + other, 0, sem="acquire") == 0:
                     pass
                 added = ()  # type: tuple
