@@ -40,7 +40,8 @@ _STEPS = {
 }
 # An H100's, for guessing what is worth compiling. Only their ratios matter.
 _FLOPS, _BYTES_PER_SECOND, _SMALL_LAUNCHES_SECONDS = 7e14, 3.8e12, 12e-6
-_LIBRARY_FLOPS = {"bfloat16": 7.5e14, "float16": 7.5e14, "tf32": 3.5e14, "float32": 1.2e14}
+_LIBRARY_FLOPS = {"bfloat16": 7.5e14, "float16": 7.5e14, "tf32": 3.5e14, "float32": 1e14}
+_STORE_TERMS = 320  # Storing a sum takes as long as adding so many.
 _MOST_TIMED, _REACH = 2, 1.1  # of the likeliest one's time
 
 
@@ -124,10 +125,14 @@ def _seconds(problem: Problem, policy: Policy, sweep: Sweep, steps: Steps, tilin
         blocks = tiling.resident * target.of(problem.device).multiprocessors
         tiles = cdiv(rows, tiling.rows) * cdiv(sweep.outputs, tiling.width)
         tiles = tiles + blocks // 8 if tiling.specialised else _padded(tiles, blocks)
-        terms = tiles * tiling.rows * tiling.width * taps * _padded(sweep.inputs, tiling.depth)
+        met = min(sweep.source[0] / depth, 1) if sweep.filter[0] > 1 else 1  # The rest is padding.
+        # Of two blocks on a multiprocessor, one multiplies while the other stores.
+        length = met * taps * _padded(sweep.inputs, tiling.depth) + _STORE_TERMS / tiling.resident
+        terms = tiles * tiling.rows * tiling.width * length
         stored = rows * sweep.outputs + problem.result.numel
         moved += (products > 1) * stored * policy.dtype.itemsize
-    flops = 2 * terms * (3 if tiling.split else 1) * (0.9 if tiling.specialised else 1)
+        moved *= 1.2 if steps[1] > 1 else 1  # A whole window leaves registers for few threads.
+    flops = 2 * terms * (3 if tiling.split else 1) * (0.83 if tiling.specialised else 1)
     return flops / _FLOPS + moved / _BYTES_PER_SECOND + _SMALL_LAUNCHES_SECONDS
 
 

@@ -16,6 +16,7 @@ from torchconv.model.fusion.hazards import Untraceable
 
 FUNCTIONS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FEWEST_STEPS = 32  # that repay a call for each layer
+_LARGEST_STATE = 96 * 768  # Beyond it, a step has enough work for launches of its own.
 
 
 @dataclass(eq=False)
@@ -81,10 +82,12 @@ class Recurrence:
         if not (is_plain and self.layers > 1 and len(weights) == 4 * self.layers):
             return False
         time, width = int(self.batch_first), weights[1].shape[1]
+        batch = input.shape[1 - time]
         return (
             input.dtype == weights[0].dtype == torch.float16
             and input.shape[time] >= _FEWEST_STEPS
-            and input.shape[1 - time] in range(8, 129, 8)
+            and batch in range(8, 129, 8)
+            and batch * width <= _LARGEST_STATE
             and input.shape[2] % 128 == 0
             and width in range(256, 1025, 128)
             and _has_persistent_kernel(input.device)
