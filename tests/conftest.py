@@ -124,14 +124,26 @@ def kernel_device(monkeypatch):
         return torch.device("cuda", 0)
     from triton.runtime import interpreter
 
-    patch = interpreter._patch_lang_tensor
+    patch, patched = interpreter._patch_lang_tensor, set()
 
     def patch_index_too(tensor, scope):
         # Triton 3.6's interpreter calls int() on arrays of one element, which NumPy 2.4 forbids.
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def launch(executor, *args, plain=interpreter.GridExecutor.__call__, **kwargs):
+        patched.clear()
+        return plain(executor, *args, **kwargs)
+
+    def patch_once(function, plain=interpreter._patch_lang):
+        # It would patch the language again for each call inside a kernel, in a third of the time.
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return plain(function)
+
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return torch.device("cpu")
 
