@@ -50,7 +50,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="test every published architecture")
+    parser.addoption("--sweep", action="store_true", help="test every architecture and target")
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,8 @@ Every layer is planned for every target, in each pass, precision and layout. Of 
 - Kernels that use tensor cores are compiled until their shared and tensor memory are known. For
   each kernel and precision, that is only done for the largest tilings: those that no other exceeds
   on every side. Of equal ones it takes the one with the widest loads, which Triton pipelines the
-  most. sm_80, 86 and 89 are lowered alike, so a tiling is compiled for one of them.
+  most. sm_80, 86 and 89 are lowered alike, so a tiling is compiled for one of them. sm_90,
+  which the GPU tests run on, and sm_120, which has sm_89's memory and products, need `--sweep`.
 - One of each kernel's split or float8 forms is compiled on to machine code. The families' own tests
   do that for the other forms, for sm_80 and 90.
 
@@ -157,7 +158,9 @@ def test_every_target_has_every_family():
 
 
 @pytest.mark.parametrize("capabilities", LOWERED_ALIKE, ids=str)
-def test_first_choices_fit_and_compile(capabilities):
+def test_first_choices_fit_and_compile(capabilities, request):
+    if capabilities in ((90,), (120,)) and not request.config.option.sweep:
+        pytest.skip("needs --sweep")
     offline.in_fresh_process(compile_first_choices, capabilities)
 
 

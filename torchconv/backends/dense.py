@@ -118,6 +118,7 @@ def _seconds(problem: Problem, policy: Policy, sweep: Sweep, steps: Steps, tilin
         factor.numel * (policy.dtype.itemsize + 2 * (1 + tiling.split) * products / math.prod(own))
         for factor, own in zip(problem.factors, (steps, second), strict=True)
     )
+    terms: float
     if problem.direction == "grad_weight":
         area = _padded(sweep.outputs, tiling.rows) * _padded(sweep.inputs, tiling.columns)
         terms, moved = rows * taps * area, 1.7 * moved
