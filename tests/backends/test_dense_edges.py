@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torchconv
+from benchmarks import workloads
 from tests.backends import conformance
 from tests.backends.conformance import ARITHMETICS
 from tests.backends.test_dense import Pass, layer
@@ -19,6 +20,7 @@ from tests.reference import Case, in_layout
 from torchconv.backends import aten, dense, split
 from torchconv.backends.protocol import Effort
 from torchconv.jit import versions
+from torchconv.kernels.dense import tilings
 from torchconv.policy import Policy, TorchFlags
 from torchconv.problem import Activation, Inputs, Operand
 from torchconv.tuning import survey
@@ -193,6 +195,33 @@ def test_shared_tiles_on_two_streams_and_in_a_graph(kernel_device):
             held.source.copy_(inputs.source), held.weight.copy_(inputs.weight)
             graph.replay()
             assert torch.equal(result, wanted), tiled.name
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "method"),
+    [
+        ("wan_192", "forward", "winograd6"),
+        ("wan_384", "grad_input", "winograd4"),  # half of whose taps meet only padding
+        ("hunyuan_512", "forward", "winograd4x4"),
+        ("sdxl_vae_512", "forward", "winograd6"),
+        ("dynunet_256", "forward", None),  # where cuDNN is the faster
+        ("sd_vae_512", "forward", "half"),
+        ("sd_vae_512", "grad_weight", "half"),
+        ("wan_384_no_tf32", "forward", "split"),
+    ],
+)
+def test_a_quick_search_times_the_likely_winner(name, direction, method, monkeypatch):
+    """Otherwise the layer would quietly stay with cuDNN."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(versions, "triton", lambda: "3.6.0")
+    monkeypatch.setattr(tilings, "interpreted", lambda: False)
+    real = workloads.dense()[name]
+    problem = offline.problem_on_gpu(real.geometry, direction, real.dtype, "nhwc")
+    policy = Policy.resolve({}, problem, TorchFlags(real.tf32, deterministic=False))
+    with offline.collecting():
+        found = dense.candidates(problem, policy, Effort.QUICK)
+        timed = {one.name.split("_")[0] for one in found if one.effort <= Effort.QUICK}
+    assert f"dense:{method}" in timed if method else not timed
 
 
 def kernels_for(capability, precision, direction):

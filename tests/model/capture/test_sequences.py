@@ -93,6 +93,15 @@ def test_a_stack_runs_layer_by_layer_for_the_persistent_kernel(batch_first, devi
     assert counts == [1, 1]
 
 
+@pytest.mark.parametrize(("batch", "by_layers"), [(64, True), (128, False)])
+def test_a_stack_with_a_large_state_runs_whole(batch, by_layers, monkeypatch):
+    monkeypatch.setattr(recurrent, "_has_persistent_kernel", lambda device: True)
+    with torch.device("meta"):
+        stack, x = nn.LSTM(1024, 1024, 2).half(), torch.empty(100, batch, 1024).half()
+    step = recurrent.Recurrence(torch.lstm, True, 2, 0.0, False, False, False)
+    assert step._gains_by_layers(x, [*stack.parameters()]) == by_layers
+
+
 class Codec(nn.Module):
     """It pads to whole frames, and so by an amount that depends on the length."""
 
