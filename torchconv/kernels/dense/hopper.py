@@ -8,18 +8,23 @@ leaves that in memory. The tile that it ends itself comes last, when the other p
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
+from torchconv.kernels.common.products import slices
 from torchconv.kernels.dense import repair, tiles
 from torchconv.kernels.dense.tiles import SHRINK
 
 MOST_SHARERS = gl.constexpr(4)  # blocks for each tile that is shared, on average
 REGISTERS = 168  # for each of 12 warps, before those that load hand theirs over
 _LOADER_REGISTERS = gl.constexpr(40)
+# As if there had been a step 0, whose buffer those that multiply still hold.
+_FIRST_STEP = gl.constexpr(1)
+_PIECE = gl.constexpr(32)  # columns that go through the epilogue at once
 
 
 @gluon.jit
@@ -77,7 +82,7 @@ def _load(
         b_tail = tma.make_tensor_descriptor(
             filters, [height, inputs], [inputs, 1], [TAIL, BLOCK_K], left.layout
         )
-    chunks, done = gl.cdiv(inputs, BLOCK_K), 0
+    chunks, done = gl.cdiv(inputs, BLOCK_K), _FIRST_STEP
     for turn in range(count // gl.num_programs(0) + 2):
         tile, start, stop, whole = _work(turn, count)
         product, row, column, _, near, taps = tiles.find(
@@ -104,15 +109,6 @@ def _sums(columns: int) -> object:
     return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, columns, 16])
 
 
-@gluon.constexpr_function
-def _in_vectors(rows: int, columns: int) -> object:
-    """Eight columns in each thread, which an exchange within a warp makes of the sums' layout."""
-    more = [[0, n] for n in (32, 64) if n < columns] + [[128, 0]] * (rows > 128)
-    lanes, warps = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0], [64, 0]]
-    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *more]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, columns])
-
-
 @gluon.jit
 def _along(tile: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     return gl.arange(0, tile.shape[AXIS], gl.SliceLayout(1 - AXIS, tile.type.layout))
@@ -129,18 +125,45 @@ def _as_it_lies(tile: gl.tensor) -> gl.tensor:
 def _keep(
     total: gl.tensor, products: gl.tensor, row: gl.tensor, column: gl.tensor, outputs: gl.tensor
 ) -> None:
-    tile = (total * SHRINK).to(products.dtype.element_ty)
-    if tile.dtype == gl.float16:
-        tile = gl.convert_layout(tile, _in_vectors(tile.shape[0], tile.shape[1]))
-    channel = (column + _along(tile, 1))[None, :]
-    gl.store(
-        products + (row + _along(tile, 0))[:, None] * outputs + channel, tile, channel < outputs
-    )
+    channel = (column + _along(total, 1))[None, :]
+    index = (row + _along(total, 0))[:, None] * outputs + channel
+    gl.store(products + index, total * SHRINK, channel < outputs)
 
 
 @gluon.jit
-def _add_up(steps: gl.tensor, done: gl.tensor, buffers: gl.tuple, TAIL: gl.constexpr) -> tuple:
-    """A buffer is released a step late, so that the tensor cores always have work waiting."""
+def _pieces(sums: gl.tuple, WIDTH: gl.constexpr) -> tuple:
+    pieces = ()  # type: tuple
+    for at in gl.static_range(len(sums)):
+        pieces += slices(sums[at], 1, WIDTH)
+    return pieces
+
+
+@gluon.jit
+def _send(
+    sums: gl.tuple, products: tma.tensor_descriptor, corner: gl.tuple, buffers: gl.tuple
+) -> None:
+    """Starts to store float16 products, through two buffers by turns. The second one goes last."""
+    WIDTH: gl.constexpr = buffers[0].shape[1]
+    pieces = _pieces(sums, WIDTH)
+    for at in gl.static_range(len(pieces)):
+        piece, buffer = (pieces[at] * SHRINK).to(gl.float16), buffers[(len(pieces) - at) % 2]
+        tma.store_wait(1 if at else 0)
+        gl.thread_barrier()
+        buffer.store(piece)
+        fence_async_shared()
+        gl.thread_barrier()
+        tma.async_copy_shared_to_global(products, [corner[0], corner[1] + at * WIDTH], buffer)
+
+
+@gluon.jit
+def _begin(
+    steps: gl.tensor, done: gl.tensor, buffers: gl.tuple, TAIL: gl.constexpr, SENDS: gl.constexpr
+) -> tuple:
+    """Sums whose last step is still under way.
+
+    A buffer is released a step late, so that the tensor cores always have work waiting. That of a
+    tile's last step is thus ours until the next tile begins, and `_send` may use it.
+    """
     left, right, right_tail, full, empty = buffers
     STAGES: gl.constexpr = left.shape[0]
     BLOCK_M: gl.constexpr = left.shape[1]
@@ -158,12 +181,50 @@ def _add_up(steps: gl.tensor, done: gl.tensor, buffers: gl.tuple, TAIL: gl.const
             total, tail = warpgroup_mma_wait(2, (begun, too))
         else:
             total = warpgroup_mma_wait(1, (begun,))
+        if SENDS:
+            tma.store_wait(1)
         gl.thread_barrier()
-        mbarrier.arrive(empty.index((step + STAGES - 1) % STAGES), pred=step > done)
-    sums = warpgroup_mma_wait(0, (total, tail)) if TAIL else (warpgroup_mma_wait(0, (total,)),)
-    gl.thread_barrier()
-    mbarrier.arrive(empty.index((done + steps + STAGES - 1) % STAGES), pred=steps > 0)
-    return sums
+        mbarrier.arrive(empty.index((step - 1) % STAGES))
+    return (total, tail) if TAIL else (total,)
+
+
+@gluon.jit
+def _ended(begun: gl.tuple) -> tuple:
+    if len(begun) > 1:
+        return warpgroup_mma_wait(0, begun)
+    else:
+        return (warpgroup_mma_wait(0, begun),)
+
+
+@gluon.jit
+def _here(value: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from putting off its computation, or taking it for unused."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def _job(
+    turn: gl.tensor,
+    sizes: gl.tuple,
+    segments: gl.tuple,
+    planes: gl.tuple,
+    FILTER: gl.constexpr,
+    TILE: gl.constexpr,
+) -> list:
+    """Its steps, its share of a tile and the share that follows, the first block with a part of
+    that tile, and where it lies."""
+    _, inputs, outputs, _matrices, count = sizes
+    tile, start, stop, whole = _work(turn, count)
+    _product, row, column, height, _near, taps = tiles.find(
+        tile, outputs, segments, planes, FILTER, TILE[0], TILE[1]
+    )
+    every, left = taps * gl.cdiv(inputs, TILE[2]), _shares(count)[1]
+    steps = gl.where(stop > start, every * stop // whole - every * start // whole, 0)
+    block = gl.program_id(0)
+    earliest = gl.where(start > 0, (block * left - start) // gl.maximum(left, 1), block)
+    line = tile // gl.cdiv(outputs, TILE[1])
+    job = steps, stop - start, whole - stop, earliest, line, row, column // TILE[1], height
+    return [_here(value) for value in job]
 
 
 @gluon.jit
@@ -185,93 +246,77 @@ def _compute(
     TAIL: gl.constexpr,
 ) -> None:
     result, partial, flags = tensors
-    _, inputs, outputs, _matrices, count = sizes
+    _, _inputs, outputs, _matrices, count = sizes
     by_depth, by_height, by_width, size, marks_apart = frame
-    BLOCK_M: gl.constexpr = buffers[0].shape[1]
+    left = buffers[0]
+    BLOCK_M: gl.constexpr = left.shape[1]
     BLOCK_N: gl.constexpr = buffers[1].shape[1]
+    TILE: gl.constexpr = (BLOCK_M, BLOCK_N + TAIL, left.shape[2])
     AREA: gl.constexpr = BLOCK_M * (BLOCK_N + TAIL)
-    block, chunks, done = gl.program_id(0), gl.cdiv(inputs, buffers[0].shape[2]), 0
-    across = gl.cdiv(outputs, BLOCK_N + TAIL)
-    waves, left, _whole = _shares(count)
-    for turn in range(waves + 2):
-        tile, start, stop, whole = _work(turn, count)
-        if stop > start:
-            _product, row, column, height, _near, taps = tiles.find(
-                tile, outputs, segments, planes, FILTER, BLOCK_M, BLOCK_N + TAIL
-            )
-            steps = taps * chunks * stop // whole - taps * chunks * start // whole
-            sums = _add_up(steps, done, buffers, TAIL)
-            done += steps
-            if stop < whole:
+    SENDS: gl.constexpr = marks is None and result.dtype.element_ty == gl.float16
+    if SENDS:
+        spare = gl.allocate_shared_memory(gl.float16, [BLOCK_M, TILE[2]], left.layout)
+        shape = [count // gl.cdiv(outputs, TILE[1]) * BLOCK_M, outputs]
+        products = tma.make_tensor_descriptor(result, shape, [outputs, 1], spare.shape, left.layout)
+    block, done = gl.program_id(0), _FIRST_STEP
+    job = _job(block * 0, sizes, segments, planes, FILTER, TILE)
+    for turn in range(count // gl.num_programs(0) + 2):
+        steps, share, rest, earliest, line, row, across, height = job
+        column = across * TILE[1]
+        begun = _begin(steps, done, buffers, TAIL, SENDS)
+        # Here the tensor cores are still busy, which hides its divisions.
+        job = _job(turn + 1, sizes, segments, planes, FILTER, TILE)
+        done += steps
+        if (share > 0) & (rest > 0):
+            sums = _ended(begun)
+            for at in gl.static_range(len(sums)):
+                own = partial + block * AREA + at * BLOCK_M * BLOCK_N
+                gl.store(own + _as_it_lies(sums[at]), sums[at])
+            gl.thread_barrier()
+            gl.atomic_xchg(flags + block, 1, sem="release")
+        elif share > 0:
+            sums = _ended(begun)
+            for other in range(_here(earliest), block):
+                while gl.atomic_add(flags + other, 0, sem="acquire") == 0:
+                    pass
+                added = ()  # type: tuple
                 for at in gl.static_range(len(sums)):
-                    gl.store(
-                        partial + block * AREA + at * BLOCK_M * BLOCK_N + _as_it_lies(sums[at]),
-                        sums[at],
+                    theirs = partial + other * AREA + at * BLOCK_M * BLOCK_N
+                    added += (
+                        sums[at] + gl.load(theirs + _as_it_lies(sums[at]), cache_modifier=".cg"),
                     )
-                gl.thread_barrier()
-                gl.atomic_xchg(flags + block, 1, sem="release")
+                sums = added
+            if SENDS:
+                held = left.index((done - 1) % left.shape[0])
+                _send(sums, products, (line * BLOCK_M, column), (held, spare))
+            elif marks is None:
+                for at in gl.static_range(len(sums)):
+                    _keep(sums[at], result, line * BLOCK_M, column + at * BLOCK_N, outputs)
             else:
-                earliest = gl.where(start > 0, (block * left - start) // gl.maximum(left, 1), block)
-                for other in range(earliest, block):
-                    while gl.atomic_add(flags + other, 0, sem="acquire") == 0:
-                        pass
-                    added = ()  # type: tuple
-                    for at in gl.static_range(len(sums)):
-                        theirs = partial + other * AREA + at * BLOCK_M * BLOCK_N
-                        added += (
-                            sums[at]
-                            + gl.load(theirs + _as_it_lies(sums[at]), cache_modifier=".cg"),
-                        )
-                    sums = added
-                if marks is None:
-                    for at in gl.static_range(len(sums)):
-                        _keep(
-                            sums[at],
-                            result,
-                            tile // across * BLOCK_M,
-                            column + at * BLOCK_N,
-                            outputs,
-                        )
-                else:
-                    doubts = gl.zeros_like(_along(sums[0], 0), dtype=gl.float32)
-                    for at in gl.static_range(len(sums)):
-                        line, channel = (
-                            _along(sums[at], 0),
-                            column + at * BLOCK_N + _along(sums[at], 1),
-                        )
-                        own = tiles.places(
-                            row + line,
-                            line < height,
-                            sample_scales,
-                            by_depth,
-                            by_height,
-                            by_width,
-                            size,
-                        )
-                        own_doubts = tiles.deliver(
-                            sums[at],
-                            own,
-                            channel,
-                            scales,
-                            bias,
-                            residual,
-                            result,
-                            outputs,
-                            size,
-                            PLANAR,
-                            EPILOGUE,
-                        )
-                        doubts += gl.convert_layout(own_doubts, doubts.type.layout)
-                    doubts = gl.convert_layout(doubts, line.type.layout)
-                    repair.mark(
-                        marks,
-                        tile % across * marks_apart,
-                        own[0],
-                        own[1],
-                        own[2],
+                pieces = _pieces(sums, _PIECE)
+                down = _along(pieces[0], 0)
+                places = tiles.places(
+                    row + down, down < height, sample_scales, by_depth, by_height, by_width, size
+                )
+                doubts = gl.zeros_like(down, dtype=gl.float32)
+                for at in gl.static_range(len(pieces)):
+                    doubts += tiles.deliver(
+                        pieces[at],
+                        places,
+                        column + at * _PIECE + _along(pieces[at], 1),
+                        scales,
+                        bias,
+                        residual,
+                        result,
+                        outputs,
                         size,
-                        repair.counted(doubts),
+                        PLANAR,
+                        EPILOGUE,
                     )
+                first, mark = across * marks_apart, repair.counted(doubts)
+                repair.mark(marks, first, places[0], places[1], places[2], size, mark)
+    if SENDS:
+        tma.store_wait(0)
 
 
 @gluon.jit
@@ -319,6 +364,7 @@ def multiply(
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), 1)
         mbarrier.init(empty.index(stage), 1)
+    mbarrier.arrive(full.index(0))
     buffers, sizes = (
         (left, right, right_tail, full, empty),
         (rows, inputs, outputs, matrices, count),

@@ -23,7 +23,7 @@ from torchconv.kernels.dense.tiles import SHRINK
 from torchconv.kernels.dense.tilings import Tiling
 from torchconv.problem import Activation, Operand, Problem
 
-_DESCRIPTORS = 3
+_DESCRIPTORS = 4
 _PIECE = tl.constexpr(32)  # columns that leave the registers at a time
 
 
