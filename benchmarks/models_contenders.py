@@ -230,8 +230,8 @@ class Trial:
                 self._step(False)
         if bool(calls) != (job.contender == OURS):
             raise RuntimeError(f"{job.contender} made {len(calls)} calls to torchconv")
+        self._step(False)  # After a graph break, Dynamo compiles again.
         with turns.turn():
-            self._step(False)
             self._release()
 
     @turns.turn()

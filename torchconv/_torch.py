@@ -99,6 +99,7 @@ PATHS = {
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
     "install_guard": "torch._dynamo.guards:install_guard",
     "AttrSource": "torch._dynamo.source:AttrSource",
+    "LocalSource": "torch._dynamo.source:LocalSource",
     "current_trace": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "frames": "torch._C:_dynamo.eval_frame",
 }

@@ -297,6 +297,40 @@ def test_frozen_and_in_cuda_graphs(device, problems):
     assert epilogues(problems) == ["bias relu", "bias residual relu", ""] * (2 if on_gpu else 4)
 
 
+class Block(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class BlockWithAClosure(nn.Conv1d):
+    def forward(self, x):
+        return (lambda: F.conv1d(x, self.weight, self.bias))().relu()
+
+
+class Broken(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+            torch._dynamo.graph_break()
+        return x
+
+
+@torch._dynamo.config.patch(recompile_limit=2)
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("block", "freezing", "graphs"),
+    [(Block, True, 3), (BlockWithAClosure, True, 3), (Block, False, 1)],
+)
+def test_every_block_is_compiled_after_a_graph_break(block, freezing, graphs):
+    model, x = Broken(*(block(4, 4, 3, padding=1) for _ in range(3))), torch.randn(2, 4, 16)
+    expected, before = model(x), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = torch.compile(model, backend="torchconv", dynamic=False)
+    with torch._inductor.config.patch(freezing=freezing), torchconv.record() as calls:
+        assert_same(compiled(x), expected)
+    assert len(calls) == 3
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == graphs
+
+
 @torch.no_grad()
 def test_the_backend_guards_on_options():
     compiled = torch.compile(lambda x, w: F.conv1d(x, w), backend="torchconv")

@@ -50,6 +50,7 @@ def backend(
             norms.absorb(inner.graph, convolutions, may_track=runs_once)
         inner.recompile()
     _guard_on_options()
+    _count_frozen_graphs_by_module(module)
     compiled = _torch.Inductor(mode, options, None)(module, example_inputs)
     places = [at for at, given in enumerate(example_inputs) if _is_a_dense_subclass(given)]
     return partial(_on_plain_tensors, compiled, places) if places else compiled
@@ -102,6 +103,19 @@ def _guard_on_options() -> None:
     of_thread = _torch.AttrSource(_torch.AttrSource(config, "thread"), "options")
     for source in (of_thread, _torch.AttrSource(config, "process_options")):
         _torch.install_guard(source.make_guard(_torch.GuardBuilder.EQUALS_MATCH))
+
+
+def _count_frozen_graphs_by_module(module: fx.GraphModule) -> None:
+    """Dynamo gives up on a method after eight graphs, or eight for each module it guards on.
+
+    After a graph break the blocks of a class are compiled one by one. Frozen, each has a graph with
+    its own weights in it, so the guard costs nothing, and the ninth block is compiled too.
+    """
+    is_frozen = _torch.inductor_config.freezing and not torch.is_grad_enabled()
+    owner = _torch.current_trace().f_locals.get("self")
+    if is_frozen and isinstance(owner, nn.Module) and [*module.parameters()]:
+        source = _torch.LocalSource("self", is_input=True)
+        _torch.install_guard(source.make_guard(_torch.GuardBuilder.ID_MATCH))
 
 
 def optimise(graph: fx.Graph) -> int:
