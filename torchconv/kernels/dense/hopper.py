@@ -171,7 +171,7 @@ def _begin(
     total = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, _sums(BLOCK_N))
     if TAIL:
         tail = gl.zeros([BLOCK_M, TAIL], gl.float32, _sums(TAIL))
-    for step in range(done, done + steps):
+    for step in range(_here(done), _here(done + steps)):
         stage = step % STAGES
         mbarrier.wait(full.index(stage), step // STAGES & 1)
         x = left.index(stage)
