@@ -17,6 +17,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ from benchmarks.models_contenders import KINDS, OURS, PLAIN, ROWS, Job
 from benchmarks.models_report import Result, identity, markdown
 from benchmarks.models_zoo import GROUPS, MODELS
 
-_ROUNDS = 9
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 30
+_STEADY = 1.03  # the median round over the best
 _BEGAN = time.monotonic()
 
 
@@ -182,11 +184,16 @@ def tune_compiled(rows: Sequence[Sequence[Contender]], start: Callable[[Job], An
 
 
 def race(rivals: Sequence[Contender]) -> list[Result]:
-    """Their rounds alternate, since a host's speed drifts by more than they differ."""
+    """Their rounds alternate, since a host's speed drifts by more than they differ.
+
+    While it does, the best of a few rounds is a matter of luck, and all get more.
+    """
     for one in rivals:
         one.call(contenders.check)
-    for _, one in itertools.product(range(_ROUNDS), rivals):
-        one.call(contenders.time_a_round)
+    for done in range(1, _MOST_ROUNDS + 1):
+        rounds = [*filter(None, (one.call(contenders.time_a_round) for one in rivals))]
+        if done >= _LEAST_ROUNDS and all(median(own) <= _STEADY * min(own) for own in rounds):
+            break
     return [one.result() for one in rivals]
 
 

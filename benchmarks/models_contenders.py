@@ -258,8 +258,10 @@ class Trial:
             self._count = max(2, round(_ROUND_SECONDS / self._seconds(1)))
 
     @turns.turn()
-    def time_a_round(self) -> None:
+    def time_a_round(self) -> list[float]:
+        """Gives all its rounds' times."""
         self._times.append(1e3 * self._seconds(self._count))
+        return self._times
 
     def result(self) -> dict[str, Any]:
         pairs = zip(self._result["errors"], self._result["stock_errors"], strict=True)
@@ -302,8 +304,8 @@ def check() -> None:
     _trial[0].check()
 
 
-def time_a_round() -> None:
-    _trial[0].time_a_round()
+def time_a_round() -> list[float]:
+    return _trial[0].time_a_round()
 
 
 def end() -> dict[str, Any]:

@@ -82,3 +82,20 @@ def test_a_wrong_result_gets_no_time(device, tmp_path, monkeypatch, row, entry):
 
     monkeypatch.setattr(torchconv, entry, wrong)
     assert measure()["ms"] is None
+
+
+@pytest.mark.parametrize(("later", "rounds"), [(1.0, 7), (1.2, 30)])
+def test_unsteady_times_get_both_sides_more_rounds(later, rounds):
+    class Scripted:
+        def __init__(self, later):
+            self.later, self.times = later, []
+
+        def call(self, function):
+            if function is models.contenders.time_a_round:
+                self.times.append(self.later if self.times else 1.0)
+            return self.times
+
+        def result(self):
+            return len(self.times)
+
+    assert models.race([Scripted(1.0), Scripted(later)]) == [rounds, rounds]
