@@ -10,6 +10,7 @@ import contextlib
 import functools
 import pkgutil
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -189,6 +190,21 @@ def remove_library(library: torch.library.Library) -> None:
 
 def add_backend(registry: Any, entry: Any) -> None:
     registry._BACKENDS.setdefault(entry.name, entry)
+
+
+def count_graph_for(name: str, module: torch.nn.Module) -> None:
+    """Has the graph that is being compiled count against the recompile limit of one argument.
+
+    A guard on its identity would do that too, but then copies that share weights would not share
+    the graph, and torch 2.11 can crash when such a module is freed. This one checks nothing.
+    """
+    reference = weakref.ref(module)
+
+    def note(builder: Any, _guard: Any) -> None:
+        getattr(builder, "id_matched_objs", {})[name] = reference
+
+    source = __getattr__("LocalSource")(name, is_input=True)
+    __getattr__("install_guard")(source.make_guard(note))
 
 
 def assume_constant(function: _Function) -> _Function:

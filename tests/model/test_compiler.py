@@ -331,6 +331,16 @@ def test_every_block_is_compiled_after_a_graph_break(block, freezing, graphs):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == graphs
 
 
+@torch._inductor.config.patch(freezing=True)
+@torch.no_grad()
+def test_copies_that_share_frozen_weights_share_a_graph():
+    model, x = Block(4, 4, 3), torch.randn(2, 4, 16)
+    compiled = torch.compile(Block.forward, backend="torchconv")
+    assert_same(compiled(model, x), model(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled(copy.copy(model), x), model(x))
+
+
 @torch.no_grad()
 def test_the_backend_guards_on_options():
     compiled = torch.compile(lambda x, w: F.conv1d(x, w), backend="torchconv")

@@ -106,16 +106,15 @@ def _guard_on_options() -> None:
 
 
 def _count_frozen_graphs_by_module(module: fx.GraphModule) -> None:
-    """Dynamo gives up on a method after eight graphs, or eight for each module it guards on.
+    """Dynamo gives up on a method after eight graphs, or after eight for each module, if told.
 
-    After a graph break the blocks of a class are compiled one by one. Frozen, each has a graph with
-    its own weights in it, so the guard costs nothing, and the ninth block is compiled too.
+    After a graph break the blocks of a class are compiled one by one. Frozen, each needs a graph of
+    its own, which holds its weights, and the ninth would be left to PyTorch.
     """
     is_frozen = _torch.inductor_config.freezing and not torch.is_grad_enabled()
     owner = _torch.current_trace().f_locals.get("self")
     if is_frozen and isinstance(owner, nn.Module) and [*module.parameters()]:
-        source = _torch.LocalSource("self", is_input=True)
-        _torch.install_guard(source.make_guard(_torch.GuardBuilder.ID_MATCH))
+        _torch.count_graph_for("self", owner)
 
 
 def optimise(graph: fx.Graph) -> int:
