@@ -335,10 +335,12 @@ def test_every_block_is_compiled_after_a_graph_break(block, freezing, graphs):
 @torch.no_grad()
 def test_copies_that_share_frozen_weights_share_a_graph():
     model, x = Block(4, 4, 3), torch.randn(2, 4, 16)
-    compiled = torch.compile(Block.forward, backend="torchconv")
-    assert_same(compiled(model, x), model(x))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(compiled(copy.copy(model), x), model(x))
+    expected, compiled = model(x), torch.compile(Block.forward, backend="torchconv")
+    with torchconv.record() as calls:
+        assert_same(compiled(model, x), expected)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same(compiled(copy.copy(model), x), expected)
+    assert len(calls) == 2
 
 
 @torch.no_grad()
