@@ -63,8 +63,8 @@ def cell(value: float | None, digits: int = 2) -> str:
 
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    """Leaves out the columns that have no figure."""
-    kept = [i for i in range(len(header)) if any(line[i] for line in lines)]
+    """Leaves out the columns that have no figure. Without lines, it is the whole header."""
+    kept = [i for i in range(len(header)) if not lines or any(line[i] for line in lines)]
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(line[i] for i in kept)} |" for line in (header, rule, *lines))
 

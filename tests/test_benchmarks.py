@@ -60,6 +60,10 @@ def test_a_pass_that_was_not_measured_does_not_count_as_free():
     )
 
 
+def test_a_header_whose_lines_are_still_to_come_keeps_its_columns():
+    assert report.table(("", "ms"), []) == "|  | ms |\n| --- | --: |"
+
+
 def test_writes_a_table_and_a_chart(tmp_path):
     results = {"machine": {"GPU": "none"}, "rows": ROWS}
     assert "| w | 1 | 10 | 5 | 2.00 | 20 | 10 | 2.00 | 50 | 10 | 5.00 |" in report.markdown(results)
