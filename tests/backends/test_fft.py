@@ -227,7 +227,8 @@ def test_what_is_offered():
     pytest.importorskip("triton")
     single, double = (["fft:float" + bits, f"fft:float{bits}_pow2"] for bits in ("32", "64"))
     middling = layer((16, 1, 160_000), (1, 1, 4000), 0)
-    assert offered(REVERB) == offered(REVERB, deterministic=True) == single + double
+    assert offered(REVERB) == offered(REVERB, deterministic=True) == double
+    assert offered(REVERB, transforms=True) == single + double
     assert offered(REVERB, torch.bfloat16) == single
     assert offered(middling) == [*double, "aten"]
     assert offered(middling, transforms=True)[:4] == single + double
@@ -340,8 +341,8 @@ def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():
 @pytest.mark.parametrize(
     ("name", "dtype", "taps", "direction"),
     [
-        ("fft:float32", torch.float32, 96_000, "forward"),
-        ("fft:float32", torch.float32, 4000, "grad_weight"),
+        ("fft:float64", torch.float32, 96_000, "forward"),
+        ("fft:float32", torch.float16, 4000, "grad_weight"),
         ("fft:float32", torch.float16, 4000, "grad_input"),
         ("fft:float64", torch.float32, 4000, "grad_input"),
     ],

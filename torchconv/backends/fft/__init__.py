@@ -30,9 +30,6 @@ from torchconv.problem import Geometry, Inputs, Operand, Outputs, Problem, Routi
 NAME = "fft"
 
 _FEWEST_TAPS = 256
-# A float32 transform spreads an outlier's rounding, which leaves 3e-6 on the check's data. That is
-# twice what a direct float32 sum of this many terms leaves.
-_FEWEST_FLOAT32_TERMS = 12_000
 # More operations a second than any direct plan gets from an H100, and how many times fewer it
 # gets with few channels in a group.
 _DIRECT_RATES = {"tf32": 350e12, "float32": 200e12, "float64": 60e12}
@@ -87,13 +84,13 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
         rare = usual if policy.precision == "float32" else Effort.EXHAUSTIVE
         efforts = {kind: usual if kind.dtype == torch.float32 else rare for kind in _WITH_KERNELS}
         efforts[_TORCH] = Effort.EXHAUSTIVE
-    for kind in sorted(efforts, key=lambda kind: not _is_admitted(problem, policy, kind)):
+    for kind in sorted(efforts, key=lambda kind: not _is_admitted(policy, kind)):
         yield Candidate(
             f"{NAME}:{kind.name}",
             policy.layout or "nchw",
             efforts[kind],
             partial(_build, problem, policy, kind),
-            loses_precision=_loses_precision(problem, policy, kind),
+            loses_precision=_loses_precision(policy, kind),
         )
 
 
@@ -119,7 +116,7 @@ def _gain(problem: Problem, policy: Policy, in_bulk: bool = False) -> float:
     except Refusal:
         return 0
     kinds = (_FLOAT32, _FLOAT64) if problem.on_gpu and policy.dtype in kernels.DTYPES else [_TORCH]
-    kind = next((kind for kind in kinds if _is_admitted(problem, policy, kind)), None)
+    kind = next((kind for kind in kinds if _is_admitted(policy, kind)), None)
     if kind is None:
         return 0
     geometry, itemsize = problem.geometry, kind.dtype.itemsize
@@ -151,21 +148,18 @@ def _require_kernels(problem: Problem, policy: Policy) -> None:
         raise Refusal(f"it has no {policy.precision} form")
 
 
-def _loses_precision(problem: Problem, policy: Policy, kind: _Kind) -> bool:
-    if policy.precision == "float64":
-        return True
-    if (policy.precision, kind.dtype) != ("float32", torch.float32):
-        return False
-    geometry = problem.geometry
-    channels = problem.source.shape[1] // geometry.groups
-    terms = channels * math.prod(geometry.filter)
-    if problem.direction == "grad_weight":
-        terms = math.prod(geometry.output) // geometry.output[1]
-    return terms < _FEWEST_FLOAT32_TERMS
+def _loses_precision(policy: Policy, kind: _Kind) -> bool:
+    """A transform rounds by the size of its whole block, so it needs bits to spare.
+
+    Otherwise an outlier that few results depend on, or a mean that the filter cancels, leaves
+    many times a direct sum's error.
+    """
+    is_single = kind.dtype == torch.float32
+    return policy.precision == "float64" or (policy.precision == "float32" and is_single)
 
 
-def _is_admitted(problem: Problem, policy: Policy, kind: _Kind) -> bool:
-    return bool(policy.transforms) or not _loses_precision(problem, policy, kind)
+def _is_admitted(policy: Policy, kind: _Kind) -> bool:
+    return bool(policy.transforms) or not _loses_precision(policy, kind)
 
 
 def _build(problem: Problem, policy: Policy, kind: _Kind) -> Plan:
