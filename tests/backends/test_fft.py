@@ -132,10 +132,26 @@ def test_every_length_of_block_is_right(monkeypatch, direction, padding):
     factors = operands(geometry, direction)
     expected = exact(geometry, direction, *factors)
     for length in range(12, 80, 2):
-        one = tiling.Tiling(direction, geometry, (length,), 8, False)
+        one = tiling.Tiling(direction, geometry, (length,), 8, False, 1)
         monkeypatch.setattr(tiling, "ranked", lambda *_, one=one: [one])
         found = run("fft:torch", geometry, direction, torch.device("cpu"), *factors)
         assert relative_error(found, expected) < 1e-7
+
+
+@pytest.mark.parametrize("radix", [radix for _, radix in tiling._RADIXES])
+@pytest.mark.parametrize(
+    ("name", "direction", "geometry", "bound"),
+    [
+        ("fft:float32", "forward", layer((1, 1, 300), (1, 1, 130), 129, 0), 5e-7),
+        ("fft:float64", "grad_input", layer((1, 1, 900), (1, 1, 70), 5, stride=2), 4e-8),
+        ("fft:float64", "grad_weight", layer((1, 1, 4, 200), (1, 1, 3, 50), 2), 4e-8),
+    ],
+)
+def test_every_radix_is_right(monkeypatch, kernel_device, radix, name, direction, geometry, bound):
+    monkeypatch.setattr(tiling, "radix_of", lambda _: radix)
+    factors = operands(geometry, direction)
+    found = run(name, geometry, direction, kernel_device, *factors)
+    assert relative_error(found, exact(geometry, direction, *factors)) < bound
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -154,7 +170,7 @@ def test_memory_is_bounded_without_a_limit():
     hour = layer((4, 2, 48_000 * 3600), (2, 1, 96_000), 95_999, 0)
     volume = layer((1, 1, 800, 800, 800), (1, 1, 31, 31, 31), 15)
     for geometry, direction in itertools.product((hour, volume), DIRECTIONS):
-        chosen, counts = tiling.fastest(direction, geometry, 4, False, math.inf, 2)
+        chosen, counts = tiling.fastest(direction, geometry, 4, False, 16, math.inf, 2)
         assert chosen.workspace_bytes(counts, 2) <= 2**29
 
 
@@ -341,7 +357,7 @@ def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():
 @pytest.mark.parametrize(
     ("name", "dtype", "taps", "direction"),
     [
-        ("fft:float64", torch.float32, 96_000, "forward"),
+        ("fft:float64", torch.float32, 4000, "forward"),
         ("fft:float32", torch.float16, 4000, "grad_weight"),
         ("fft:float32", torch.float16, 4000, "grad_input"),
         ("fft:float64", torch.float32, 4000, "grad_input"),

@@ -47,6 +47,11 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     powers_of_2: bool = False
 
+    def form(self, geometry: Geometry) -> tuple[int, bool, int]:
+        """What a tiling depends on: the item size, `powers_of_2` and the radix."""
+        radix = 1 if self is _TORCH else tiling.radix_of(geometry)
+        return self.dtype.itemsize, self.powers_of_2, radix
+
 
 _FLOAT32 = _Kind("float32", torch.float32)
 _FLOAT64 = _Kind("float64", torch.float64)
@@ -125,7 +130,7 @@ def _gain(problem: Problem, policy: Policy, in_bulk: bool = False) -> float:
         rate /= _NARROW
     if problem.flops / rate < _WORTH_TIMING * tiling.least_seconds(geometry, itemsize):
         return 0  # Ranking a volume's tilings takes milliseconds.
-    seconds = tiling.ranked(problem.direction, geometry, itemsize, False)[0].seconds
+    seconds = tiling.ranked(problem.direction, geometry, *kind.form(geometry))[0].seconds
     seconds += 0 if in_bulk else _FIXED_SECONDS[problem.device.type]
     return problem.flops / rate / seconds
 
@@ -170,7 +175,7 @@ def _build(problem: Problem, policy: Policy, kind: _Kind) -> Plan:
     limit -= wide.result.nbytes * (inner is wide or problem.direction == "grad_weight")
 
     copies = (WithOperators if kind is _TORCH else WithKernels).COPIES
-    form = kind.dtype.itemsize, kind.powers_of_2
+    form = kind.form(problem.geometry)
     chosen, counts = tiling.fastest(problem.direction, problem.geometry, *form, limit, copies)
     # A weight gradient adds up the chunks of a group.
     adds = problem.direction == "grad_weight" and counts[1:] != chosen.counts[1:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.fft.rows import Axis, Rows
 from torchconv.problem import Operand, Problem
 
+_TILE = 4, 4
 Spectra = Any  # whatever a kind of steps hands from one to the next
 # (spectra, bias, residual, result)
 Restore = Callable[[Spectra, Tensor | None, Tensor | None, Tensor], None]
@@ -32,7 +34,7 @@ class WithKernels:
     def transform(self, rows: Rows) -> Callable[[Tensor], Spectra]:
         from torchconv.kernels.fft import blocks
 
-        problem, empty, dims = self._problem, self._allocator(rows), _dims(rows)
+        problem, empty = self._problem, self._allocator(rows)
         gather = blocks.prepare_gather(
             problem.device, rows, problem.dtype, self._dtype, self._scaled
         )
@@ -40,7 +42,7 @@ class WithKernels:
         def run(tensor: Tensor) -> Spectra:
             pairs, exponents = empty()
             gather(tensor, pairs, exponents)
-            return _on_pairs(torch.fft.fftn, pairs, dims, "backward"), exponents
+            return _on_pairs(torch.fft.fftn, pairs, "backward"), exponents
 
         return run
 
@@ -50,12 +52,12 @@ class WithKernels:
         problem, empty = self._problem, self._allocator(chunk.result)
         # By channels alone, so that a new size compiles nothing. Samples and blocks count as many.
         k, c = problem.geometry.weight[0] // problem.geometry.groups, problem.geometry.weight[1]
-        sides = {"forward": (4, k, c), "grad_input": (4, c, k), "grad_weight": (c, k, 4)}
+        sides = {"forward": (_TILE[0], k, c), "grad_input": (_TILE[0], c, k), "grad_weight": (c, k, 4)}
         p, q, r = sides[problem.direction]
         # A thread's sums take at most 64 registers.
-        tile = min(next_power_of_2(p), 4), min(next_power_of_2(q), 16 // self._dtype.itemsize)
-        lengths, forms = chunk.result.lengths, (self._dtype, self._scaled)
-        correlate = product.prepare(problem.device, chunk.product, lengths, tile, r > 1, *forms)
+        tile = min(next_power_of_2(p), _TILE[0]), min(next_power_of_2(q), _TILE[1] * 8 // self._dtype.itemsize)
+        points, forms = math.prod(chunk.result.lengths) // 2, (self._dtype, self._scaled)
+        correlate = product.prepare(problem.device, chunk.product, points, tile, r > 1, *forms)
 
         def run(signal: Spectra, filter: Spectra) -> Spectra:
             result = empty()
@@ -68,26 +70,22 @@ class WithKernels:
         from torchconv.kernels.fft import blocks
 
         scatter = blocks.prepare_scatter(self._problem, rows, self._dtype, self._scaled)
-        dims = _dims(rows)
         return lambda spectra, *ends: scatter(
-            _on_pairs(torch.fft.ifftn, spectra[0], dims, "forward"), spectra[1], *ends
+            _on_pairs(torch.fft.ifftn, spectra[0], "forward"), spectra[1], *ends
         )
 
     def _allocator(self, rows: Rows) -> Callable[[], Spectra]:
-        points = [n for n in (*rows.lengths[:-1], rows.lengths[-1] // 2) if n > 1]
-        pairs = Operand.packed((rows.number, *points, 2), "nchw", self._dtype)
+        *others, last = rows.folded
+        shape = rows.number * rows.radix, *(n for n in others if n > 1), last, 2
+        pairs = Operand.packed(shape, "nchw", self._dtype)
         exponents = Operand.packed((rows.number,), "nchw", torch.int32)
         device, scaled = self._problem.device, self._scaled
         return lambda: (pairs.empty(device), exponents.empty(device) if scaled else None)
 
 
-def _dims(rows: Rows) -> list[int]:
-    return [*range(1, 1 + sum(length > 1 for length in rows.lengths))]
-
-
-def _on_pairs(function: Callable[..., Tensor], pairs: Tensor, dims: list[int], norm: str) -> Tensor:
+def _on_pairs(function: Callable[..., Tensor], pairs: Tensor, norm: str) -> Tensor:
     """`norm` names the other direction, so that no pass is spent on dividing."""
-    result = function(torch.view_as_complex(pairs), dim=dims, norm=norm)
+    result = function(torch.view_as_complex(pairs), dim=[*range(1, pairs.dim() - 1)], norm=norm)
     return torch.view_as_real(result.contiguous())
 
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchconv.kernels.common.sizes import cdiv
-from torchconv.kernels.fft.rows import Axis, Product, Rows
+from torchconv.kernels.fft.rows import MOST_RADIX, Axis, Product, Rows
 from torchconv.problem import Direction, Geometry, Shape
 
 # An H100's, to memory and to L2. Only their ratios to each other and to direct sums matter.
@@ -33,6 +33,8 @@ _ONE_PASS_BYTES = {False: 2**16, True: 2**17}
 _OTHER_RADIXES = 1.15  # what they take, over a power of two's time
 # A fast length is one of these times a power of two. They are few, as each needs a plan of cuFFT's.
 _FAST = (8, 9, 10, 12, 14, 15)
+# From which span of a filter on its rows are folded into how many.
+_RADIXES = (2**16, MOST_RADIX), (2**11, 16), (2**7, 4), (1, 1)
 # Blocks longer than this many filters save next to no overlap.
 _MOST_FILTERS = 32
 _USUAL_WORKSPACE, _MOST_CHUNKS = 2**29, 4096
@@ -75,6 +77,7 @@ class Tiling:
     lengths: Shape
     itemsize: int  # of a transform's real numbers
     powers_of_2: bool
+    radix: int
 
     @functools.cached_property
     def counts(self) -> Shape:
@@ -89,7 +92,7 @@ class Tiling:
         passes = sum(
             (1 + (length * self.itemsize > _ONE_PASS_BYTES[self.powers_of_2]))
             * (_OTHER_RADIXES if length & (length - 1) else 1)
-            for length in self.lengths
+            for length in (*self.lengths[:-1], self.lengths[-1] // self.radix)
             if length > 1
         )
         moved = sum(self._rows(self.counts)) * _seconds_a_byte(passes)
@@ -152,9 +155,10 @@ class Tiling:
             taps, dilation = geometry.filter[i], geometry.dilation[i]
             whole.append(Axis(taps, dilation, 0, axis.span, axis.span, 1, length))
 
-        x = Rows(geometry.input, samples, inputs, tuple(adjacent if is_back else overlapping))
-        y = Rows(geometry.output, samples, outputs, tuple(overlapping if is_back else adjacent))
-        w = Rows(geometry.weight, outputs, range(c), tuple(whole), reversed=is_back)
+        x_axes, y_axes = (adjacent, overlapping) if is_back else (overlapping, adjacent)
+        x = Rows(geometry.input, samples, inputs, tuple(x_axes), self.radix)
+        y = Rows(geometry.output, samples, outputs, tuple(y_axes), self.radix)
+        w = Rows(geometry.weight, outputs, range(c), tuple(whole), self.radix, reversed=is_back)
         g, n = len(groups), len(samples) * math.prod(map(len, blocks))
         if self.direction == "forward":
             product = Product((g, n, k, c), (c, g * c, 1), (k * c, c, 1), (k, g * k, 1))
@@ -163,6 +167,12 @@ class Tiling:
             product = Product((g, n, c, k), (k, g * k, 1), (k * c, 1, c), (c, g * c, 1))
             return Chunk(y, w, x, product)
         return Chunk(x, y, w, Product((g, c, k, n), (c, 1, g * c), (k, 1, g * k), (k * c, 1, c)))
+
+
+def radix_of(geometry: Geometry) -> int:
+    """For our kernels. It goes by the filter alone, so that a new size compiles nothing."""
+    span = geometry.dilation[-1] * (geometry.filter[-1] - 1) + 1
+    return next(radix for least, radix in _RADIXES if span >= least)
 
 
 def least_seconds(geometry: Geometry, itemsize: int) -> float:
@@ -181,11 +191,12 @@ def fastest(
     geometry: Geometry,
     itemsize: int,
     powers_of_2: bool,
+    radix: int,
     limit: float,
     copies: int,
 ) -> tuple[Tiling, Shape]:
     """With the counts of its chunks. If none keeps to the limit, the one that comes nearest."""
-    tilings = ranked(direction, geometry, itemsize, powers_of_2)
+    tilings = ranked(direction, geometry, itemsize, powers_of_2, radix)
     least = min(one.workspace_bytes([1] * len(one.counts), copies) for one in tilings)
     # The spectra of one group's filters can outgrow the usual workspace on their own.
     budget, tried = min(limit, max(_USUAL_WORKSPACE, 2 * least)), []
@@ -199,26 +210,26 @@ def fastest(
 
 @functools.lru_cache(maxsize=64)
 def ranked(
-    direction: Direction, geometry: Geometry, itemsize: int, powers_of_2: bool
+    direction: Direction, geometry: Geometry, itemsize: int, powers_of_2: bool, radix: int
 ) -> list[Tiling]:
     """The tilings worth considering, the fastest first."""
     axes = _correlations(direction, geometry)
-    options = [_lengths(axis, powers_of_2, i + 1 == len(axes)) for i, axis in enumerate(axes)]
+    options = [_lengths(axis, powers_of_2, 1) for axis in axes[:-1]]
+    options.append(_lengths(axes[-1], powers_of_2, 2 * radix))
     lengths = itertools.product(*options)
-    tilings = (Tiling(direction, geometry, one, itemsize, powers_of_2) for one in lengths)
+    tilings = (Tiling(direction, geometry, one, itemsize, powers_of_2, radix) for one in lengths)
     return sorted(tilings, key=lambda tiling: tiling.seconds)
 
 
-def _lengths(axis: _Correlation, powers_of_2: bool, is_last: bool) -> list[int]:
+def _lengths(axis: _Correlation, powers_of_2: bool, multiple: int) -> list[int]:
     """Powers of two, and in each octave the length that transforms the fewest points."""
-    if axis.span == 1 and not is_last:
+    if axis.span == multiple == 1:
         return [1]
     least, most = (min(n, axis.whole) for n in (axis.span * 5 // 4, _MOST_FILTERS * axis.span))
     found: list[int] = []
     for octave in itertools.count(max(axis.span.bit_length() - 4, 0)):
         every = [n << octave for n in _FAST[: 1 if powers_of_2 else None]]
-        # Along the last axis, pairs of elements become complex numbers.
-        fit = [n for n in every if n >= least and not (is_last and n % 2)]
+        fit = [n for n in every if n >= least and n % multiple == 0]
         found += [n for n in fit if n.bit_count() == 1]
         found += sorted(fit, key=lambda n: n * axis.blocks(n))[:1]
         if max(found, default=0) >= most:

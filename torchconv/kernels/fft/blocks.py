@@ -1,4 +1,4 @@
-"""Copies the blocks of a packed NCHW tensor into rows, and rows into the blocks of a result.
+"""Copies the blocks of a packed NCHW tensor into folded rows, and those into blocks of a result.
 
 Sums inside a float32 transform could overflow, and products of small spectra underflow. So each row
 is scaled by a power of two of its own, which the result gets back. Memory bandwidth bounds all
@@ -6,7 +6,6 @@ three kernels.
 """
 
 import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +20,11 @@ from torchconv.jit import launch
 from torchconv.kernels.common.arithmetic import divide, reciprocal, within
 from torchconv.kernels.common.epilogue import Epilogue, deliver
 from torchconv.kernels.common.sizes import cdiv
+from torchconv.kernels.fft.folding import fold, unfold
 from torchconv.kernels.fft.rows import Rows
 from torchconv.problem import Operand, Problem, packed_strides
 
-_TILE = 2048
+_TILE, _THREADS = 2048, 128  # A block takes so many values, or more if its threads need them.
 # A row's largest magnitude is found in at most so many parts, and all rows' in about so many.
 _MOST_PARTS, _ALL_PARTS = 256, 4096
 
@@ -34,16 +34,11 @@ class Form:
     """The part of `Rows` that a kernel is compiled for."""
 
     rank: int
+    radix: int
     reversed: bool
     last_step: int
     middle_step: int = 1
     first_step: int = 1
-
-
-def in_two(value: float) -> tuple[Any, Any]:
-    """As a sum that is precise enough for float64. A kernel's scalars are float32."""
-    (high,) = struct.unpack("f", struct.pack("f", value))
-    return high, value - high
 
 
 @triton.jit
@@ -58,13 +53,13 @@ def _along(
     axis: tl.tuple,
     STEP: tl.constexpr,
     REVERSED: tl.constexpr,
-    IS_FIRST: tl.constexpr,
+    IS_OUTERMOST: tl.constexpr,
 ) -> tl.tuple:
     """Takes an axis out of a row's number and of the places in it, and adds it to their offsets."""
     row, place, offset, inside = walk
     size, stride, start, hop, extent, blocks, length, magic, shift = axis
     at = place
-    if not IS_FIRST:
+    if not IS_OUTERMOST:
         place, at = divide(place, (length, magic, shift))
     index = start + row % blocks * hop + at
     inside &= (at < extent) & (index % STEP == 0) & within(index // STEP, size)
@@ -76,14 +71,23 @@ def _along(
 
 @triton.jit
 def _locate(
-    row: tl.tensor, place: tl.tensor, outer: tl.tuple, axes: tl.tuple, FORM: tl.constexpr
+    row: tl.tensor,
+    line: tl.tensor,
+    at: tl.tensor,
+    outer: tl.tuple,
+    axes: tl.tuple,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    """A row's channel and where that starts, each place's offset in it, and whether it has one."""
+    """A row's channel and where that starts, each place's offset in it, and whether it has one.
+
+    A place is `at` along the last axis, and `line` counts through the others.
+    """
     first_sample, first_channel, channels, all_channels, plane = outer
     channel = first_channel + row % channels
-    walk = row // channels, place, tl.zeros_like(place), place >= 0
-    walk = _along(walk, axes[0], FORM.last_step, FORM.reversed, FORM.rank == 1)
+    walk = row // channels, at, tl.zeros_like(at), at >= 0
+    walk = _along(walk, axes[0], FORM.last_step, FORM.reversed, True)
     if FORM.rank > 1:
+        walk = walk[0], line, walk[2], walk[3]
         walk = _along(walk, axes[1], FORM.middle_step, FORM.reversed, FORM.rank == 2)
     if FORM.rank > 2:
         walk = _along(walk, axes[2], FORM.first_step, FORM.reversed, True)
@@ -93,11 +97,45 @@ def _locate(
 
 
 @triton.jit
+def _line_and_column(point: tl.tensor, width: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    line = point * 0
+    if FORM.rank > 1:
+        line, point = divide(point, width)
+    return line, point
+
+
+@triton.jit
+def _load(
+    source: tl.tensor,
+    row: tl.tensor,
+    point: tl.tensor,
+    width: tl.tuple,
+    outer: tl.tuple,
+    axes: tl.tuple,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The values that are folded into a point of each complex row."""
+    line, column = _line_and_column(point, width, FORM)
+    values: tl.tuple = ()
+    for i in tl.static_range(tl.constexpr(2 * FORM.radix)):
+        _, origin, offset, inside = _locate(row, line, column + i * width[0], outer, axes, FORM)
+        values += (tl.load(source + origin + offset, inside, 0).to(tl.float32),)
+    return values
+
+
+@triton.jit
+def _pairs(rows: tl.tensor, row: tl.tensor, point: tl.tensor, points: tl.tensor) -> tl.tensor:
+    """The addresses of a complex row's real and imaginary parts."""
+    return (rows + 2 * (row.to(tl.int64) * points + point))[:, None] + tl.arange(0, 2)[None, :]
+
+
+@triton.jit
 def _find_peaks(
     source: tl.tensor,
     peaks: tl.tensor,
     parts: tl.tensor,
-    size: tl.tensor,
+    points: tl.tensor,
+    width: tl.tuple,
     outer: tl.tuple,
     last: tl.tuple,
     middle: tl.tuple,
@@ -108,11 +146,11 @@ def _find_peaks(
     """Magnitudes are compared by their bits, among which NaN and infinity are merely large."""
     row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     peak = tl.zeros([TILE], tl.int32)
-    for start in range(part * TILE, size, parts * TILE):
-        place = start + tl.arange(0, TILE)
-        _, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
-        x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
-        peak = tl.maximum(peak, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    for start in range(part * TILE, points, parts * TILE):
+        point = start + tl.arange(0, TILE)
+        values = _load(source, row, point, width, outer, (last, middle, first), FORM)
+        for i in tl.static_range(len(values)):
+            peak = tl.maximum(peak, values[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     tl.store(peaks + tl.program_id(0), tl.max(peak))
 
 
@@ -123,7 +161,8 @@ def _gather(
     rows: tl.tensor,
     exponents: tl.tensor,
     parts: tl.tensor,
-    size: tl.tensor,
+    points: tl.tensor,
+    width: tl.tuple,
     outer: tl.tuple,
     last: tl.tuple,
     middle: tl.tuple,
@@ -132,18 +171,25 @@ def _gather(
     TILE: tl.constexpr,
     MOST_PARTS: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(size, TILE)
+    tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    place = tile * TILE + tl.arange(0, TILE)
-    _, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
-    x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+    point = tile * TILE + tl.arange(0, TILE)
+    values = _load(source, row, point, width, outer, (last, middle, first), FORM)
+    scale = 1.0
     if peaks is not None:
         part = tl.arange(0, MOST_PARTS)
         peak = tl.max(tl.load(peaks + row * parts + part, part < parts, 0))
         exponent = tl.minimum(tl.maximum((peak >> 23) - 127, -126), 126)
         tl.store(exponents + row, exponent, tile == 0)
-        x *= power_of_2(-exponent)
-    tl.store(rows + row.to(tl.int64) * size + place, x, place < size)
+        scale = power_of_2(-exponent)
+    dtype: tl.constexpr = rows.dtype.element_ty
+    scaled: tl.tuple = ()
+    for i in tl.static_range(len(values)):
+        scaled += (values[i].to(dtype) * scale,)
+    folded = fold(scaled, _line_and_column(point, width, FORM)[1].to(dtype) / width[0])
+    for i in tl.static_range(tl.constexpr(FORM.radix)):
+        pairs = _pairs(rows, row * FORM.radix + i, point, points)
+        tl.store(pairs, tl.join(folded[i][0], folded[i][1]), (point < points)[:, None])
 
 
 @triton.jit
@@ -153,9 +199,8 @@ def _scatter(
     bias: tl.tensor,
     residual: tl.tensor,
     result: tl.tensor,
-    norm: tl.tuple,
-    tiles: tl.tensor,
-    size: tl.tensor,
+    points: tl.tensor,
+    width: tl.tuple,
     outer: tl.tuple,
     last: tl.tuple,
     middle: tl.tuple,
@@ -164,18 +209,30 @@ def _scatter(
     TILE: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
+    tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    place = tile * TILE + tl.arange(0, TILE)
-    channel, origin, offset, inside = _locate(row, place, outer, (last, middle, first), FORM)
-    total = tl.load(rows + row.to(tl.int64) * size + place, inside)
-    total = (total * norm[0] + total * norm[1]).to(tl.float32)
+    point = tile * TILE + tl.arange(0, TILE)
+    folded: tl.tuple = ()
+    for i in tl.static_range(tl.constexpr(FORM.radix)):
+        pairs = _pairs(rows, row * FORM.radix + i, tl.minimum(point, points - 1), points)
+        folded += (tl.split(tl.load(pairs)),)
+    dtype: tl.constexpr = rows.dtype.element_ty
+    line, column = _line_and_column(point, width, FORM)
+    values = unfold(folded, column.to(dtype) / width[0])
+    # Neither the transforms nor `unfold` have divided by their sizes.
+    norm = 1 / tl.cast(points * FORM.radix, dtype)
     if exponents is not None:
-        # It is the sum of two, so one float may not hold its power.
         exponent = tl.load(exponents + row)
-        total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
-    if bias is not None:
-        bias = tl.load(bias + channel)
-    deliver(total, bias, residual, result, origin + offset, inside, EPILOGUE)
+    for i in tl.static_range(len(values)):
+        total = (values[i] * norm).to(tl.float32)
+        if exponents is not None:
+            # It is the sum of two, so one float may not hold its power.
+            total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
+        at = column + i * width[0]
+        channel, origin, offset, inside = _locate(row, line, at, outer, (last, middle, first), FORM)
+        if i == 0 and bias is not None:
+            bias = tl.load(bias + channel)
+        deliver(total, bias, residual, result, origin + offset, inside & (point < points), EPILOGUE)
 
 
 def prepare_gather(
@@ -183,7 +240,7 @@ def prepare_gather(
 ) -> Callable[[Tensor, Tensor, Tensor | None], None]:
     """A function of (source, rows, their exponents). It has exponents only if it is `scaled`."""
     scalars, constants = _described(rows)
-    tiles = cdiv(scalars["size"], _TILE)
+    tiles = cdiv(scalars["points"], constants["TILE"])
     parts = min(tiles, _MOST_PARTS, cdiv(_ALL_PARTS, rows.number))
     scalars, integers = {"parts": parts, **scalars}, torch.int32 if scaled else None
     gather = launch.prepare(
@@ -215,7 +272,7 @@ def prepare_scatter(
 ) -> Callable[..., None]:
     """A function of (rows, their exponents, bias, residual, result)."""
     scalars, constants = _described(rows)
-    tiles = cdiv(rows.axes[0].extent * math.prod(rows.lengths[1:]), _TILE)
+    tiles = cdiv(scalars["points"], constants["TILE"])
     ends = {"bias": problem.bias, "residual": problem.residual, "result": problem.result}
     return launch.prepare(
         _scatter,
@@ -223,8 +280,7 @@ def prepare_scatter(
         [rows.number * tiles],
         {"rows": dtype, "exponents": torch.int32 if scaled else None}
         | {name: operand and operand.dtype for name, operand in ends.items()},
-        # Nothing has divided by the transform's size / 2 complex points, or by the product's 4.
-        {"norm": in_two(0.5 / scalars["size"]), "tiles": tiles, **scalars},
+        scalars,
         {**constants, "EPILOGUE": Epilogue(*problem.activation)},
     )
 
@@ -233,14 +289,15 @@ def _described(rows: Rows) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scalars and the constants that the kernels share. Axes go from the last to the first."""
     _, plane, *strides = packed_strides(rows.shape, "nchw")
     reach = max(abs(one.start) + one.blocks * one.hop + one.length for one in rows.axes)
-    if max(plane, reach, math.prod(rows.lengths), rows.number) > 2**30:
+    if max(plane, reach, math.prod(rows.lengths), rows.number * rows.radix) > 2**30:
         raise Refusal("its indexes within a channel have 32 bits")
     axes = [
         (one.size, stride, one.start, one.hop, one.extent, one.blocks, *reciprocal(one.length))
         for one, stride in zip(rows.axes[::-1], strides[::-1], strict=True)
     ]
     outer = rows.samples.start, rows.channels.start, len(rows.channels), rows.shape[1], plane
-    scalars = {"size": math.prod(rows.lengths), "outer": outer}
+    scalars: dict[str, Any] = {"points": math.prod(rows.folded), "width": reciprocal(rows.folded[-1])}
+    scalars["outer"] = outer
     scalars |= zip(("last", "middle", "first"), [*axes, (0,), (0,)], strict=False)
-    form = Form(len(axes), rows.reversed, *(axis.step for axis in reversed(rows.axes)))
-    return scalars, {"FORM": form, "TILE": _TILE}
+    form = Form(len(axes), rows.radix, rows.reversed, *(axis.step for axis in reversed(rows.axes)))
+    return scalars, {"FORM": form, "TILE": max(_TILE // (2 * rows.radix), _THREADS)}

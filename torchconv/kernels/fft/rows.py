@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torchconv.problem import Shape
 
+MOST_RADIX = 32
+
 
 class Axis(NamedTuple):
     """Element i of the tensor lies at i * step, with zeros between elements and around them."""
@@ -27,11 +29,17 @@ class Rows(NamedTuple):
     samples: range
     channels: range
     axes: tuple[Axis, ...]
+    radix: int  # how many complex rows each is folded into, along its last axis
     reversed: bool = False
 
     @property
     def lengths(self) -> Shape:
         return tuple(axis.length for axis in self.axes)
+
+    @property
+    def folded(self) -> Shape:
+        """The lengths of each complex row."""
+        return *self.lengths[:-1], self.lengths[-1] // (2 * self.radix)
 
     @property
     def number(self) -> int:
