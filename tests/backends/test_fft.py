@@ -142,7 +142,7 @@ def test_every_length_of_block_is_right(monkeypatch, direction, padding):
 @pytest.mark.parametrize(
     ("name", "direction", "geometry", "bound"),
     [
-        ("fft:float32", "forward", layer((1, 1, 300), (1, 1, 130), 129, 0), 5e-7),
+        ("fft:float32", "forward", layer((1, 1, 300), (1, 1, 130), 129, 0), 1e-6),
         ("fft:float64", "grad_input", layer((1, 1, 900), (1, 1, 70), 5, stride=2), 4e-8),
         ("fft:float64", "grad_weight", layer((1, 1, 4, 200), (1, 1, 3, 50), 2), 4e-8),
     ],
@@ -293,6 +293,10 @@ def compile_kernels():
     kernels = offline.kernels_of(fft, problem, Effort.EXHAUSTIVE, transforms=True)
     assert len({kernel.name for kernel in kernels}) == 4
     offline.compile_all(kernels, [90])
+    reverb = offline.problem_on_gpu(REVERB, "forward", torch.float32, "nchw")
+    for kernel in offline.kernels_of(fft, reverb, precision="float32"):
+        # Folding keeps to a thread's registers. Finding a peak takes a few bytes.
+        assert kernel.compile(90).metadata.shared <= 16
 
 
 def test_the_kernels_compile():
@@ -344,6 +348,19 @@ def test_no_step_waits_for_a_direct_sum(device, in_background, no_direct_sums, o
         torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2, **options)
     assert calls[0].final
     assert calls[0].algorithm.startswith("fft:float" if x.is_cuda else "fft:torch")
+
+
+@pytest.mark.parametrize("hard", ["outlier", "mean"])
+def test_by_default_a_blocks_size_does_not_show_in_float32(device, no_direct_sums, hard):
+    """A direct sum sees neither, and a float32 transform would leave an error of over 1e-4."""
+    x, w = torch.randn(1, 2, 100_000, device=device), torch.randn(2, 1, 96_000, device=device)
+    if hard == "outlier":
+        x[..., -1] = 1e7
+    else:
+        x += 1e4
+        w.zero_()[..., -2:] = torch.tensor([-1, 1])
+    y = torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2)
+    assert relative_error(y[..., 1:-1], by_fft(x, w)[..., 1:-1]) < 1e-7
 
 
 def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():

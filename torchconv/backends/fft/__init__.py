@@ -85,7 +85,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     efforts = {_TORCH: usual}
     with contextlib.suppress(Refusal):
         _require_kernels(problem, policy)
-        # Only full float32 can need more than float32's transforms give.
+        # Only full float32 needs more than float32's transforms give.
         rare = usual if policy.precision == "float32" else Effort.EXHAUSTIVE
         efforts = {kind: usual if kind.dtype == torch.float32 else rare for kind in _WITH_KERNELS}
         efforts[_TORCH] = Effort.EXHAUSTIVE

@@ -15,7 +15,6 @@ from torchconv.kernels.common.sizes import cdiv, next_power_of_2
 from torchconv.kernels.fft.rows import Axis, Rows
 from torchconv.problem import Operand, Problem
 
-_TILE = 4, 4
 Spectra = Any  # whatever a kind of steps hands from one to the next
 # (spectra, bias, residual, result)
 Restore = Callable[[Spectra, Tensor | None, Tensor | None, Tensor], None]
@@ -52,10 +51,10 @@ class WithKernels:
         problem, empty = self._problem, self._allocator(chunk.result)
         # By channels alone, so that a new size compiles nothing. Samples and blocks count as many.
         k, c = problem.geometry.weight[0] // problem.geometry.groups, problem.geometry.weight[1]
-        sides = {"forward": (_TILE[0], k, c), "grad_input": (_TILE[0], c, k), "grad_weight": (c, k, 4)}
+        sides = {"forward": (4, k, c), "grad_input": (4, c, k), "grad_weight": (c, k, 4)}
         p, q, r = sides[problem.direction]
-        # A thread's sums take at most 64 registers.
-        tile = min(next_power_of_2(p), _TILE[0]), min(next_power_of_2(q), _TILE[1] * 8 // self._dtype.itemsize)
+        # Scaling takes registers for each sum, so more of them would be slower.
+        tile = min(next_power_of_2(p), 4), min(next_power_of_2(q), 2 if self._scaled else 4)
         points, forms = math.prod(chunk.result.lengths) // 2, (self._dtype, self._scaled)
         correlate = product.prepare(problem.device, chunk.product, points, tile, r > 1, *forms)
 

@@ -34,7 +34,7 @@ _OTHER_RADIXES = 1.15  # what they take, over a power of two's time
 # A fast length is one of these times a power of two. They are few, as each needs a plan of cuFFT's.
 _FAST = (8, 9, 10, 12, 14, 15)
 # From which span of a filter on its rows are folded into how many.
-_RADIXES = (2**16, MOST_RADIX), (2**11, 16), (2**7, 4), (1, 1)
+_RADIXES = (2**16, MOST_RADIX), (2**11, 16), (2**7, 8), (1, 1)
 # Blocks longer than this many filters save next to no overlap.
 _MOST_FILTERS = 32
 _USUAL_WORKSPACE, _MOST_CHUNKS = 2**29, 4096

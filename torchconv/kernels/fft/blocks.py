@@ -62,7 +62,7 @@ def _along(
     if not IS_OUTERMOST:
         place, at = divide(place, (length, magic, shift))
     index = start + row % blocks * hop + at
-    inside &= (at < extent) & (index % STEP == 0) & within(index // STEP, size)
+    inside = inside & (at < extent) & (index % STEP == 0) & within(index // STEP, size)
     index //= STEP
     if REVERSED:
         index = size - 1 - index
@@ -72,18 +72,20 @@ def _along(
 @triton.jit
 def _locate(
     row: tl.tensor,
-    line: tl.tensor,
-    at: tl.tensor,
+    point: tl.tensor,
+    width: tl.tuple,
     outer: tl.tuple,
     axes: tl.tuple,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """A row's channel and where that starts, each place's offset in it, and whether it has one.
+    """A row's channel and where that starts, each value's offset in it, and whether it has one.
 
-    A place is `at` along the last axis, and `line` counts through the others.
+    A line of these holds the values that are folded into one point.
     """
     first_sample, first_channel, channels, all_channels, plane = outer
     channel = first_channel + row % channels
+    line, column = divide(point, width)
+    at = column + tl.arange(0, 2 * FORM.radix)[None, :] * width[0]
     walk = row // channels, at, tl.zeros_like(at), at >= 0
     walk = _along(walk, axes[0], FORM.last_step, FORM.reversed, True)
     if FORM.rank > 1:
@@ -97,36 +99,18 @@ def _locate(
 
 
 @triton.jit
-def _line_and_column(point: tl.tensor, width: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    line = point * 0
-    if FORM.rank > 1:
-        line, point = divide(point, width)
-    return line, point
+def _share(point: tl.tensor, width: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    return divide(point, width)[1].to(dtype) / width[0]
 
 
 @triton.jit
-def _load(
-    source: tl.tensor,
-    row: tl.tensor,
-    point: tl.tensor,
-    width: tl.tuple,
-    outer: tl.tuple,
-    axes: tl.tuple,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """The values that are folded into a point of each complex row."""
-    line, column = _line_and_column(point, width, FORM)
-    values: tl.tuple = ()
-    for i in tl.static_range(tl.constexpr(2 * FORM.radix)):
-        _, origin, offset, inside = _locate(row, line, column + i * width[0], outer, axes, FORM)
-        values += (tl.load(source + origin + offset, inside, 0).to(tl.float32),)
-    return values
-
-
-@triton.jit
-def _pairs(rows: tl.tensor, row: tl.tensor, point: tl.tensor, points: tl.tensor) -> tl.tensor:
-    """The addresses of a complex row's real and imaginary parts."""
-    return (rows + 2 * (row.to(tl.int64) * points + point))[:, None] + tl.arange(0, 2)[None, :]
+def _pairs(
+    rows: tl.tensor, row: tl.tensor, point: tl.tensor, points: tl.tensor, RADIX: tl.constexpr
+) -> tl.tensor:
+    """The addresses of each point's real and imaginary part, in each of a row's complex rows."""
+    real = 2 * (tl.arange(0, RADIX)[None, :] * points + point)
+    start = rows + row.to(tl.int64) * points * (2 * RADIX)
+    return start + real[:, :, None] + tl.arange(0, 2)[None, None, :]
 
 
 @triton.jit
@@ -147,10 +131,10 @@ def _find_peaks(
     row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     peak = tl.zeros([TILE], tl.int32)
     for start in range(part * TILE, points, parts * TILE):
-        point = start + tl.arange(0, TILE)
-        values = _load(source, row, point, width, outer, (last, middle, first), FORM)
-        for i in tl.static_range(len(values)):
-            peak = tl.maximum(peak, values[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        point = start + tl.arange(0, TILE)[:, None]
+        _, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+        x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+        peak = tl.maximum(peak, tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
     tl.store(peaks + tl.program_id(0), tl.max(peak))
 
 
@@ -173,23 +157,20 @@ def _gather(
 ) -> None:
     tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    point = tile * TILE + tl.arange(0, TILE)
-    values = _load(source, row, point, width, outer, (last, middle, first), FORM)
-    scale = 1.0
+    # Triton spreads its threads along the first axis.
+    point = tile * TILE + tl.arange(0, TILE)[:, None]
+    _, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+    dtype: tl.constexpr = rows.dtype.element_ty
+    x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
     if peaks is not None:
         part = tl.arange(0, MOST_PARTS)
         peak = tl.max(tl.load(peaks + row * parts + part, part < parts, 0))
         exponent = tl.minimum(tl.maximum((peak >> 23) - 127, -126), 126)
         tl.store(exponents + row, exponent, tile == 0)
-        scale = power_of_2(-exponent)
-    dtype: tl.constexpr = rows.dtype.element_ty
-    scaled: tl.tuple = ()
-    for i in tl.static_range(len(values)):
-        scaled += (values[i].to(dtype) * scale,)
-    folded = fold(scaled, _line_and_column(point, width, FORM)[1].to(dtype) / width[0])
-    for i in tl.static_range(tl.constexpr(FORM.radix)):
-        pairs = _pairs(rows, row * FORM.radix + i, point, points)
-        tl.store(pairs, tl.join(folded[i][0], folded[i][1]), (point < points)[:, None])
+        x *= power_of_2(-exponent)
+    re, im = fold(x.to(dtype), _share(point, width, dtype), FORM.radix)
+    pairs = _pairs(rows, row, point, points, FORM.radix)
+    tl.store(pairs, tl.join(re, im), (point < points)[:, :, None])
 
 
 @triton.jit
@@ -211,28 +192,21 @@ def _scatter(
 ) -> None:
     tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    point = tile * TILE + tl.arange(0, TILE)
-    folded: tl.tuple = ()
-    for i in tl.static_range(tl.constexpr(FORM.radix)):
-        pairs = _pairs(rows, row * FORM.radix + i, tl.minimum(point, points - 1), points)
-        folded += (tl.split(tl.load(pairs)),)
+    point = tile * TILE + tl.arange(0, TILE)[:, None]
+    pairs = _pairs(rows, row, point, points, FORM.radix)
     dtype: tl.constexpr = rows.dtype.element_ty
-    line, column = _line_and_column(point, width, FORM)
-    values = unfold(folded, column.to(dtype) / width[0])
+    folded = tl.split(tl.load(pairs, (point < points)[:, :, None], 0))
     # Neither the transforms nor `unfold` have divided by their sizes.
     norm = 1 / tl.cast(points * FORM.radix, dtype)
+    total = (unfold(folded, _share(point, width, dtype), FORM.radix) * norm).to(tl.float32)
     if exponents is not None:
+        # It is the sum of two, so one float may not hold its power.
         exponent = tl.load(exponents + row)
-    for i in tl.static_range(len(values)):
-        total = (values[i] * norm).to(tl.float32)
-        if exponents is not None:
-            # It is the sum of two, so one float may not hold its power.
-            total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
-        at = column + i * width[0]
-        channel, origin, offset, inside = _locate(row, line, at, outer, (last, middle, first), FORM)
-        if i == 0 and bias is not None:
-            bias = tl.load(bias + channel)
-        deliver(total, bias, residual, result, origin + offset, inside & (point < points), EPILOGUE)
+        total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
+    channel, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+    if bias is not None:
+        bias = tl.load(bias + channel)
+    deliver(total, bias, residual, result, origin + offset, inside & (point < points), EPILOGUE)
 
 
 def prepare_gather(
@@ -296,7 +270,10 @@ def _described(rows: Rows) -> tuple[dict[str, Any], dict[str, Any]]:
         for one, stride in zip(rows.axes[::-1], strides[::-1], strict=True)
     ]
     outer = rows.samples.start, rows.channels.start, len(rows.channels), rows.shape[1], plane
-    scalars: dict[str, Any] = {"points": math.prod(rows.folded), "width": reciprocal(rows.folded[-1])}
+    scalars: dict[str, Any] = {
+        "points": math.prod(rows.folded),
+        "width": reciprocal(rows.folded[-1]),
+    }
     scalars["outer"] = outer
     scalars |= zip(("last", "middle", "first"), [*axes, (0,), (0,)], strict=False)
     form = Form(len(axes), rows.radix, rows.reversed, *(axis.step for axis in reversed(rows.axes)))

@@ -7,7 +7,7 @@ second. Butterflies split each remainder modulo x^2n - c^2 in those modulo x^n -
 A twist, x -> x * c^(1/n), then makes each of them cyclic, as cuFFT takes it.
 
 So spectra multiply point by point, and cuFFT gets rows that it can transform in one pass.
-A complex number is a tuple of its two parts.
+Each line of a tile is one thread's, and a complex tile is a tuple of its two parts.
 """
 
 import math
@@ -31,81 +31,59 @@ _TAYLOR = tl.constexpr(tuple((-1) ** (n // 2) / math.factorial(n) for n in range
 
 
 @triton.jit
-def fold(values: tl.tuple, share: tl.tensor) -> tl.tuple:
-    """2R values, each L / 2R after the last, give one point of each of R complex rows.
+def fold(values: tl.tensor, share: tl.tensor, RADIX: tl.constexpr) -> tl.tuple:
+    """2R values, each L / 2R after the last, give one point of each of R = `RADIX` complex rows.
 
     `share` says how far along those rows that is, from 0 to 1.
     """
-    RADIX: tl.constexpr = len(values) // 2
-    points: tl.tuple = ()
-    for i in tl.static_range(RADIX):
-        points += ((values[i], values[RADIX + i]),)
-    return _twisted(_split(points, 0), share)
+    return _times(_split(_halves(values), 0), _twists(share, RADIX))
 
 
 @triton.jit
-def unfold(points: tl.tuple, share: tl.tensor) -> tl.tuple:
+def unfold(points: tl.tuple, share: tl.tensor, RADIX: tl.constexpr) -> tl.tensor:
     """Undoes `fold`, but for a factor of R."""
-    points = _merged(_twisted(points, -share), 0)
-    values: tl.tuple = ()
-    for part in tl.static_range(2):
-        for i in tl.static_range(len(points)):
-            values += (points[i][part],)
-    return values
+    re, im = _merged(_times(points, _twists(-share, RADIX)), 0)
+    return _beside(re, im)
 
 
 @triton.jit
 def _split(points: tl.tuple, NODE: tl.constexpr) -> tl.tuple:
-    HALF: tl.constexpr = len(points) // 2
-    if HALF > 0:
+    if points[0].shape[1] > 1:
+        a_re, b_re = _halves(points[0])
+        a_im, b_im = _halves(points[1])
         COS: tl.constexpr = _ROOTS[NODE][0]
         SIN: tl.constexpr = _ROOTS[NODE][1]
-        low: tl.tuple = ()
-        high: tl.tuple = ()
-        for i in tl.static_range(HALF):
-            a_re, a_im = points[i]
-            b_re, b_im = points[HALF + i]
-            re, im = b_re * COS - b_im * SIN, b_im * COS + b_re * SIN
-            low += ((a_re + re, a_im + im),)
-            high += ((a_re - re, a_im - im),)
-        points = _split(low, 2 * NODE + 1) + _split(high, 2 * NODE + 2)
+        re, im = b_re * COS - b_im * SIN, b_im * COS + b_re * SIN
+        low = _split((a_re + re, a_im + im), 2 * NODE + 1)
+        high = _split((a_re - re, a_im - im), 2 * NODE + 2)
+        points = _beside(low[0], high[0]), _beside(low[1], high[1])
     return points
 
 
 @triton.jit
 def _merged(points: tl.tuple, NODE: tl.constexpr) -> tl.tuple:
-    HALF: tl.constexpr = len(points) // 2
-    if HALF > 0:
+    if points[0].shape[1] > 1:
+        a_re, b_re = _halves(points[0])
+        a_im, b_im = _halves(points[1])
+        a_re, a_im = _merged((a_re, a_im), 2 * NODE + 1)
+        b_re, b_im = _merged((b_re, b_im), 2 * NODE + 2)
         COS: tl.constexpr = _ROOTS[NODE][0]
         SIN: tl.constexpr = _ROOTS[NODE][1]
-        low, high = _merged(points[:HALF], 2 * NODE + 1), _merged(points[HALF:], 2 * NODE + 2)
-        first: tl.tuple = ()
-        second: tl.tuple = ()
-        for i in tl.static_range(HALF):
-            a_re, a_im = low[i]
-            b_re, b_im = high[i]
-            re, im = a_re - b_re, a_im - b_im
-            first += ((a_re + b_re, a_im + b_im),)
-            second += ((re * COS + im * SIN, im * COS - re * SIN),)
-        points = first + second
+        re, im = a_re - b_re, a_im - b_im
+        re, im = re * COS + im * SIN, im * COS - re * SIN
+        points = _beside(a_re + b_re, re), _beside(a_im + b_im, im)
     return points
 
 
 @triton.jit
-def _twisted(points: tl.tuple, share: tl.tensor) -> tl.tuple:
+def _twists(share: tl.tensor, RADIX: tl.constexpr) -> tl.tuple:
     """A row's c has the angle pi / 2R, and pi / 2^b more for each bit b of its number."""
-    RADIX: tl.constexpr = len(points)
-    twists = (_turn(share * (_PI / 2 / RADIX)),)
+    twists = _turn(share * (_PI / 2 / RADIX))
     for bit in tl.static_range(RADIX.bit_length() - 1):
         more = _turn(share * (_PI / 2 ** max(bit, 1)))
-        if bit == 0:
-            more = _times(more, more)
-        for i in tl.static_range(2**bit):
-            twists += (_times(twists[i], more),)
-    twisted: tl.tuple = ()
-    for i in tl.static_range(RADIX):
-        twisted += (_times(points[i], twists[i]),)
-    return twisted
+        further = _times(twists, _times(more, more) if bit == 0 else more)
+        twists = _beside(twists[0], further[0]), _beside(twists[1], further[1])
+    return twists
 
 
 @triton.jit
@@ -121,3 +99,13 @@ def _turn(angle: tl.tensor) -> tl.tuple:
 @triton.jit
 def _times(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
