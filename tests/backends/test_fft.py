@@ -218,12 +218,22 @@ def test_a_bad_value_stays_in_its_blocks(kernel_device, name, value):
     assert relative_error(found[1, 0, -300:], expected[1, 0, -300:]) < 1e-6
 
 
-@pytest.mark.parametrize("name", ["fft:float64", "fft:torch"])
-def test_float64_transforms_hide_an_outlier_from_what_it_does_not_reach(kernel_device, name):
-    x, w = operands(DEPTHWISE, "forward")
-    x[..., -1] = 1e8
-    found = run(name, DEPTHWISE, "forward", kernel_device, x, w)
-    assert relative_error(found[..., :-1], exact(DEPTHWISE, "forward", x, w)[..., :-1]) < 1e-7
+@pytest.mark.parametrize(
+    ("name", "dtype", "outlier", "bound"),
+    [
+        ("fft:float64", torch.float32, 1e8, 1e-7),
+        ("fft:torch", torch.float32, 1e8, 1e-7),
+        ("fft:float32", torch.float16, 6e3, 4e-4),
+    ],
+)
+@pytest.mark.parametrize("geometry", [DEPTHWISE, layer((1, 1, 2500), (1, 1, 2048), 2047, 0)])
+def test_spare_bits_hide_an_outlier_from_what_it_does_not_reach(
+    kernel_device, geometry, name, dtype, outlier, bound
+):
+    x, w = (factor.to(dtype) for factor in operands(geometry, "forward"))
+    x[..., -1] = outlier
+    found = run(name, geometry, "forward", kernel_device, x, w)
+    assert relative_error(found[..., :-1], exact(geometry, "forward", x, w)[..., :-1]) < bound
 
 
 def offered(geometry, dtype=torch.float32, direction="forward", **options):
@@ -245,6 +255,7 @@ def test_what_is_offered():
     middling = layer((16, 1, 160_000), (1, 1, 4000), 0)
     assert offered(REVERB) == offered(REVERB, deterministic=True) == double
     assert offered(REVERB, transforms=True) == single + double
+    assert offered(REVERB, precision="tf32") == double
     assert offered(REVERB, torch.bfloat16) == single
     assert offered(middling) == [*double, "aten"]
     assert offered(middling, transforms=True)[:4] == single + double

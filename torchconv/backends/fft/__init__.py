@@ -85,8 +85,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     efforts = {_TORCH: usual}
     with contextlib.suppress(Refusal):
         _require_kernels(problem, policy)
-        # Only full float32 needs more than float32's transforms give.
-        rare = usual if policy.precision == "float32" else Effort.EXHAUSTIVE
+        rare = usual if _loses_precision(policy, _FLOAT32) else Effort.EXHAUSTIVE
         efforts = {kind: usual if kind.dtype == torch.float32 else rare for kind in _WITH_KERNELS}
         efforts[_TORCH] = Effort.EXHAUSTIVE
     for kind in sorted(efforts, key=lambda kind: not _is_admitted(policy, kind)):
@@ -159,8 +158,7 @@ def _loses_precision(policy: Policy, kind: _Kind) -> bool:
     Otherwise an outlier that few results depend on, or a mean that the filter cancels, leaves
     many times a direct sum's error.
     """
-    is_single = kind.dtype == torch.float32
-    return policy.precision == "float64" or (policy.precision == "float32" and is_single)
+    return kind.dtype.itemsize <= policy.dtype.itemsize
 
 
 def _is_admitted(policy: Policy, kind: _Kind) -> bool:
