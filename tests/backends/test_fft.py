@@ -92,7 +92,7 @@ CASES = {
 def test_conformance(kernel_device, poisoned, name, direction):
     arithmetic, layout, case = CASES[name]
     tensors = case.tensors(kernel_device, conformance.ARITHMETICS[arithmetic].dtype, layout)
-    wanted = NAMES if arithmetic == "float32" else ("fft:float32_pow2", "fft:torch")
+    wanted = NAMES if arithmetic == "float32" else ("fft:float32_pow2", "fft:float64", "fft:torch")
     ran = conformance.check(
         fft,
         case,
@@ -169,8 +169,9 @@ def test_a_workspace_limit_is_kept_by_chunks(kernel_device, poisoned, name, dire
 def test_memory_is_bounded_without_a_limit():
     hour = layer((4, 2, 48_000 * 3600), (2, 1, 96_000), 95_999, 0)
     volume = layer((1, 1, 800, 800, 800), (1, 1, 31, 31, 31), 15)
-    for geometry, direction in itertools.product((hour, volume), DIRECTIONS):
-        chosen, counts = tiling.fastest(direction, geometry, 4, False, 16, math.inf, 2)
+    for geometry, direction, itemsize in itertools.product((hour, volume), DIRECTIONS, (4, 8)):
+        form = itemsize, False, tiling.radix_of(geometry)
+        chosen, counts = tiling.fastest(direction, geometry, *form, math.inf, 2)
         assert chosen.workspace_bytes(counts, 2) <= 2**29
 
 
@@ -252,11 +253,11 @@ def offered(geometry, dtype=torch.float32, direction="forward", **options):
 def test_what_is_offered():
     pytest.importorskip("triton")
     single, double = (["fft:float" + bits, f"fft:float{bits}_pow2"] for bits in ("32", "64"))
-    middling = layer((16, 1, 160_000), (1, 1, 4000), 0)
+    middling = layer((16, 1, 160_000), (1, 1, 2500), 0)
     assert offered(REVERB) == offered(REVERB, deterministic=True) == double
     assert offered(REVERB, transforms=True) == single + double
     assert offered(REVERB, precision="tf32") == double
-    assert offered(REVERB, torch.bfloat16) == single
+    assert offered(REVERB, torch.bfloat16) == offered(REVERB, torch.float16) == double
     assert offered(middling) == [*double, "aten"]
     assert offered(middling, transforms=True)[:4] == single + double
     assert offered(REVERB, torch.float64) == ["aten"]
@@ -305,8 +306,8 @@ def compile_kernels():
     assert len({kernel.name for kernel in kernels}) == 4
     offline.compile_all(kernels, [90])
     reverb = offline.problem_on_gpu(REVERB, "forward", torch.float32, "nchw")
-    for kernel in offline.kernels_of(fft, reverb, precision="float32"):
-        # Folding keeps to a thread's registers. Finding a peak takes a few bytes.
+    for kernel in offline.kernels_of(fft, reverb, transforms=True):
+        # Threads exchange nothing but a peak.
         assert kernel.compile(90).metadata.shared <= 16
 
 
@@ -361,17 +362,24 @@ def test_no_step_waits_for_a_direct_sum(device, in_background, no_direct_sums, o
     assert calls[0].algorithm.startswith("fft:float" if x.is_cuda else "fft:torch")
 
 
-@pytest.mark.parametrize("hard", ["outlier", "mean"])
-def test_by_default_a_blocks_size_does_not_show_in_float32(device, no_direct_sums, hard):
-    """A direct sum sees neither, and a float32 transform would leave an error of over 1e-4."""
-    x, w = torch.randn(1, 2, 100_000, device=device), torch.randn(2, 1, 96_000, device=device)
+@pytest.mark.parametrize(
+    ("hard", "dtype", "bound"),
+    [
+        ("outlier", torch.float32, 1e-7),
+        ("outlier", torch.bfloat16, 2e-3),
+        ("mean", torch.float32, 1e-7),
+    ],
+)
+def test_by_default_a_blocks_size_does_not_show(device, no_direct_sums, hard, dtype, bound):
+    """A direct sum sees neither, and a float32 transform would leave an error of 1e-3 or more."""
+    x, w = (torch.randn(s, device=device).to(dtype) for s in ((1, 2, 100_000), (2, 1, 96_000)))
     if hard == "outlier":
-        x[..., -1] = 1e7
+        x[..., -1] = 1e8
     else:
         x += 1e4
         w.zero_()[..., -2:] = torch.tensor([-1, 1])
     y = torchconv.conv1d(x, w, padding=((95_999, 0),), groups=2)
-    assert relative_error(y[..., 1:-1], by_fft(x, w)[..., 1:-1]) < 1e-7
+    assert relative_error(y[..., 1:-1], by_fft(x, w)[..., 1:-1]) < bound
 
 
 def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():
@@ -383,21 +391,16 @@ def test_pytorch_is_not_asked_whether_it_rounds_where_that_would_take_long():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "taps", "direction"),
-    [
-        ("fft:float64", torch.float32, 4000, "forward"),
-        ("fft:float32", torch.float16, 4000, "grad_weight"),
-        ("fft:float32", torch.float16, 4000, "grad_input"),
-        ("fft:float64", torch.float32, 4000, "grad_input"),
-    ],
+    ("dtype", "direction"),
+    [(torch.float32, "forward"), (torch.float32, "grad_weight"), (torch.float16, "grad_input")],
 )
-def test_the_defaults_pass_the_whole_check(kernel_device, name, dtype, taps, direction):
-    geometry = layer((1, 1, 16 * taps), (1, 1, taps), taps - 1, 0)
+def test_the_defaults_pass_the_whole_check(kernel_device, dtype, direction):
+    geometry = layer((1, 1, 64_000), (1, 1, 4000), 3999, 0)
     with contextlib.ExitStack() as stack:
         if kernel_device.type == "cpu":  # The interpreter takes as long for any size of tile.
             stack.enter_context(mock.patch("torchconv.kernels.fft.blocks._TILE", 2**16))
             stack.enter_context(mock.patch("torchconv.kernels.fft.product._FREQUENCIES", 2**14))
-        trial, choice = built(name, geometry, direction, kernel_device, dtype)
+        trial, choice = built("fft:float64", geometry, direction, kernel_device, dtype)
     assert not choice.loses_precision
     # PyTorch's error on a CPU says nothing of that on a GPU.
     with mock.patch.object(trials, "may_call_pytorch", lambda *_: False):
@@ -422,7 +425,7 @@ def test_a_first_call_is_captured_in_a_graph(predicting):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fft:float32", "fft:torch"])
+@pytest.mark.parametrize("name", NAMES)
 def test_it_takes_no_more_memory_than_it_says(name):
     device, geometry = torch.device("cuda", 0), replace(REVERB, input=(4, 2, 480_000))
     for direction, limit in itertools.product(DIRECTIONS, (None, 2**25)):

@@ -2,7 +2,7 @@
 
 `fft:float32` and `fft:float64` run our kernels around cuFFT, in that precision. With `_pow2` they
 keep to lengths that are powers of two. `fft:torch` has only PyTorch's operators, in float64. It
-serves a CPU, and a GPU until the kernels are compiled.
+serves a CPU, and a GPU until the kernels are compiled. Float32 transforms have to be asked for.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _DIRECT_16_BIT_RATE, _NARROW, _FEW_CHANNELS = 700e12, 3.5, 16
 _FIXED_SECONDS = {"cuda": 40e-6, "cpu": 400e-6}
 # Of a direct plan's time over a transform's: from where it is timed, and nothing else is. A CPU's
 # direct sums are much further from these rates than its transforms are.
-_WORTH_TIMING, _DOMINATES = 0.5, {"cuda": 4, "cpu": 1}
+_WORTH_TIMING, _DOMINATES = 0.5, {"cuda": 2, "cpu": 1}
 
 
 class _Kind(NamedTuple):
@@ -85,8 +85,7 @@ def candidates(problem: Problem, policy: Policy, effort: Effort) -> Iterator[Can
     efforts = {_TORCH: usual}
     with contextlib.suppress(Refusal):
         _require_kernels(problem, policy)
-        rare = usual if _loses_precision(policy, _FLOAT32) else Effort.EXHAUSTIVE
-        efforts = {kind: usual if kind.dtype == torch.float32 else rare for kind in _WITH_KERNELS}
+        efforts = dict.fromkeys(_WITH_KERNELS, usual)
         efforts[_TORCH] = Effort.EXHAUSTIVE
     for kind in sorted(efforts, key=lambda kind: not _is_admitted(policy, kind)):
         yield Candidate(
@@ -153,12 +152,12 @@ def _require_kernels(problem: Problem, policy: Policy) -> None:
 
 
 def _loses_precision(policy: Policy, kind: _Kind) -> bool:
-    """A transform rounds by the size of its whole block, so it needs bits to spare.
+    """A transform rounds by the size of its whole block, so it needs many bits to spare.
 
-    Otherwise an outlier that few results depend on, or a mean that the filter cancels, leaves
-    many times a direct sum's error.
+    In float32, an outlier of a million times the rest leaves more than twice a direct sum's error
+    in the results that don't depend on it, even after they are rounded to 16 bits.
     """
-    return kind.dtype.itemsize <= policy.dtype.itemsize
+    return kind.dtype != torch.float64 or policy.dtype == torch.float64
 
 
 def _is_admitted(policy: Policy, kind: _Kind) -> bool:
