@@ -33,7 +33,7 @@ _ONE_PASS_BYTES = {False: 2**16, True: 2**17}
 _OTHER_RADIXES = 1.15  # what they take, over a power of two's time
 # A fast length is one of these times a power of two. They are few, as each needs a plan of cuFFT's.
 _FAST = (8, 9, 10, 12, 14, 15)
-# From which span of a filter on its rows are folded into how many.
+# (least span of a filter, radix). cuFFT is fastest on rows of up to 4,096 complex points.
 _RADIXES = (2**16, MOST_RADIX), (2**11, 16), (2**7, 8), (1, 1)
 # Blocks longer than this many filters save next to no overlap.
 _MOST_FILTERS = 32
