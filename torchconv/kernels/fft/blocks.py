@@ -78,7 +78,7 @@ def _locate(
     axes: tl.tuple,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """A row's channel and where that starts, each value's offset in it, and whether it has one.
+    """A row's channel, each value's index in the tensor, and whether it has one.
 
     A line of these holds the values that are folded into one point.
     """
@@ -95,7 +95,8 @@ def _locate(
         walk = _along(walk, axes[2], FORM.first_step, FORM.reversed, True)
     sample, _, offset, inside = walk
     origin = ((first_sample + sample).to(tl.int64) * all_channels + channel) * plane
-    return channel, origin, offset, inside
+    # This spreads the threads along the first axis. No alignment is known, so they make no vectors.
+    return channel, tl.max_contiguous(origin + offset, (2, 1)), inside
 
 
 @triton.jit
@@ -104,13 +105,16 @@ def _share(point: tl.tensor, width: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pairs(
-    rows: tl.tensor, row: tl.tensor, point: tl.tensor, points: tl.tensor, RADIX: tl.constexpr
-) -> tl.tensor:
-    """The addresses of each point's real and imaginary part, in each of a row's complex rows."""
-    real = 2 * (tl.arange(0, RADIX)[None, :] * points + point)
+def _parts(
+    rows: tl.tensor,
+    row: tl.tensor,
+    part: tl.tensor,
+    points: tl.tensor,
+    RADIX: tl.constexpr,
+) -> tl.tuple:
+    """The addresses of real and imaginary parts in each of a row's complex rows, and their mask."""
     start = rows + row.to(tl.int64) * points * (2 * RADIX)
-    return start + real[:, :, None] + tl.arange(0, 2)[None, None, :]
+    return start + tl.arange(0, RADIX)[None, :] * points * 2 + part, part // 2 < points
 
 
 @triton.jit
@@ -132,8 +136,8 @@ def _find_peaks(
     peak = tl.zeros([TILE], tl.int32)
     for start in range(part * TILE, points, parts * TILE):
         point = start + tl.arange(0, TILE)[:, None]
-        _, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
-        x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+        _, index, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+        x = tl.load(source + index, inside, 0).to(tl.float32)
         peak = tl.maximum(peak, tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
     tl.store(peaks + tl.program_id(0), tl.max(peak))
 
@@ -157,20 +161,20 @@ def _gather(
 ) -> None:
     tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    # Triton spreads its threads along the first axis.
     point = tile * TILE + tl.arange(0, TILE)[:, None]
-    _, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+    _, index, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
     dtype: tl.constexpr = rows.dtype.element_ty
-    x = tl.load(source + origin + offset, inside, 0).to(tl.float32)
+    x = tl.load(source + index, inside, 0).to(tl.float32)
     if peaks is not None:
-        part = tl.arange(0, MOST_PARTS)
-        peak = tl.max(tl.load(peaks + row * parts + part, part < parts, 0))
+        every = tl.arange(0, MOST_PARTS)
+        peak = tl.max(tl.load(peaks + row * parts + every, every < parts, 0))
         exponent = tl.minimum(tl.maximum((peak >> 23) - 127, -126), 126)
         tl.store(exponents + row, exponent, tile == 0)
         x *= power_of_2(-exponent)
     re, im = fold(x.to(dtype), _share(point, width, dtype), FORM.radix)
-    pairs = _pairs(rows, row, point, points, FORM.radix)
-    tl.store(pairs, tl.join(re, im), (point < points)[:, :, None])
+    part = tile * 2 * TILE + tl.arange(0, 2 * TILE)[:, None]
+    addresses, exists = _parts(rows, row, part, points, FORM.radix)
+    tl.store(addresses, tl.join(re, im).permute(0, 2, 1).reshape(addresses.shape), exists)
 
 
 @triton.jit
@@ -193,9 +197,10 @@ def _scatter(
     tiles = tl.cdiv(points, TILE)
     row, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     point = tile * TILE + tl.arange(0, TILE)[:, None]
-    pairs = _pairs(rows, row, point, points, FORM.radix)
+    part = tile * 2 * TILE + tl.arange(0, 2 * TILE)[:, None]
+    addresses, exists = _parts(rows, row, part, points, FORM.radix)
     dtype: tl.constexpr = rows.dtype.element_ty
-    folded = tl.split(tl.load(pairs, (point < points)[:, :, None], 0))
+    folded = tl.split(tl.load(addresses, exists, 0).reshape(TILE, 2, FORM.radix).permute(0, 2, 1))
     # Neither the transforms nor `unfold` have divided by their sizes.
     norm = 1 / tl.cast(points * FORM.radix, dtype)
     total = (unfold(folded, _share(point, width, dtype), FORM.radix) * norm).to(tl.float32)
@@ -203,10 +208,10 @@ def _scatter(
         # It is the sum of two, so one float may not hold its power.
         exponent = tl.load(exponents + row)
         total = total * power_of_2(exponent >> 1) * power_of_2(exponent - (exponent >> 1))
-    channel, origin, offset, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
+    channel, index, inside = _locate(row, point, width, outer, (last, middle, first), FORM)
     if bias is not None:
         bias = tl.load(bias + channel)
-    deliver(total, bias, residual, result, origin + offset, inside & (point < points), EPILOGUE)
+    deliver(total, bias, residual, result, index, inside & (point < points), EPILOGUE)
 
 
 def prepare_gather(

@@ -20,10 +20,10 @@ _FREQUENCIES = 128  # per block, one for each thread
 
 
 @triton.jit
-def _pairs(spectra: tl.tensor, row: tl.tensor, f: tl.tensor, frequencies: tl.tensor) -> tl.tensor:
-    """The addresses of real and imaginary parts."""
-    real = spectra + 2 * (row.to(tl.int64) * frequencies + f)
-    return real[:, :, :, None] + tl.arange(0, 2)[None, None, None, :]
+def _load(spectra: tl.tensor, row: tl.tensor, part: tl.tensor, frequencies: tl.tensor) -> tl.tuple:
+    parts = tl.load(spectra + row.to(tl.int64) * frequencies * 2 + part, part // 2 < frequencies, 0)
+    pairs = parts.reshape(part.shape[0] // 2, 2, row.shape[1], row.shape[2])
+    return tl.split(pairs.permute(0, 2, 3, 1))
 
 
 @triton.jit
@@ -51,8 +51,8 @@ def _correlate(
     block //= q_tiles
     p = block % p_tiles * P + tl.arange(0, P)[None, :, None]
     block //= p_tiles
-    # Triton spreads its threads along the first axis, so that each has a whole tile.
-    f = block % f_tiles * F + tl.arange(0, F)[:, None, None]
+    # Real and imaginary parts alternate. Threads spread along this axis, so each has a whole tile.
+    part = block % f_tiles * 2 * F + tl.arange(0, 2 * F)[:, None, None]
     group = block // f_tiles
 
     # What hangs over a tile's end repeats the last, and is not stored.
@@ -60,7 +60,6 @@ def _correlate(
     signal_row = group * signal_steps[0] + tl.minimum(p, ps - 1) * signal_steps[1]
     filter_row = group * filter_steps[0] + tl.minimum(q, qs - 1) * filter_steps[1]
     result_row = group * result_steps[0] + p * result_steps[1] + q * result_steps[2]
-    here = tl.minimum(f, frequencies - 1)
 
     if result_exponents is not None:
         top = tl.load(signal_exponents + signal_row) + tl.load(filter_exponents + filter_row)
@@ -76,8 +75,8 @@ def _correlate(
     re, im = tl.zeros([F, P, Q], dtype), tl.zeros([F, P, Q], dtype)
     for term in tl.range(terms if SUMS else 1, num_stages=1):
         x_row, w_row = signal_row + term * signal_steps[2], filter_row + term * filter_steps[2]
-        x_re, x_im = tl.split(tl.load(_pairs(signal, x_row, here, frequencies)))
-        w_re, w_im = tl.split(tl.load(_pairs(filter, w_row, here, frequencies)))
+        x_re, x_im = _load(signal, x_row, part, frequencies)
+        w_re, w_im = _load(filter, w_row, part, frequencies)
         if SUMS and result_exponents is not None:
             exponent = tl.load(signal_exponents + x_row) + tl.load(filter_exponents + w_row)
             weight = power_of_2(exponent - top)
@@ -86,8 +85,9 @@ def _correlate(
         else:
             re, im = re + x_re * w_re + x_im * w_im, im + x_im * w_re - x_re * w_im
 
-    mask = (is_row & (f < frequencies))[:, :, :, None]
-    tl.store(_pairs(result, result_row, here, frequencies), tl.join(re, im), mask)
+    result += result_row.to(tl.int64) * frequencies * 2 + part
+    parts = tl.join(re, im).permute(0, 3, 1, 2).reshape(2 * F, P, Q)
+    tl.store(result, parts, is_row & (part // 2 < frequencies))
 
 
 def prepare(
