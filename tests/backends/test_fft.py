@@ -259,6 +259,7 @@ def test_what_is_offered():
     assert offered(REVERB, precision="tf32") == double
     assert offered(REVERB, torch.bfloat16) == offered(REVERB, torch.float16) == double
     assert offered(middling) == [*double, "aten"]
+    assert offered(replace(middling, weight=(1, 1, 4000))) == double
     assert offered(middling, transforms=True)[:4] == single + double
     assert offered(REVERB, torch.float64) == ["aten"]
     assert offered(REVERB, torch.float64, transforms=True) == ["fft:torch"]
